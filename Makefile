@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# uv does not read pip's setting, which is how a machine offers a CPU build of torch.
+ifneq ($(PIP_FIND_LINKS),)
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+endif
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+
+.PHONY: setup demo test check lint bench
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[dev,bench]'
+	touch $@
+
+# SGLang's pins conflict with the trainer's, so the server that tests start has its own environment.
+.cache/sglang/.installed: tests/sglang_cpu/requirements.txt | setup
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .cache/sglang
+	$(INSTALL) --python .cache/sglang/bin/python --no-deps --requirement $<
+	touch $@
+
+demo: setup
+	$(BIN)/mcts-dpo run demo --out runs/demo
+
+test: setup .cache/sglang/.installed
+	tests/fetch-seaweedfs.sh .cache/seaweedfs
+	$(BIN)/pytest
+
+check: lint
+	$(BIN)/pytest -m 'not slow'
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: setup
+	$(BIN)/python -m benchmarks.search
+	$(BIN)/python -m benchmarks.train
+	$(BIN)/python -m benchmarks.scale

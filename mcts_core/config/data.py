@@ -1,0 +1,135 @@
+"""Settings for problems, prompts and grading."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+from mcts_core.config.section import OneOrMany, Section, Url
+
+Kind = Literal["math", "choice", "code", "program", "open"]
+Role = Literal[
+    "id", "question", "context", "answer", "solution", "choices", "tests", "setup", "group", "subject", "level"
+]
+
+
+class Source(Section):
+    """One origin of rows. A plain string stands for `{source: STRING}`."""
+
+    source: Url
+    """A known name, a file, `s3://...`, or `hf:OWNER/SET`."""
+    name: str | None = None
+    """What reports call it. By default, the name or the file's stem."""
+    subset: str | None = None
+    """A hub set's configuration, or a workbook's sheet."""
+    split: str | None = None
+    """A hub set's split. By default, the one that matches its use."""
+    proportion: PositiveFloat | None = None
+    """The share to take. Above 1: whole copies, plus a seeded remainder."""
+    count: PositiveInt | None = None
+    """The number of rows to take."""
+    kind: Kind | None = None
+    """The kind of problem. By default, read from the columns."""
+    columns: dict[Role, str] = {}
+    """Columns whose names are not recognised, as `{question: Frage}`."""
+    encoding: str | None = None
+    """A text file's encoding, where it cannot be told."""
+    prefer: Literal["helpful", "safe"] = "helpful"
+    """Which of PKU-SafeRLHF's two rankings gives the pairs."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_string(cls, value: Any) -> Any:
+        return {"source": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_amount(self) -> Self:
+        if self.proportion and self.count:
+            raise ValueError("give a proportion or a count, not both")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_defaults(self, serialise: Any) -> Any:
+        fields = type(self).model_fields
+        return {name: value for name, value in serialise(self).items() if value != fields[name].default}
+
+
+Sources = Annotated[list[Source], OneOrMany]
+
+
+class DataConfig(Section):
+    train: Sources = []
+    """Problems to search."""
+    validation: Sources = []
+    """Problems that pick the best round. By default, set aside from `train`."""
+    test: Sources = []
+    """Problems that only report; each source is one test set. By default, set aside from `train`."""
+    validation_size: NonNegativeInt = 200
+    """How many to set aside when there is no validation source; at most a fifth of `train`."""
+    test_size: NonNegativeInt = 200
+    """How many to set aside when there is no test source; at most a fifth of `train`."""
+    frozen: Url | None = None
+    """A frozen set (another run, or the result of `data build`) to use in place of the sources."""
+    seed: int = 0
+    """Seeds selection and splits. It is apart from the run's seed, so that runs share their held-out problems."""
+    near_match: float = Field(0.8, gt=0, le=1)
+    """Word-trigram Jaccard similarity at which a training problem counts as a held-out one."""
+
+
+class Example(Section):
+    question: str
+    solution: str
+
+
+class PromptConfig(Section):
+    template: str | None = None
+    """A plain template that holds `{question}`. By default, the model's chat template."""
+    system: str | None = None
+    """The system message, or the text before a plain prompt."""
+    instruction: str | None = None
+    """Text after each question. By default, a sentence that suits the kind of problem."""
+    examples: list[Example] = []
+    """Few-shot examples, each a `question` and a `solution`."""
+    answer_format: str = "The answer is {answer}."
+    """The statement added to a reference solution that ends without one."""
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = Field(["\nQuestion:"], max_length=24)
+    """Text that starts a new question, and so ends a response."""
+    max_tokens: PositiveInt = 1024
+    """The limit on prompt plus response."""
+    response_tokens: PositiveInt = 512
+    """The limit on a response, in search and in evaluation."""
+
+    @field_validator("template")
+    @classmethod
+    def _has_question(cls, template: str | None) -> str | None:
+        if template is not None and "{question}" not in template:
+            raise ValueError("must hold {question}")
+        return template
+
+
+class SandboxConfig(Section):
+    seconds: PositiveFloat = 10
+    """A program's time limit."""
+    memory_mb: PositiveInt = 1024
+    """The address space of each process, and the size of the scratch folder."""
+    processes: PositiveInt = 16
+    """How many processes and threads a program may have."""
+    output_kb: PositiveInt = 64
+    """How much a program may print."""
+    unsafe_run_without_sandbox: bool = False
+    """Run model-written code with your own rights, files and network."""
+
+
+class GradingConfig(Section):
+    seconds: PositiveFloat = 5
+    """The time limit on one comparison of answers."""
+    function: str | None = None
+    """Your own grader, `module:name` or `file.py:name`, called as `name(response, problem) -> bool`."""
+    sandbox: SandboxConfig = SandboxConfig()

@@ -1,0 +1,120 @@
+"""From YAML and `key=value` overrides to a validated config, with errors that a person can act on."""
+
+import copy
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from mcts_core.errors import UserError
+
+MAX_CONFIG_BYTES = 1 << 20
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # PyYAML would keep the last of two equal keys, and so drop a whole section without a word.
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise UserError(f"{path} is over 1 MB, which is too large for a config")
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        try:
+            values = yaml.load(content, _Loader)
+        except yaml.reader.ReaderError:
+            values = yaml.load(content.decode("cp1252", "replace"), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise UserError(f"{path} is not YAML text") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold settings as `key: value` lines")
+    return values
+
+
+def apply_overrides(values: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """Apply `a.b=value` strings. A value is read as YAML where that gives a number, list or mapping."""
+    result = copy.deepcopy(dict(values))
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise UserError(f"`{override}` is not an override; write key=value, as in rounds=3")
+        *parents, last = key.strip().split(".")
+        section = result
+        for name in parents:
+            if isinstance(section.get(name), list) and len(section[name]) == 1:
+                section[name] = section[name][0]
+            if isinstance(section.get(name), str):  # the short form of a data source
+                section[name] = {"source": section[name]}
+            if section.get(name) is None:
+                section[name] = {}
+            section = section[name]
+            if not isinstance(section, dict):
+                raise UserError(f"cannot set {key}: `{name}` is not a single section; give its whole value")
+        section[last] = _parse_value(text)
+    return result
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        value = yaml.safe_load(text)
+    except yaml.YAMLError:
+        return text
+    quoted = text[:1] in ("'", '"')
+    # `Q: {question}` is a template, though YAML would call it a mapping.
+    bracketed = text[:1] in ("[", "{") and "{question}" not in text
+    return value if text and (quoted or bracketed or isinstance(value, int | float | None)) else text
+
+
+def validate(model: type[Model], values: Mapping[str, Any]) -> Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as invalid:
+        raise UserError("; ".join(_explain(model, error) for error in invalid.errors()[:5])) from None
+
+
+def _explain(model: type[BaseModel], error: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in error["loc"] if not isinstance(part, int))
+    if error["type"] == "extra_forbidden":
+        known = list(_keys(model))
+        same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+        nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0 if same_name else 0.5)
+        return f"unknown setting {key}" + (f"; did you mean {nearest[0]}?" if nearest else "")
+    if error["type"] == "missing":
+        return f"{key} must be set"
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    return f"{key}: {message}" if key else message
+
+
+def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from _keys(field.annotation, f"{prefix}{name}.")
+    for argument in get_args(annotation):
+        yield from _keys(argument, prefix)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under their dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat

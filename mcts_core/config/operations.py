@@ -1,0 +1,111 @@
+"""Settings of where and how fast things run. They may change at any time in a run's life."""
+
+from typing import Annotated, Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from mcts_core.config.section import OneOrMany, Section, Url
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+class EngineConfig(Section):
+    kind: Literal["auto", "embedded", "sglang"] = "auto"
+    """`auto` is SGLang when `urls` or `command` is set, or there is a GPU and `$SGLANG_PYTHON`; else embedded."""
+    urls: Annotated[list[Url], OneOrMany] = []
+    """Running SGLang servers, one a replica."""
+    weights_dir: str | None = None
+    """A folder that those servers see at the same path. Weights are copied there before they are loaded."""
+    command: list[str] = []
+    """What starts a server. By default `$SGLANG_PYTHON -m sglang.launch_server`."""
+    arguments: list[str] = []
+    """More flags for it, such as `[--dp-size, 4]`."""
+    share_gpu: bool = True
+    """A server that we start gives up its GPU memory while the trainer runs."""
+    deterministic: bool = False
+    """Start SGLang in its deterministic mode."""
+    start_seconds: PositiveFloat = 900
+    """How long a server may take to start."""
+    request_seconds: PositiveFloat = 1800
+    """How long one request may take."""
+    probe_tolerance: PositiveFloat | None = None
+    """The mean error allowed in a probe's log-probabilities. By default 0.002 in float32, else 0.15."""
+    precision: Precision = "auto"
+    """`auto` is bfloat16 on a GPU and float32 on a CPU."""
+    problems_in_flight: PositiveInt = 128
+    """Problems searched or evaluated at once."""
+    max_requests: PositiveInt = 128
+    """Sequences in the embedded engine's batch; requests in flight to each SGLang replica."""
+    batch_tokens: PositiveInt = 1024
+    """Prompt tokens that the embedded engine admits to one step."""
+    batch_mb: PositiveInt = 2048
+    """The embedded engine's memory for the keys and values of running sequences."""
+    cache_mb: NonNegativeInt = 1024
+    """Its memory for cached prefixes."""
+
+
+class TrainerConfig(Section):
+    ranks: PositiveInt | None = None
+    """Training processes on this machine. By default one a GPU, or one."""
+    hostfile: str | None = None
+    """A DeepSpeed hostfile, to train on several machines. They must share `flow.scratch_dir`."""
+    launcher_arguments: list[str] = []
+    """More flags for DeepSpeed's launcher, such as `[--launcher, slurm]`."""
+    zero: Literal[0, 1, 2, 3] = 0
+    """The ZeRO stage."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in main memory (ZeRO 1 to 3)."""
+    precision: Precision = "auto"
+    """`auto` is bfloat16 on a GPU and float32 on a CPU."""
+    packing: bool = True
+    """Train trees as packed rows. The loss is the same without."""
+    row_tokens: PositiveInt = 1024
+    """The token budget of one forward pass. A larger tree gets a row to itself."""
+    logit_chunk: PositiveInt = 1024
+    """Positions whose logits are in memory at once."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass."""
+    checkpoint_every: PositiveInt | None = 200
+    """Updates between checkpoints within a round."""
+
+
+class PoolsConfig(Section):
+    prepare: str | None = None
+    """The Prefect work pool of this stage. With null it runs in place."""
+    search: str | None = None
+    """Likewise."""
+    pairs: str | None = None
+    """Likewise."""
+    train: str | None = None
+    """Likewise; also for the warm start."""
+    evaluate: str | None = None
+    """Likewise."""
+
+
+class FlowConfig(Section):
+    pools: PoolsConfig = PoolsConfig()
+    search_shards: PositiveInt = 1
+    """The parts that a round's search splits into, each one flow run on the search pool."""
+    retries: NonNegativeInt = 4
+    """Further attempts at a stage that failed for a reason that may pass."""
+    retry_seconds: NonNegativeFloat = 10
+    """The wait before the first of them. It doubles each time."""
+    lease_seconds: PositiveFloat = 120
+    """How long a silent process keeps its right to advance the run."""
+    patience: PositiveInt | None = None
+    """Stop when this many evaluations in a row have not beaten the best on validation."""
+    keep_models: PositiveInt | None = None
+    """Keep the weights of round 0, the best round and this many last rounds. By default, all."""
+    grading_workers: PositiveInt = 4
+    """Grader processes and sandboxes at once."""
+    scratch_dir: str | None = None
+    """Where a stage writes before it commits. By default inside the run's folder, or in `$MCTS_DPO_HOME` for S3."""
+
+
+class TrackingConfig(Section):
+    enabled: bool = True
+    """Mirror the run to MLflow."""
+    uri: Url | None = None
+    """By default `$MLFLOW_TRACKING_URI`, or a SQLite file in `$MCTS_DPO_HOME`."""
+    experiment: str = "mcts-dpo"
+    """The MLflow experiment."""

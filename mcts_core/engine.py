@@ -1,0 +1,127 @@
+"""The model as search and evaluation see it: token ids in, token ids and log-probabilities out."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol, TypeVar
+
+from mcts_core.errors import EngineError
+
+Tokens = list[int]
+Finish = Literal["eos", "stop", "length"]
+Item = TypeVar("Item")
+# The mean difference in log-probability that rounding alone can cause.
+FLOAT32_TOLERANCE = 2e-3
+BFLOAT16_TOLERANCE = 0.15
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to draw one sample. Temperature 0 is greedy. A sample keeps the whole token that completes a stop string."""
+
+    seed: int
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """New tokens, EOS included, each with its log-probability before temperature and truncation."""
+
+    tokens: Tokens
+    logprobs: list[float]
+    finish: Finish
+
+
+@dataclass(slots=True)
+class Usage:
+    """Tokens since the engine started: asked about, found in its cache, and generated."""
+
+    prompt: int = 0
+    cached: int = 0
+    sampled: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """What the trainer computed for `tokens[1:]`: with the weights it saved, and with those it started from."""
+
+    tokens: Tokens
+    logprobs: list[float]
+    previous: list[float] | None = None
+    exact: bool = True
+    """Whether that was in float32."""
+
+
+class Engine(Protocol):
+    """Requests that share an `affinity` share prefixes, and go to the same cache."""
+
+    usage: Usage
+
+    async def sample(self, prefix: Tokens, draws: Sequence[Sampling], *, affinity: str = "") -> list[Sample]:
+        """One continuation of `prefix` for each draw."""
+
+    async def score(self, prefix: Tokens, tokens: Tokens, *, affinity: str = "") -> list[float]:
+        """The log-probability of each of `tokens`, following `prefix`."""
+
+    async def score_next(self, prefix: Tokens, candidates: Tokens, *, affinity: str = "") -> list[float]:
+        """The log-probability of each candidate as the next token."""
+
+    async def load_weights(self, folder: Path, probe: Probe | None = None) -> None:
+        """Serve this model from now on, with an empty cache. Raises `EngineError` if it fails the probe."""
+
+    async def release(self) -> None:
+        """Give up memory for a trainer, until weights are loaded again."""
+
+    async def close(self) -> None:
+        """Stop whatever the engine started."""
+
+
+def check_tokens(prefix: Tokens, others: Tokens, vocabulary: int) -> None:
+    """An id outside the vocabulary would bring a whole SGLang server down."""
+    if not prefix or min(prefix + others) < 0 or max(prefix + others) >= vocabulary:
+        raise ValueError(f"a request needs at least one token, and ids from 0 to {vocabulary - 1}")
+
+
+def _distance(first: Sequence[float], second: Sequence[float]) -> float:
+    return sum(abs(a - b) for a, b in zip(first, second, strict=True)) / len(first)
+
+
+def check_probe(probe: Probe, served: Sequence[float], folder: Path, *, exact: bool, tolerance: float | None) -> None:
+    """A server can report a reload that changed nothing; only its own log-probabilities tell."""
+    tolerance = tolerance or (FLOAT32_TOLERANCE if exact and probe.exact else BFLOAT16_TOLERANCE)
+    error = _distance(served, probe.logprobs)
+    # An update can be smaller than the tolerance. Stale weights then still sit far closer to the old values.
+    stale = probe.previous is not None and _distance(served, probe.previous) < (error - 1e-5) / 4
+    if stale or not error <= tolerance:
+        raise EngineError(
+            f"the engine does not serve the weights in {folder}: its probe log-probabilities differ from the "
+            f"trainer's by {error:.2g} on average" + (" and match the previous weights" if stale else "")
+        )
+
+
+async def for_each(items: Iterable[Item], handle: Callable[[Item], Awaitable[None]], in_flight: int) -> None:
+    """Handle a stream of items, a bounded number at a time. The first failure stops the rest."""
+    remaining = iter(items)
+
+    async def drain() -> None:
+        for item in remaining:
+            await handle(item)
+
+    await together(drain() for _ in range(in_flight))
+
+
+async def together(awaitables: Iterable[Awaitable[Item]]) -> list[Item]:
+    """Like `asyncio.gather`, but a failure leaves nothing running."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise

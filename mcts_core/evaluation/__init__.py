@@ -1,0 +1,1 @@
+"""Measuring a model, and saying how sure the measurement is."""

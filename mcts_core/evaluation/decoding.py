@@ -1,0 +1,72 @@
+"""The ways to answer a question under evaluation. None of them is handed an answer."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from mcts_core.config import EvalConfig
+from mcts_core.config.method import EvalMode
+from mcts_core.engine import Sampling, together
+from mcts_core.grading.grader import stated_answer
+from mcts_core.problems.types import Question
+from mcts_core.search.judges import Attempt
+from mcts_core.search.searcher import Searcher
+from mcts_core.search.steps import cut_at_new_question
+from mcts_core.seeds import derive_seed
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    text: str
+    length: int
+    cut_off: bool
+    score: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Decoded:
+    """`responses[pick]` is the prediction. `spent` counts every token sampled to get it."""
+
+    responses: list[Response]
+    pick: int
+    spent: int
+
+
+async def decode(question: Question, mode: EvalMode, searcher: Searcher, config: EvalConfig, seed: int) -> Decoded:
+    """`searcher` carries the engine, the prompter and the judge for every mode."""
+    engine, prompter = searcher.engine, searcher.prompter
+    prompt = prompter.prompt(question)
+    if (room := prompter.room(prompt)) <= 0:
+        return Decoded([Response("", 0, cut_off=True)], 0, 0)
+    if mode == "search":
+        tree = await searcher.blind(question, seed)
+        tokens, last = tree.response(tree.final), tree.final
+        response = Response(prompter.decode(tokens), len(tokens), last.ending == "length", last.score)
+        return Decoded([response], 0, tree.sampled_tokens)
+
+    count, temperature = (1, 0.0) if mode == "greedy" else (config.samples, config.temperature)
+    stop = tuple(prompter.config.stop)
+    draws = [Sampling(derive_seed(seed, question.key, i), room, temperature, stop=stop) for i in range(count)]
+    drawn = await engine.sample(prompt, draws, affinity=question.key)
+    samples = [cut_at_new_question(sample, prompter) or sample for sample in drawn]
+    scores: list[float | None] = [None] * count
+    if mode == "best_of_n" or question.kind == "open":
+        judged = await together(searcher.judge.assess(Attempt(question, prompt, s.tokens, True)) for s in samples)
+        scores = [assessment.score if assessment else None for assessment in judged]
+    responses = [
+        Response(prompter.decode(sample.tokens), len(sample.tokens), sample.finish == "length", score)
+        for sample, score in zip(samples, scores, strict=True)
+    ]
+    pick = _best(responses) if mode == "best_of_n" else _majority(question, responses)
+    return Decoded(responses, pick, sum(len(sample.tokens) for sample in drawn))
+
+
+def _best(responses: list[Response]) -> int:
+    merits = [(not r.cut_off, r.score is not None, r.score or 0.0) for r in responses]
+    return merits.index(max(merits))
+
+
+def _majority(question: Question, responses: list[Response]) -> int:
+    """The first response that gives the most common answer."""
+    answers = [None if response.cut_off else stated_answer(question, response.text) for response in responses]
+    votes = Counter(filter(None, answers))
+    return answers.index(votes.most_common(1)[0][0]) if votes else 0

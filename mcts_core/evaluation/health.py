@@ -1,0 +1,103 @@
+"""Signs that a run is going wrong, in plain words, each with the setting to change."""
+
+from array import array
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from mcts_core.evaluation.statistics import auc
+from mcts_core.search.tree import Tree
+
+LOOP_WORDS = 6
+LOOP_SHARE = 0.5
+MIN_JUDGED = 30
+COLLAPSE_NATS = 0.5
+MIN_YIELD = 0.05
+LOOPING_RATE = 0.15
+CUT_OFF_RATE = 0.25
+
+
+def repetition(text: str) -> float:
+    """The share of six-word runs that have come before. Text with few spaces is read by character."""
+    units = text.split()
+    if len(text) > 20 * len(units):
+        units = list(text)
+    runs = list(zip(*(units[offset:] for offset in range(LOOP_WORDS)), strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def is_looping(text: str) -> bool:
+    return repetition(text) > LOOP_SHARE
+
+
+class SearchTally:
+    """A round's search figures, gathered while its trees stream past."""
+
+    def __init__(self) -> None:
+        self.totals = dict.fromkeys(("trees", "solved", "hinted", "nodes", "merged", "unjudged", "timeouts"), 0)
+        self.totals |= {"sampled_tokens": 0, "kept_tokens": 0}
+        self._means = dict.fromkeys(("length", "repetition", "cut_off_rate"), 0.0)
+        self._scores, self._outcomes = array("d"), array("b")
+
+    def add(self, tree: Tree) -> None:
+        steps, path = tree.nodes[1:], tree.path(tree.final)
+        for name, amount in {
+            "trees": 1,
+            "solved": tree.solved,
+            "hinted": bool(tree.hint),
+            "nodes": len(steps),
+            "merged": sum(node.count - 1 for node in steps),
+            "unjudged": sum(node.unjudged for node in steps),
+            "timeouts": sum(node.verdict == "timeout" for node in steps),
+            "sampled_tokens": tree.sampled_tokens,
+            "kept_tokens": sum(len(node.tokens) for node in steps),
+        }.items():
+            self.totals[name] += amount
+        self._means["length"] += sum(len(node.tokens) for node in path)
+        self._means["repetition"] += repetition("".join(node.text for node in path))
+        self._means["cut_off_rate"] += tree.final.ending == "length"
+        # Only whole answers that the model wrote have an outcome that is independent of the judge's own steering.
+        for node in steps:
+            if node.score is not None and node.verdict and not node.injected:
+                self._scores.append(node.score)
+                self._outcomes.append(node.verdict == "correct")
+
+    def summary(self) -> dict[str, Any]:
+        means = {name: total / max(1, self.totals["trees"]) for name, total in self._means.items()}
+        area = auc(self._scores, [bool(outcome) for outcome in self._outcomes])
+        return self.totals | means | ({"judge_auc": asdict(area)} if area else {})
+
+
+def warnings(
+    search: Mapping[str, Any], pairs: Mapping[str, Any], train: Mapping[str, Any], validation: Mapping[str, Any]
+) -> list[str]:
+    """Takes the summaries of one round's stages; any may be empty."""
+    found = []
+    if (area := search.get("judge_auc")) and area["n"] >= MIN_JUDGED and area["low"] <= 0.5:
+        found.append(
+            f"The judge tells right answers from wrong ones no better than chance (AUC {area['mean']:.2f}, from "
+            f"{area['low']:.2f} to {area['high']:.2f}). Set search.judge.kind=rollout."
+        )
+    if search.get("unjudged"):
+        found.append(f"{search['unjudged']} steps were too long for the judge to read. Raise prompt.max_tokens.")
+    if pairs.get("problems") and pairs["problems_with_examples"] / pairs["problems"] < MIN_YIELD:
+        found.append(
+            f"Only {pairs['problems_with_examples']} of {pairs['problems']} problems gave anything to train on. Raise "
+            "search.root_breadth; if the model seldom solves them, set search.inject_reference=true or search.hint."
+        )
+    last = train.get("last", {})
+    if (drop := last.get("chosen_reference_logprob", 0) - last.get("chosen_logprob", 0)) > COLLAPSE_NATS:
+        found.append(
+            f"Training made the chosen steps less likely, by {drop:.2f} nats a token. "
+            "Raise train.nll_weight or lower train.learning_rate."
+        )
+    if validation.get("looping_rate", 0) > LOOPING_RATE:
+        found.append(
+            f"{validation['looping_rate']:.0%} of validation answers repeat themselves. "
+            "Raise train.nll_weight or lower train.learning_rate."
+        )
+    elif validation.get("cut_off_rate", 0) > CUT_OFF_RATE:
+        found.append(
+            f"{validation['cut_off_rate']:.0%} of validation answers were cut off. Raise prompt.response_tokens."
+        )
+    return found

@@ -1,0 +1,101 @@
+"""Intervals and tests. Problems are the unit of sampling throughout."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Z = 1.959963984540054  # for 95%
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    mean: float
+    low: float
+    high: float
+    n: int
+
+
+def _moments(values: Sequence[float]) -> tuple[float, float]:
+    mean = sum(values) / len(values)
+    return mean, sum((value - mean) ** 2 for value in values) / len(values)
+
+
+def proportion(values: Sequence[float]) -> Estimate:
+    """Wilson's interval for the mean of values between 0 and 1.
+
+    Shares, such as pass@k, vary less than coin tosses, so they count as the number of tosses that varies as much.
+    """
+    if not values:
+        return Estimate(0.0, 0.0, 1.0, 0)
+    mean, variance = _moments(values)
+    n = len(values) * (mean * (1 - mean) / variance if variance > 1e-12 else 1)
+    centre = (mean + Z**2 / (2 * n)) / (1 + Z**2 / n)
+    half = Z * math.sqrt(mean * (1 - mean) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
+    return Estimate(mean, max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)), len(values))
+
+
+def average(values: Sequence[float]) -> Estimate:
+    """Student's interval for the mean of unbounded values."""
+    from scipy.special import stdtrit
+
+    if not values:
+        return Estimate(0.0, 0.0, 0.0, 0)
+    mean, variance = _moments(values)
+    freedom = max(1, len(values) - 1)
+    half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance / freedom)
+    return Estimate(mean, mean - half, mean + half, len(values))
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """The unbiased estimate 1 - C(samples - right, k) / C(samples, k)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """The second minus the first, on the same problems."""
+
+    mean: float
+    low: float
+    high: float
+    p_value: float
+    won: int
+    lost: int
+    n: int
+
+
+def paired_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
+    """For right-or-wrong values, Agresti and Min's interval and McNemar's exact test; else a paired t-test."""
+    from scipy.special import bdtr, stdtr
+
+    changes = [b - a for a, b in zip(first, second, strict=True)]
+    won, lost, n = sum(change > 0 for change in changes), sum(change < 0 for change in changes), len(changes)
+    if {*first, *second} <= {0, 1}:
+        centre = (won - lost) / (n + 2)
+        half = Z * math.sqrt(won + lost + 1 - (won - lost) ** 2 / (n + 2)) / (n + 2)
+        p_value = min(1.0, 2 * float(bdtr(min(won, lost), won + lost, 0.5))) if won + lost else 1.0
+        mean = (won - lost) / max(1, n)
+        return Difference(mean, max(-1.0, centre - half), min(1.0, centre + half), p_value, won, lost, n)
+    estimate, freedom = average(changes), max(1, n - 1)
+    error = math.sqrt(_moments(changes)[1] / freedom)
+    p_value = 2 * float(stdtr(freedom, -abs(estimate.mean) / error)) if error else float(estimate.mean == 0)
+    return Difference(estimate.mean, estimate.low, estimate.high, p_value, won, lost, n)
+
+
+def auc(scores: Sequence[float], labels: Sequence[bool]) -> Estimate | None:
+    """The chance that a right example outscores a wrong one, with Hanley and McNeil's interval.
+
+    None unless there are examples of both.
+    """
+    import numpy as np
+
+    values, is_right = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
+    right, wrong = values[is_right], np.sort(values[~is_right])
+    if not len(right) or not len(wrong):
+        return None
+    beaten = wrong.searchsorted(right, "left") + wrong.searchsorted(right, "right")  # a tie counts as half
+    area = float(beaten.sum() / (2 * len(right) * len(wrong)))
+    spread = area * (1 - area)
+    spread += (len(right) - 1) * (area / (2 - area) - area**2) + (len(wrong) - 1) * (2 * area**2 / (1 + area) - area**2)
+    half = Z * math.sqrt(max(0.0, spread) / (len(right) * len(wrong)))
+    return Estimate(area, max(0.0, area - half), min(1.0, area + half), len(values))

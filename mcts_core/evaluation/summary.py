@@ -1,0 +1,88 @@
+"""Graded predictions, and the figures drawn from them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mcts_core.evaluation.decoding import Decoded, Response
+from mcts_core.evaluation.health import is_looping
+from mcts_core.evaluation.statistics import auc, average, pass_at_k, proportion
+from mcts_core.grading.verdict import Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """`verdicts` has one entry a response, or none for an open-ended prompt."""
+
+    problem: str
+    question: str
+    answer: str
+    decoded: Decoded
+    verdicts: list[Verdict]
+    subject: str = ""
+    level: str = ""
+
+    @property
+    def response(self) -> Response:
+        return self.decoded.responses[self.decoded.pick]
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.verdicts[self.decoded.pick] if self.verdicts else None
+
+    @property
+    def merit(self) -> float | None:
+        """1 or 0; for an open-ended prompt, the judge's score if it gave one."""
+        return float(self.verdict == "correct") if self.verdicts else self.response.score
+
+
+def _accuracy(values: Sequence[float]) -> dict[str, Any]:
+    estimate = proportion(values)
+    return {"accuracy": estimate.mean, "low": estimate.low, "high": estimate.high, "n": estimate.n}
+
+
+def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
+    """`accuracy` with its 95% interval; for open-ended prompts `judge_score`, which is not an accuracy."""
+    graded = [prediction for prediction in predictions if prediction.verdicts]
+    if graded:
+        summary = _accuracy([prediction.verdict == "correct" for prediction in graded]) | _details(graded)
+    else:
+        score = average([p.merit for p in predictions if p.merit is not None])
+        summary = {"judge_score": score.mean, "low": score.low, "high": score.high, "n": score.n}
+    count = max(1, len(predictions))
+    return summary | {
+        "tokens": sum(prediction.decoded.spent for prediction in predictions),
+        "length": sum(prediction.response.length for prediction in predictions) / count,
+        "cut_off_rate": sum(prediction.response.cut_off for prediction in predictions) / count,
+        "looping_rate": sum(is_looping(prediction.response.text) for prediction in predictions) / count,
+    }
+
+
+def _details(graded: list[Prediction]) -> dict[str, Any]:
+    details: dict[str, Any] = {"verdicts": dict(Counter(prediction.verdict for prediction in graded))}
+    samples = max(len(prediction.verdicts) for prediction in graded)
+    if samples > 1:
+        ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
+        rights = [prediction.verdicts.count("correct") for prediction in graded]
+        details["pass_at"] = {str(k): _accuracy([pass_at_k(samples, right, k) for right in rights]) for k in ks}
+    judged = [
+        (response.score, verdict == "correct")
+        for prediction in graded
+        for response, verdict in zip(prediction.decoded.responses, prediction.verdicts, strict=True)
+        if response.score is not None
+    ]
+    if area := auc([score for score, _ in judged], [right for _, right in judged]):
+        details["judge_auc"] = asdict(area)
+    for facet in ("subject", "level"):
+        groups = defaultdict(list)
+        for prediction in graded:
+            groups[getattr(prediction, facet)].append(prediction.verdict == "correct")
+        if len(groups) > 1:
+            details[f"by_{facet}"] = {name or "(none)": _accuracy(values) for name, values in sorted(groups.items())}
+    return details
+
+
+def headline(summary: dict[str, Any]) -> float:
+    """The figure by which rounds are ranked."""
+    return float(summary.get("accuracy", summary.get("judge_score")))

@@ -1,0 +1,1 @@
+"""Deciding whether a response answers its problem."""

@@ -1,0 +1,103 @@
+"""Which options a response to a multiple-choice question settles on."""
+
+import re
+from collections.abc import Sequence
+
+from mcts_core.grading.extraction import ANSWER_PHRASE, MAX_RESPONSE_CHARS, last_box, statements
+from mcts_core.grading.maths import tidy
+from mcts_core.problems.types import LETTERS
+
+_PHRASE = re.compile(
+    ANSWER_PHRASE.pattern.removesuffix("|^(?-i:A):")
+    + r"|\b(?:correct|best|right|our|my|closest|likely) (?:option|choice|selection|statement)(?: is\b| would be\b|:)"
+    + r"|\b(?:I|we)(?: would| will|'d|'ll)? (?:choose|pick|select|go with)\b",
+    ANSWER_PHRASE.flags,
+)
+_LEAD = re.compile(r"(?:[\s:*\"'$\-]|\\\(|\b(?:option|choice|letter|either|both|therefore|likely|clearly)s?\b)*+", re.I)
+_BRACKETED = re.compile(r"[(\[]([A-Ja-j])[)\]]|([A-J])\)|([a-j])(?:\)|\.?$)")
+# "A" and "I" are also words: before another word they name an option only if that word could not follow them.
+_BARE = re.compile(
+    r"([B-HJ])(?![\w'’]|[-.]\w)|([AI])(?![\w'’]|[-.]\w)(?! (?!(?:or|and|is|because|since|as|which)\b)[a-z])"
+)
+_LINK = re.compile(r"[\s*$\"']*+(?:,? ?(?:or|and|and/or)\b(?: maybe| perhaps| possibly)?|[,/&])", re.I)
+_MENTION = re.compile(r"\(([A-J])\)|\b(?:[Oo]ption|[Cc]hoice) ([A-J])\b|\bis ([A-J])\.?$|^([A-J]) is\b")
+_DISMISSED = re.compile(r"\W*(?:is|are|was|does|would|ignores|can)(?: not|n't| wrong| incorrect| false)\b")
+_NEGATION = re.compile(r"\b(?:not|never|cannot|incorrect|wrong)\b|n't\b")
+
+
+def chosen_options(response: str, choices: Sequence[str]) -> set[str]:
+    """The letters of the last conclusion: none if there is no answer, several if it hedges."""
+    text = response[-MAX_RESPONSE_CHARS:]
+    letters = LETTERS[: len(choices) or None]
+    options = {letter: _plain(choice) for letter, choice in zip(letters, choices, strict=False) if _plain(choice)}
+    conclusions = statements(text, _PHRASE)
+    if box := last_box(text):
+        conclusions = sorted([*conclusions, box], reverse=True)
+    for _, sentence in conclusions:
+        sentence = tidy(sentence)
+        if named := _leading(sentence, letters, options) or _mentioned(sentence, letters, options):
+            return named
+    sentences = [s for s in re.split(r"\n|(?<=[a-z)][.!?]) +", text.strip()[-5000:]) if s.strip()]
+    if not sentences:
+        return set()
+    # With no conclusion, a response may open with its option, unless it goes on to list the others.
+    opening = _leading(tidy(sentences[0]), letters, {}) if len(text) <= 5000 else set()
+    if opening and not any(_BRACKETED.match(line) or re.match(r"[A-J]\. ", line) for line in sentences[1:]):
+        return opening
+    last = tidy(sentences[-1])
+    listing = len(sentences) > 1 and (_BRACKETED.match(last) or re.match(r"[A-J]\. ", last))
+    if listing and (_BRACKETED.match(sentences[-2]) or re.match(r"[A-J]\. ", sentences[-2])):
+        return set()
+    return _mentioned(last, letters, options) or ({last} if last in set(letters) else set())
+
+
+def _plain(text: str) -> str:
+    return tidy(text).casefold()
+
+
+def _text_at(sentence: str, start: int, options: dict[str, str]) -> tuple[str, int] | None:
+    """The longest option whose text stands at `start`."""
+    rest = sentence[start:].casefold()
+    for letter, option in sorted(options.items(), key=lambda item: -len(item[1])):
+        if match := re.match(rf"(?:(?:an?|the) )?{re.escape(option)}(?!\w|[.,/]\d)", rest):
+            return letter, start + match.end()
+    return None
+
+
+def _leading(sentence: str, letters: str, options: dict[str, str]) -> set[str]:
+    """The options that a sentence begins with: one, or a list joined by commas, "or" and "and"."""
+    named: set[str] = set()
+    place = 0
+    while True:
+        lead = _LEAD.match(sentence, place)
+        place = lead.end() if lead else place
+        marker, by_text = _BRACKETED.match(sentence, place), _text_at(sentence, place, options)
+        if not marker and not (by_text and by_text[1] > place + 1):
+            marker = _BARE.match(sentence, place)
+        if marker and (letter := next(filter(None, marker.groups())).upper()) in letters:
+            place = marker.end()
+            gap = len(sentence[place:]) - len(sentence[place:].lstrip(" .:-*"))
+            if (own := _text_at(sentence, place + gap, options)) and own[0] == letter:
+                place = own[1]
+        elif by_text:
+            letter, place = by_text
+        else:
+            return named
+        if not (named and _DISMISSED.match(sentence, place)):
+            named.add(letter)
+        if not (link := _LINK.match(sentence, place)):
+            return named
+        place = link.end()
+
+
+def _mentioned(sentence: str, letters: str, options: dict[str, str]) -> set[str]:
+    """The options that an affirmative sentence names anywhere: by letter, or else by their whole text."""
+    lowered = sentence.casefold()
+    found = {k: text for k, text in options.items() if re.search(rf"(?<![\w.]){re.escape(text)}(?!\w|\.\d)", lowered)}
+    for text in found.values():
+        lowered = lowered.replace(text, " ")
+    if _NEGATION.search(lowered):
+        return set()
+    if named := {letter for match in _MENTION.findall(sentence) if (letter := "".join(match)) in letters}:
+        return named
+    return {k for k, text in found.items() if not any(text != other and text in other for other in found.values())}

@@ -1,0 +1,112 @@
+"""The grader: one entry for every kind of problem."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Self
+
+from mcts_core.config import GradingConfig
+from mcts_core.errors import UserError
+from mcts_core.grading.choice import chosen_options
+from mcts_core.grading.code import Sandbox, run_tests
+from mcts_core.grading.extraction import final_answer
+from mcts_core.grading.maths import canonical, compare_plainly
+from mcts_core.grading.pool import WorkerPool
+from mcts_core.grading.verdict import Verdict, verdict_of
+from mcts_core.problems.python_code import canonical_code, extract_code
+from mcts_core.problems.types import Problem, Question
+
+CACHED_RESULTS = 1 << 16
+
+
+def stated_answer(question: Question, response: str) -> str | None:
+    """A response's answer in the form in which votes are counted. It needs no label."""
+    if question.kind == "choice":
+        letters = chosen_options(response, question.choices)
+        return letters.pop() if len(letters) == 1 else None
+    if question.kind in ("code", "program"):
+        return canonical_code(extract_code(response))
+    answer = final_answer(response) if question.kind == "math" else None
+    return answer and canonical(answer)
+
+
+class Grader:
+    """Quick cases are settled at once; the others wait for a worker process or a sandbox."""
+
+    def __init__(self, config: GradingConfig, workers: int = 2, sandbox: Sandbox | None = None) -> None:
+        self._sandbox = sandbox
+        self._threads = ThreadPoolExecutor(workers, "grader")
+        self._pool = WorkerPool(config.seconds, config.function)
+        self._custom = config.function is not None
+        self._by_algebra = functools.lru_cache(CACHED_RESULTS)(self._compare)
+        self._by_tests = functools.lru_cache(CACHED_RESULTS)(self._test)
+        self._by_output = functools.lru_cache(CACHED_RESULTS)(self._run)
+        if self._custom:
+            self._pool.start_one()  # a function that cannot be imported is found out now
+
+    async def grade(self, problem: Problem, response: str, cut_off: bool = False) -> Verdict:
+        result = self._plan(problem, response, cut_off)
+        return result if isinstance(result, str) else await asyncio.wrap_future(self._threads.submit(result))
+
+    def grade_now(self, problem: Problem, response: str, cut_off: bool = False) -> Verdict:
+        """The same, blocking. Any thread may call it."""
+        result = self._plan(problem, response, cut_off)
+        return result if isinstance(result, str) else result()
+
+    def _plan(self, problem: Problem, response: str, cut_off: bool) -> Verdict | Callable[[], Verdict]:
+        if cut_off:
+            return "cut_off"
+        if self._custom:
+            return lambda: self._ask({"response": response, "problem": asdict(problem)})
+        if problem.kind == "choice":
+            letters = chosen_options(response, problem.choices)
+            return verdict_of(letters == {problem.answer}) if letters else "no_answer"
+        if problem.kind == "math":
+            return self._plan_maths(response, problem.answer)
+        if problem.kind == "open":
+            raise UserError("an open-ended prompt has no answer to grade against")
+        if not (code := extract_code(response)).strip():
+            return "no_answer"
+        if problem.kind == "code":
+            return lambda: self._by_tests(code, problem.setup, problem.tests)
+        return lambda: self._by_output(code, problem.answer)
+
+    def _plan_maths(self, response: str, gold: str) -> Verdict | Callable[[], Verdict]:
+        if (answer := final_answer(response)) is None:
+            return "no_answer"
+        plainly = compare_plainly(answer, gold)
+        return (lambda: self._by_algebra(answer, gold)) if plainly is None else verdict_of(plainly)
+
+    def _compare(self, answer: str, gold: str) -> Verdict:
+        return self._ask({"answer": answer, "gold": gold})
+
+    def _ask(self, request: dict[str, object]) -> Verdict:
+        right = self._pool.ask(request)
+        return "timeout" if right is None else verdict_of(right)
+
+    def _test(self, code: str, setup: str, tests: tuple[str, ...]) -> Verdict:
+        return run_tests(self._require_sandbox(), code, setup, tests)
+
+    def _run(self, code: str, gold: str) -> Verdict:
+        execution = self._require_sandbox().run(code)
+        if execution.status != "ok":
+            return "timeout" if execution.status == "timeout" else "wrong"
+        result = self._plan_maths(execution.output.strip().rpartition("\n")[2], gold)
+        return result if isinstance(result, str) else result()
+
+    def _require_sandbox(self) -> Sandbox:
+        if self._sandbox is None:
+            raise UserError("grading code needs a sandbox; pass one to Grader")
+        return self._sandbox
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

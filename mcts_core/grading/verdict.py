@@ -1,0 +1,9 @@
+"""What a grader can say. Only `correct` counts as right; the others say why not."""
+
+from typing import Literal
+
+Verdict = Literal["correct", "wrong", "no_answer", "cut_off", "timeout"]
+
+
+def verdict_of(right: bool) -> Verdict:
+    return "correct" if right else "wrong"

@@ -1,0 +1,1 @@
+"""From training examples to losses: packing, scoring, advantages and objectives."""

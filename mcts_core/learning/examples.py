@@ -1,0 +1,53 @@
+"""What the trainer reads. Everything is token ids, exactly as they were sampled or first encoded."""
+
+from dataclasses import dataclass, field
+
+from mcts_core.engine import Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """Two continuations of the prompt and `prefix`. `smoothing` is the chance that the preference is wrong."""
+
+    prefix: Tokens
+    chosen: Tokens
+    rejected: Tokens
+    smoothing: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """One continuation. `weight` is its advantage or reward; `count` is how often it was sampled."""
+
+    prefix: Tokens
+    tokens: Tokens
+    weight: float = 1.0
+    count: int = 1
+    logprobs: list[float] = field(default_factory=list)
+    """Under the policy that sampled it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Bundle:
+    """One problem's examples, which share prefixes and so train together.
+
+    `traces` are for the round's objective; `lessons` are the supervised traces that are mixed into it (PTX).
+    """
+
+    problem: str
+    prompt: Tokens
+    pairs: list[Pair] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
+    lessons: list[Trace] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return len(self.pairs) + len(self.traces)
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    """The length of the common prefix."""
+    limit = min(len(first), len(second))
+    if first[:limit] == second[:limit]:
+        return limit
+    return next(i for i in range(limit) if first[i] != second[i])

@@ -1,0 +1,65 @@
+"""The losses, as pure functions. Token tensors are [examples, tokens]; each loss returns one number an example."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    return (values * mask).sum(-1) / mask.sum(-1).clamp(min=1)
+
+
+def log_ratio(policy: Tensor, reference: Tensor, mask: Tensor, length_exponent: float) -> Tensor:
+    """sum(log policy - log reference) / length ** exponent"""
+    return ((policy - reference) * mask).sum(-1) / mask.sum(-1).clamp(min=1) ** length_exponent
+
+
+def dpo(margin: Tensor, beta: float, smoothing: Tensor | float = 0.0) -> Tensor:
+    """-(1 - e) log sigmoid(beta h) - e log sigmoid(-beta h), for h = chosen log-ratio - rejected log-ratio"""
+    return -(1 - smoothing) * logsigmoid(beta * margin) - smoothing * logsigmoid(-beta * margin)
+
+
+def ipo(margin: Tensor, beta: float) -> Tensor:
+    """(h - 1 / (2 beta)) ** 2"""
+    return (margin - 1 / (2 * beta)) ** 2
+
+
+def nll(logprobs: Tensor, mask: Tensor) -> Tensor:
+    return -masked_mean(logprobs, mask)
+
+
+def clipped_policy(logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, clip: float) -> Tensor:
+    """-mean(min(r A, clip(r, 1 - c, 1 + c) A)), for r = policy / old policy at each token"""
+    ratio = (logprobs - old).exp()
+    return -masked_mean(torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages), mask)
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor, mask: Tensor) -> Tensor:
+    """mean(exp(d) - d - 1), for d = log reference - log policy: unbiased, and never negative"""
+    difference = reference - logprobs
+    return masked_mean(difference.exp() - difference - 1, mask)
+
+
+def clipped_value(values: Tensor, old: Tensor, returns: Tensor, mask: Tensor, clip: float) -> Tensor:
+    """mean(max((V - R) ** 2, (clip(V, old - c, old + c) - R) ** 2)) / 2"""
+    clipped = values.clamp(old - clip, old + clip)
+    return masked_mean(torch.maximum((values - returns) ** 2, (clipped - returns) ** 2), mask) / 2
+
+
+def token_rewards(
+    scores: Tensor, old: Tensor, reference: Tensor, mask: Tensor, kl_weight: float, clip: float
+) -> Tensor:
+    """-kl_weight (log old - log reference) at each token, plus the clipped score at the last."""
+    rewards = -kl_weight * (old - reference) * mask
+    rewards[torch.arange(len(rewards)), mask.sum(-1) - 1] += scores.clamp(-clip, clip)
+    return rewards
+
+
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """Advantages A_t = d_t + gamma lambda A_t+1, with d_t = r_t + gamma V_t+1 - V_t; and returns A + V."""
+    values = values * mask
+    deltas = (rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values) * mask
+    advantages, running = torch.zeros_like(deltas), torch.zeros_like(deltas[:, 0])
+    for step in reversed(range(deltas.shape[1])):
+        advantages[:, step] = running = deltas[:, step] + gamma * lam * running
+    return advantages, advantages + values

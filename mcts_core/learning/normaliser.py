@@ -1,0 +1,41 @@
+"""Putting a reward model's scores on a common scale."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mcts_core.config.method import NormaliserConfig
+
+EPSILON = 1e-8
+CONFIG_KEY = "score_normaliser"  # where a reward model's config.json holds it
+
+
+@dataclass(slots=True)
+class Normaliser:
+    config: NormaliserConfig
+    mean: float = 0.0
+    variance: float = 1.0
+    count: int = 0
+
+    def update(self, scores: Sequence[float]) -> None:
+        """Running moments are those of all scores so far; exponential ones start from the first batch's."""
+        if not scores:
+            return
+        mean = sum(scores) / len(scores)
+        variance = sum((score - mean) ** 2 for score in scores) / len(scores)
+        total = self.count + len(scores)
+        if self.count and self.config.moments == "exponential":
+            past, spread = self.config.momentum, 0.0
+        else:
+            past = self.count / total
+            spread = past * (1 - past) * (mean - self.mean) ** 2
+        self.mean = past * self.mean + (1 - past) * mean
+        self.variance = past * self.variance + (1 - past) * variance + spread
+        self.count = total
+
+    def __call__(self, score: float) -> float:
+        if self.config.transform in ("affine", "translate"):
+            score -= self.mean
+        if self.config.transform in ("affine", "scale"):
+            score /= math.sqrt(self.variance) + EPSILON
+        return score

@@ -1,0 +1,76 @@
+"""JSON Lines, a JSON array, or an object that wraps one, all as a stream. Numbers keep their spelling."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from mcts_core.errors import UserError
+from mcts_core.problems.files.rows import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, make_row
+
+OPENING = re.compile(r"[\s\ufeff]*(?:\{\s*(?:[\"'}]|$)|\[\s*(?:[\[{\]\"]|$))")
+_WRAPPER = re.compile(
+    r'\s*\{(?:\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.]+)\s*,){0,20}'
+    r'\s*"(?:data|rows|records|items|examples|problems|questions|train)"\s*:\s*\[(?=\s*\{)',
+    re.IGNORECASE,
+)
+_GAP = re.compile(r"[\s,\ufeff\x1a]*")
+
+
+class _RepeatedFieldError(Exception):
+    pass
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise _RepeatedFieldError
+    return fields
+
+
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None, object_pairs_hook=_unique)
+
+
+def read(text: IO[str], name: str) -> Iterator[Row]:
+    # The buffer always holds more than the largest row, so a row that does not parse is broken or too large.
+    buffer, place, line = text.read(4 * MAX_ROW_CHARS), 0, 1
+    wrapper = _WRAPPER.match(buffer)
+    in_array, count = bool(wrapper), 0
+
+    def move(to: int) -> None:
+        nonlocal place, line
+        line += buffer.count("\n", place, to)
+        place = to
+
+    move(wrapper.end() if wrapper else 0)
+    while True:
+        if len(buffer) - place < 2 * MAX_ROW_CHARS and (more := text.read(4 * MAX_ROW_CHARS)):
+            buffer, place = buffer[place:] + more, 0
+        if (gap := _GAP.match(buffer, place)) and gap.end() > place:
+            move(gap.end())
+            continue
+        if place == len(buffer):
+            if in_array:
+                raise UserError(f"{name} is cut short: its array is never closed")
+            return
+        if buffer[place] == "[]"[in_array]:
+            in_array, place = not in_array, place + 1
+            if wrapper:
+                if re.search(r"\[\s*\{", buffer[place:]):
+                    raise UserError(f"{name} holds several lists of rows; save one list a file")
+                return
+            continue
+        count += 1
+        where = f"{name}, line {line}" + (f" (row {count})" if in_array else "")
+        try:
+            values, end = _DECODER.raw_decode(buffer, place)
+        except json.JSONDecodeError as error:
+            ran_out = error.msg.startswith("Unterminated") or error.pos - place > MAX_ROW_CHARS
+            too_large = ran_out and len(buffer) - place > MAX_ROW_CHARS
+            raise UserError(f"{where}: {TOO_LARGE if too_large else 'not valid JSON: ' + error.msg}") from None
+        except RecursionError:
+            raise UserError(f"{where}: {TOO_DEEP}") from None
+        except _RepeatedFieldError:
+            raise UserError(f"{where}: a field is given twice") from None
+        yield make_row(where, values)
+        move(end)

@@ -1,0 +1,61 @@
+"""A row as every format yields it, and the limits that all formats share."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from mcts_core.errors import UserError
+
+MAX_ROW_CHARS = 1_000_000
+MAX_NESTING = 32
+TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARS:,} characters"
+TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
+
+
+@functools.lru_cache(4096)
+def column_key(name: str) -> str:
+    """`Answer Key`, `answer_key` and `answerKey` are one column."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).strip(":*\"'").casefold()
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """`place` names the file and the line or row. Values are strings, booleans, None, lists and mappings."""
+
+    place: str
+    values: dict[str, Any]
+    decimal_comma: bool = False
+    """Saved in a way that suggests a locale in which a comma may be the decimal mark."""
+
+    def error(self, cause: str) -> UserError:
+        return UserError(f"{self.place}: {cause}")
+
+
+def make_row(place: str, values: Any, decimal_comma: bool = False) -> Row:
+    """Check a row against the limits, and give its columns their keys and its numbers their text."""
+    size = 0
+
+    def clean(value: Any, depth: int) -> Any:
+        nonlocal size
+        size += len(value) if isinstance(value, str) else 1
+        if size > MAX_ROW_CHARS or depth > MAX_NESTING:
+            raise UserError(f"{place}: {TOO_LARGE if size > MAX_ROW_CHARS else TOO_DEEP}")
+        if isinstance(value, str):
+            if not value.isascii() and re.search("[\ud800-\udfff]", value):
+                raise UserError(f"{place}: the text holds half of a surrogate pair, which is not a character")
+            return value.replace("\r\n", "\n").replace("\r", "\n")
+        if isinstance(value, dict):
+            cleaned = {column_key(str(key)): clean(item, depth + 1) for key, item in value.items()}
+            if len(cleaned) < len(value):
+                raise UserError(f"{place}: two fields have the same name, letter case and spacing aside")
+            return cleaned
+        if isinstance(value, list | tuple):
+            return [clean(item, depth + 1) for item in value]
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        return value if value is None or isinstance(value, bool) else None if value != value else str(value)
+
+    if not isinstance(values, dict):
+        raise UserError(f"{place}: a row must be an object with named fields")
+    return Row(place, clean(values, 0), decimal_comma)

@@ -1,0 +1,222 @@
+"""From a row to a problem."""
+
+import ast
+import json
+import random
+import re
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, get_args
+
+from mcts_core.config import Source
+from mcts_core.config.data import Kind
+from mcts_core.errors import UserError
+from mcts_core.grading.extraction import ANSWER_PHRASE, final_answer, last_box, without_calculator_notes
+from mcts_core.problems import python_code
+from mcts_core.problems.dialogues import parse_dialogue
+from mcts_core.problems.files import Row
+from mcts_core.problems.schemas import Layout, recognise
+from mcts_core.problems.types import LETTERS, MAX_CHOICES, Problem, normalise
+from mcts_core.seeds import derive_seed
+
+_LABELLED = re.compile(r"\s*\(?([A-J])\s?[).:]\s*(.*)", re.DOTALL)
+_INLINE_OPTION = re.compile(r"(?:^|(?<=\s))(?:\(([A-J])\)|([A-J])[).])\s*", re.MULTILINE)
+
+
+class SkippedRow(Exception):
+    """A row that is sound but cannot be a problem. The message says why; such rows are counted and reported."""
+
+
+def to_problem(row: Row, source: Source, seed: int = 0) -> Problem:
+    nested = {
+        f"{key}.{sub}": v for key, item in row.values.items() if isinstance(item, dict) for sub, v in item.items()
+    }
+    values = row.values | nested
+    try:
+        layout = recognise(frozenset(values), tuple(source.columns.items()))
+        problem = _Reading(values, layout, source.kind).problem(seed)
+    except UserError as error:
+        raise row.error(str(error)) from None
+    if row.decimal_comma and problem.kind == "math" and re.fullmatch(r"-?[\d.]+,(?:\d\d?|\d{4,})%?", problem.answer):
+        raise row.error(
+            f"the answer `{problem.answer}` may have a decimal comma; write decimals with a point, and lists as `3, 5`"
+        )
+    return problem if problem.id else replace(problem, id=problem.key)
+
+
+class _Reading:
+    def __init__(self, values: dict[str, Any], layout: Layout, kind: Kind | None) -> None:
+        self.values, self.layout = values, layout
+        stated = str(values.get("kind")).strip().lower()
+        self.kind = kind or (stated if stated in get_args(Kind) else layout.kind)
+
+    def raw(self, role: str) -> Any:
+        return self.values.get(self.layout.columns.get(role, ""))
+
+    def text(self, role: str) -> str:
+        value = self.raw(role)
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            value = (", " if role == "answer" else "\n").join(value)
+        if isinstance(value, list | dict):
+            if role in ("question", "answer"):
+                raise UserError(f"the {role} must be text or a number, not a nested {type(value).__name__}")
+            return ""
+        return "" if value is None else str(value).strip()
+
+    def problem(self, seed: int) -> Problem:
+        question = self._question()
+        facets = {role: self.text(role) for role in ("group", "subject", "level")}
+        problem = Problem(self.text("id"), "open", question, **facets)  # type: ignore[arg-type]
+        if self.kind == "open":
+            return replace(problem, solution=self.text("solution"))
+        if self.kind == "code" or (self.kind is None and self.raw("tests")):
+            return self._code(problem)
+        problem = replace(problem, answer=self.text("answer"), solution=without_calculator_notes(self.text("solution")))
+        if self.kind in (None, "choice"):
+            question, labels, choices = self._options(problem, seed)
+            if choices or self.kind == "choice":
+                return _multiple_choice(replace(problem, question=question), labels, choices)
+        return _maths(replace(problem, kind="program" if self.kind == "program" else "math"))
+
+    def _question(self) -> str:
+        asked = self.raw("question")
+        turns = parse_dialogue(asked) if self.layout.kind == "open" or isinstance(asked, list) else None
+        question = next((t["content"] for t in turns if t["role"] == "user"), "") if turns else self.text("question")
+        if not question:
+            raise UserError("the question is empty")
+        return "\n".join(filter(None, [f"{self.text('context')} {question}".strip(), self.text("detail")]))
+
+    def _options(self, problem: Problem, seed: int) -> tuple[str, list[str], list[str]]:
+        """The question, and the options' labels and texts."""
+        if "distractor1" in self.values:
+            texts = [problem.answer, *(str(self.values.get(f"distractor{n}") or "").strip() for n in (1, 2, 3))]
+            texts = list(filter(None, texts))
+            random.Random(derive_seed(seed, problem.question)).shuffle(texts)
+            return problem.question, [], texts
+        options = self.raw("choices") or [self.values[name] for name in self.layout.option_columns]
+        if isinstance(options, str):
+            options = _listed(options)
+        if isinstance(options, dict):
+            if isinstance(options.get("text"), list):
+                labels = options.get("label") if isinstance(options.get("label"), list) else []
+                return problem.question, [str(label) for label in labels or ()], _texts(options["text"])
+            return problem.question, list(options), _texts(list(options.values()))
+        if not isinstance(options, list):
+            raise UserError("the options must be a list")
+        if options and all(isinstance(option, dict) for option in options):
+            return problem.question, [str(o.get("label")) for o in options], _texts([o.get("text") for o in options])
+        texts = _texts(options)
+        if not texts and re.fullmatch(r"\(?[A-J]\)?", problem.answer):
+            stem, texts = _inline_options(problem.question)
+            if LETTERS.index(problem.answer.strip("()")) < len(texts):
+                return stem, [], texts
+            texts = []
+        labelled = [_LABELLED.fullmatch(text) for text in texts]
+        if all(match and match[1] == letter for match, letter in zip(labelled, LETTERS, strict=False)):
+            texts = [match[2] if match else text for match, text in zip(labelled, texts, strict=True)]
+        return problem.question, [], texts
+
+    def _code(self, problem: Problem) -> Problem:
+        tests, solution, setup = self.raw("tests"), self.text("solution") or self.text("answer"), self.text("setup")
+        if entry := self.values.get("entrypoint"):
+            stub = str(self.raw("question"))
+            question = f"Complete this function.\n```python\n{stub.strip()}\n```"
+            solution = (stub + str(self.raw("solution"))).strip() if self.raw("solution") else ""
+            # The stub may define helpers that the tests call. The response's own definitions take precedence.
+            setup = f"_given = {{}}\nexec({stub!r}, _given)\nglobals().update(_given | globals())"
+            tests = [f"{tests}\ncheck({entry})"]
+        else:
+            tests = _listed(tests) if isinstance(tests, str) and tests.lstrip().startswith("[") else tests
+            tests = _texts(tests if isinstance(tests, list) else [tests])
+            if not tests:
+                raise UserError("a code problem needs tests")
+            question = problem.question
+            if "assert " not in question:  # without one test in view, the model cannot know the function's name
+                question += f"\nYour code must pass this test:\n{tests[0].splitlines()[0]}"
+        for test in tests:
+            if python_code.parse(test) is None:
+                raise UserError(f"a test is not valid Python: {test[:80]}")
+        return replace(problem, kind="code", question=question, solution=solution, tests=tuple(tests), setup=setup)
+
+
+def _texts(values: list[Any]) -> list[str]:
+    if any(isinstance(value, list | dict) for value in values):
+        raise UserError("options and tests must be text")
+    texts = ["" if value is None else str(value).strip() for value in values]
+    while texts and not texts[-1]:
+        texts.pop()
+    return texts
+
+
+def _listed(cell: str) -> Any:
+    """A list in one cell of a table: JSON, a Python literal, `A) x B) y`, or items between bars or on lines."""
+    if cell.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell, parse_float=str, parse_int=str)
+        tree = python_code.parse(cell.strip())
+        with suppress(ValueError, TypeError, RecursionError):
+            if tree and isinstance(statement := tree.body[0], ast.Expr) and not re.search(r"'\s+'", cell):
+                return ast.literal_eval(statement.value)
+        raise UserError(f"cannot read `{cell[:60]}` as a list; write it as JSON")
+    separator = next((mark for mark in "\n|" if mark in cell.strip()), ";")
+    return _inline_options(cell)[1] if separator == ";" and _inline_options(cell)[1] else cell.split(separator)
+
+
+def _inline_options(text: str) -> tuple[str, list[str]]:
+    """Split `Why? (A) x (B) y` into the question and its options."""
+    marks: list[re.Match[str]] = []
+    for mark in _INLINE_OPTION.finditer(text):
+        if (letter := mark[1] or mark[2]) == "A" and len(marks) < 2:
+            marks = [mark]
+        elif len(marks) < MAX_CHOICES and letter == LETTERS[len(marks)]:
+            marks.append(mark)
+    if len(marks) < 2:
+        return text, []
+    ends = [mark.start() for mark in marks[1:]] + [len(text)]
+    stem = re.sub(r"(?i)(?:answer )?(?:choices|options):$", "", text[: marks[0].start()].strip()).strip()
+    return stem, [text[mark.end() : end].strip().rstrip(",;|").strip() for mark, end in zip(marks, ends, strict=True)]
+
+
+def _multiple_choice(problem: Problem, labels: list[str], choices: list[str]) -> Problem:
+    if not 2 <= len(choices) <= MAX_CHOICES:
+        raise UserError(f"multiple choice needs 2 to {MAX_CHOICES} options, and this row has {len(choices)}")
+    if not problem.answer:
+        raise UserError("the answer is empty")
+    texts, given = [normalise(choice) for choice in choices], normalise(problem.answer)
+    keys = [normalise(label) for label in (labels or LETTERS)[: len(choices)]]
+    key = given.strip("().")
+    if (both := _LABELLED.fullmatch(problem.answer)) and normalise(both[2]) in texts:
+        key = both[1].lower()
+    if problem.answer in choices and (key not in keys or (not labels and not problem.answer.isupper())):
+        index = choices.index(problem.answer)
+    elif key in keys:
+        index = keys.index(key)
+    elif given in texts:
+        index = texts.index(given)
+    else:
+        hint = "a number could count from 0 or from 1, so " if key.isdigit() else ""
+        raise UserError(f"the answer `{problem.answer[:60]}` is not an option; {hint}give its letter or its text")
+    return replace(problem, kind="choice", choices=tuple(choices), answer=LETTERS[index])
+
+
+def _maths(problem: Problem) -> Problem:
+    answer, solution = problem.answer, problem.solution
+    if re.search(r"^\s*print\(", answer, re.MULTILINE):
+        raise SkippedRow("the answer is a program, whose result is not given")
+    if "####" in answer or ANSWER_PHRASE.search(answer) or "\\boxed" in answer:
+        answer, solution = "", solution or without_calculator_notes(answer)
+    if not answer and solution:
+        worked, hashes, stated = solution.rpartition("####")
+        if hashes and "\n" not in stated.strip():
+            answer, solution = stated.strip(), worked.strip()
+        elif box := last_box(solution):
+            answer = box[1]
+        elif ANSWER_PHRASE.search(solution) or len(solution.split()) == 1:
+            answer = final_answer(solution) or ""
+        else:
+            raise SkippedRow("the solution states no final answer")
+    if not answer:
+        raise UserError(
+            "there is no answer; map it with columns={answer: NAME}, or set kind=open for open-ended prompts"
+        )
+    return replace(problem, answer=answer, solution="" if solution == answer else solution)

@@ -1,0 +1,75 @@
+"""Reading Python source without running it."""
+
+import ast
+import re
+import textwrap
+import warnings
+
+MAX_SOURCE_CHARS = 100_000
+_FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+
+
+def parse(source: str) -> ast.Module | None:
+    if len(source) > MAX_SOURCE_CHARS:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def extract_code(response: str) -> str:
+    """The code in a response: its last block that defines something, else its last block, else all of it."""
+    found = _FENCED.findall(response[-MAX_SOURCE_CHARS:])
+    blocks = [textwrap.dedent(code) for language, code in found if language.lower() in ("", "python", "py", "python3")]
+    defining = [block for block in blocks if re.search(r"^(?:def|class) ", block, re.MULTILINE)]
+    printing = [block for block in blocks if "print(" in block]
+    return str((defining or printing or blocks or [response])[-1])
+
+
+def ends_statement(response: str) -> bool:
+    """Whether a partial response stops between statements, and not inside brackets, a string or a continued line."""
+    parts = response.split("```")
+    if len(parts) % 2 and (len(parts) > 1 or not re.match(r"\s*(?:def|class|import|from) ", response)):
+        return True  # in prose
+    code = parts[-1].partition("\n")[2] if len(parts) > 1 else response
+    if code.rstrip().endswith("\\"):
+        return False
+    depth = 0
+    for match in re.finditer(
+        r"#.*|('''|\"\"\")(?s:.*?)(\1|\Z)|'(?:\\.|[^'\\\n])*'|\"(?:\\.|[^\"\\\n])*\"|[][(){}]", code
+    ):
+        if match[1] and not match[2]:
+            return False
+        depth += (match[0] in "([{") - (match[0] in ")]}")
+    return depth <= 0
+
+
+def single_function(source: str) -> str | None:
+    """The name of the one function that the source defines, if it holds nothing else but imports."""
+    tree = parse(source)
+    body = [node for node in tree.body if not isinstance(node, ast.Import | ast.ImportFrom)] if tree else []
+    return body[0].name if len(body) == 1 and isinstance(body[0], ast.FunctionDef) else None
+
+
+def canonical_code(source: str) -> str:
+    """The syntax tree without its author's names, comments, docstrings, annotations and formatting."""
+    tree = parse(source)
+    if tree is None:
+        return " ".join(source.split())
+    nodes = list(ast.walk(tree))
+    own = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+    own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    names: dict[str, str] = {}
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Module) and ast.get_docstring(node) is not None:
+            node.body = node.body[1:]
+        for annotation in ("annotation", "returns"):
+            if isinstance(node, ast.arg | ast.FunctionDef) and hasattr(node, annotation):
+                setattr(node, annotation, None)
+        for attribute in ("id", "arg", "name"):
+            if (name := getattr(node, attribute, None)) in own and not isinstance(node, ast.alias):
+                setattr(node, attribute, names.setdefault(name, f"name{len(names)}"))
+    return ast.dump(tree)

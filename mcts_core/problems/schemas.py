@@ -1,0 +1,101 @@
+"""Which columns play which role. A data set's schema is one line here."""
+
+import functools
+from dataclasses import dataclass
+
+from mcts_core.config.data import Kind
+from mcts_core.errors import UserError
+from mcts_core.problems.files import column_key
+from mcts_core.problems.types import LETTERS
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Applies to a row that has all of `marks`. A dotted name reaches into a nested field."""
+
+    marks: str
+    roles: dict[str, str]
+    kind: Kind | None = None
+
+
+# Column names are in the form that `column_key` gives. Roles that a schema leaves out are found by their usual names.
+SCHEMAS = {
+    "MBPP": Schema("testlist code", {"solution": "code", "tests": "testlist"}, "code"),
+    "HumanEval": Schema("prompt entrypoint test", {"solution": "canonicalsolution", "tests": "test"}, "code"),
+    "PRM800K": Schema(
+        "question.problem",
+        {"question": "question.problem", "answer": "question.groundtruthanswer", "solution": "question.groundtruthsolution"},
+    ),
+    "ARC, OpenBookQA, CommonsenseQA": Schema("question.stem", {"question": "question.stem", "choices": "question.choices"}),
+    "SciQ": Schema("distractor1 correctanswer", {"answer": "correctanswer", "solution": "", "context": ""}, "choice"),
+    "MAWPS": Schema("squestion lsolutions", {"question": "squestion", "answer": "lsolutions", "id": "iindex"}),
+    "hh-rlhf": Schema("chosen rejected", {"question": "chosen", "answer": ""}, "open"),
+    "PKU-SafeRLHF": Schema("prompt response0", {"answer": ""}, "open"),
+    "FeedbackQA": Schema("question feedback.rating", {"answer": ""}, "open"),
+}  # fmt: skip
+
+# For each role, its usual names. Those after the bar count only where none before it is present.
+USUAL_NAMES = {
+    "question": "question problem questionstem questiontext problemtext | prompt query instruction task | input text q",
+    "context": "body passage context",
+    "answer": "answer answerkey finalanswer correctanswer goldanswer groundtruth expectedanswer"
+    " | correct gold target expected expectedoutput | label output result response a",
+    "solution": "solution workedsolution | rationale reasoning explanation steps",
+    "choices": "choices options",
+    "tests": "tests testlist asserts",
+    "setup": "setup testsetupcode testimports",
+    "id": "id uniqueid taskid problemid questionid",
+    "group": "group groupid",
+    "subject": "subject | type category topic",
+    "level": "level | difficulty",
+}
+OPTION_COLUMNS = [
+    [prefix + label for label in labels]
+    for prefix in ("option", "choice", "answer", "")
+    for labels in (LETTERS.lower(), [str(n) for n in range(1, 11)])
+    if prefix or labels[0] == "a"
+]
+KNOWN_COLUMNS = frozenset(
+    {name for names in USUAL_NAMES.values() for name in names.split() if name != "|"}
+    | {name for schema in SCHEMAS.values() for name in [*schema.marks.split(), *schema.roles.values()] if name}
+    | {name for names in OPTION_COLUMNS for name in names}
+    | {"kind", "distractor2", "distractor3"}
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    columns: dict[str, str]
+    option_columns: list[str]
+    kind: Kind | None
+
+
+@functools.lru_cache(256)
+def recognise(present: frozenset[str], mapping: tuple[tuple[str, str], ...] = ()) -> Layout:
+    """The role of each column. Raises `UserError` where two columns could play one role."""
+    mapped = {role: column_key(name) for role, name in mapping}
+    for role, name in mapping:
+        if mapped[role] not in present:
+            raise UserError(f"the column `{name}` is not among {sorted(present)}")
+    schema = next((s for s in SCHEMAS.values() if present.issuperset(s.marks.split())), Schema("", {}))
+    columns = schema.roles | mapped
+    if columns.get("question") == "chosen" and "prompt" in present:
+        columns["question"] = "prompt"
+    options = next((names for names in OPTION_COLUMNS if present.issuperset(names[:2])), [])
+    options = [name for name in options if name in present]
+    free = present - {*columns.values(), *options} - {name.partition(".")[0] for name in columns.values()}
+    for role, tiers in USUAL_NAMES.items():
+        for tier in tiers.split("|") if role not in columns else ():
+            if found := [name for name in tier.split() if name in free]:
+                if len(found) > 1 and role in ("question", "answer"):
+                    raise UserError(f"{found} could each be the {role}; choose with columns={{{role}: {found[0]}}}")
+                columns[role] = found[0]
+                break
+    if "question" not in columns:
+        raise UserError(f"none of {sorted(present)} is known as a question; map it with columns={{question: NAME}}")
+    if columns["question"] == "instruction" and "input" in free:
+        columns.setdefault("detail", "input")
+    # A file of nothing but questions, such as the Hungarian exam, has nothing to grade against.
+    only_questions = present <= {columns["question"], columns.get("id")}
+    kind = schema.kind or ("open" if only_questions else None)
+    return Layout({role: name for role, name in columns.items() if name}, options, kind)

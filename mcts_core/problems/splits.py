@@ -1,0 +1,95 @@
+"""From the problems of each source to disjoint train, validation and test sets, with an account of every row."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mcts_core.config import DataConfig, Source
+from mcts_core.errors import UserError
+from mcts_core.problems.overlap import HeldOut
+from mcts_core.problems.selection import in_seeded_order, merge_duplicates, set_aside, take_problems
+from mcts_core.problems.types import Problem
+
+TRAIN, VALIDATION, TEST = "train", "validation", "test"
+MAX_LISTED_OVERLAPS = 100
+
+
+@dataclass(slots=True)
+class Loaded:
+    """One source's problems. `removed` counts its rows that are not among them, by reason."""
+
+    source: Source
+    name: str
+    problems: list[Problem]
+    removed: Counter[str] = field(default_factory=Counter)
+
+
+def make_splits(
+    train: Sequence[Loaded],
+    validation: Sequence[Loaded],
+    test: Sequence[Loaded],
+    config: DataConfig,
+    fits: Callable[[Problem], bool],
+) -> tuple[dict[str, list[Problem]], dict[str, Any]]:
+    """The sets by name, and the data card. The first test set is `test`; further ones are `test-NAME`."""
+    card: dict[str, Any] = {"sources": [], "overlaps": []}
+    for use, sources in ((TRAIN, train), (VALIDATION, validation), (TEST, test)):
+        for loaded in sources:
+            rows = len(loaded.problems) + loaded.removed.total()
+            card["sources"].append({"use": use, "name": loaded.name, "source": loaded.source.source, "rows": rows})
+            loaded.problems = merge_duplicates(loaded.problems, loaded.removed)
+
+    def keep(loaded: Loaded, against: HeldOut | None, seen: set[str]) -> list[Problem]:
+        kept = []
+        for problem in loaded.problems:
+            if (key := problem.key) in seen:
+                loaded.removed["duplicate"] += 1
+            elif against and (match := against.match(problem)):
+                loaded.removed[match[0]] += 1
+                if len(card["overlaps"]) < MAX_LISTED_OVERLAPS:
+                    card["overlaps"].append({"removed": problem.id, "because": match[0], "held_out": match[1].id})
+            elif not fits(problem):
+                loaded.removed["too long for prompt.max_tokens"] += 1
+            else:
+                kept.append(problem)
+                seen.add(key)
+        return kept
+
+    def select(loaded: Loaded, problems: list[Problem]) -> list[Problem]:
+        return take_problems(problems, loaded.source, config.seed)
+
+    # Held-out problems that are too long stay in their sets and count as wrong, so that scores remain comparable.
+    sets: dict[str, list[Problem]] = defaultdict(list)
+    for index, loaded in enumerate(test):
+        sets[f"{TEST}-{loaded.name}" if index else TEST] += select(loaded, loaded.problems)
+    held = [problem for loaded in test for problem in loaded.problems]
+    tests, seen = HeldOut(held, config.near_match), set[str]()
+    for loaded in validation:
+        sets[VALIDATION] += select(loaded, keep(loaded, tests, seen))
+
+    pool = [problem for loaded in train for problem in loaded.problems] if not (test and validation) else []
+    pool = [problem for problem in merge_duplicates(pool, Counter()) if problem.key not in seen]
+    if not test:
+        others = HeldOut(sets[VALIDATION], config.near_match) if validation else None
+        drawn, pool = set_aside(pool, config.test_size, config.seed, TEST)
+        held = sets[TEST] = [problem for problem in drawn if not (others and others.match(problem))]
+        tests = HeldOut(held, config.near_match)
+    if not validation:
+        drawn, _ = set_aside(pool, config.validation_size, config.seed, VALIDATION)
+        sets[VALIDATION] = [problem for problem in drawn if not tests.match(problem)]
+    aside = {p.key for name, given in ((TEST, test), (VALIDATION, validation)) if not given for p in sets[name]}
+
+    held_out, seen = HeldOut(held + sets[VALIDATION], config.near_match), set()
+    for loaded in train:
+        remaining = [problem for problem in loaded.problems if problem.key not in aside]
+        loaded.removed["set aside for validation and test"] += len(loaded.problems) - len(remaining)
+        loaded.problems = remaining
+        sets[TRAIN] += select(loaded, keep(loaded, held_out, seen))
+    if train and not sets[TRAIN]:
+        raise UserError(f"no training problem is left: {dict(sum((loaded.removed for loaded in train), Counter()))}")
+
+    for entry, loaded in zip(card["sources"], [*train, *validation, *test], strict=True):
+        entry["removed"] = dict(+loaded.removed)
+    card["too_long"] = {name: sum(not fits(p) for p in found) for name, found in sets.items() if name != TRAIN}
+    return {name: in_seeded_order(problems, config.seed) for name, problems in sets.items() if problems}, card

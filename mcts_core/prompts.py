@@ -1,0 +1,127 @@
+"""The one place where text becomes token ids, so that search, training and evaluation agree on them."""
+
+import functools
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from mcts_core.config import PromptConfig
+from mcts_core.engine import Tokens
+from mcts_core.errors import UserError
+from mcts_core.grading.extraction import states_answer
+from mcts_core.problems.types import LETTERS, Problem, Question
+
+Message = dict[str, str]
+PLAIN_TEMPLATE = "Question: {question}\nAnswer:\n"
+INSTRUCTIONS = {
+    "math": 'Solve this step by step, and end with "The answer is" and the result.',
+    "choice": 'Think step by step, and end with "The answer is" and the letter of one option.',
+    "code": "Write the Python code in one code block.",
+    "program": "Write a Python program that prints the answer, in one code block.",
+    "open": "",
+}
+_SLOT = "\ue000"  # a private-use character, which marks where ids go into a rendered template
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, config: PromptConfig, end_tokens: Collection[int] = ()) -> None:
+        """`end_tokens` are the ids that end generation beside the tokenizer's own EOS."""
+        self.tokenizer, self.config = tokenizer, config
+        self.end_tokens = frozenset({*end_tokens, tokenizer.eos_token_id} - {None})
+        if not self.end_tokens:
+            raise UserError("the model has no end-of-sequence token, so its answers could never finish")
+        self._chat = config.template is None and bool(tokenizer.chat_template)
+        bos = tokenizer.bos_token_id
+        self._bos = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
+        self.eos = self._end_of_turn()
+        self.piece = functools.cache(self._piece)
+
+    def encode(self, text: str) -> Tokens:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    def _piece(self, token: int) -> str:
+        """One token's text. It is decoded after another, since some tokenizers strip a leading space."""
+        anchor = self.encode("a")
+        return self.decode([*anchor, token])[len(self.decode(anchor)) :]
+
+    def prompt(self, question: Question, hint: str = "") -> Tokens:
+        shots = []
+        for example in self.config.examples:
+            shots.append({"role": "user", "content": self._ask(Question("", question.kind, example.question))})
+            shots.append({"role": "assistant", "content": example.solution})
+        return self.conversation([*shots, {"role": "user", "content": self._ask(question, hint)}])
+
+    def conversation(self, messages: Sequence[Message]) -> Tokens:
+        """The ids up to where the assistant's next turn begins."""
+        return self.begin(self._render(messages))
+
+    def begin(self, text: str) -> Tokens:
+        """Ids that start a sequence: one BOS if the template or the tokenizer wants one, else none."""
+        tokens = self.encode(text)
+        return tokens if tokens[:1] == self._bos else self._bos + tokens
+
+    def around(self, before: str, after: str) -> tuple[Tokens, Tokens]:
+        """The ids on either side of sampled ids that are quoted in a user's turn."""
+        content = before.replace(_SLOT, "") + _SLOT + after
+        head, _, tail = self._render([{"role": "user", "content": content}]).rpartition(_SLOT)
+        return self.begin(head), self.encode(tail)
+
+    def response(self, text: str, finished: bool = True) -> Tokens:
+        """A given response, encoded apart from its prompt so that no token straddles the two."""
+        tokens = self.encode(text)
+        return [*tokens, self.eos] if finished and not self.is_finished(tokens) else tokens
+
+    def is_finished(self, tokens: Sequence[int]) -> bool:
+        return bool(tokens) and tokens[-1] in self.end_tokens
+
+    def reference(self, problem: Problem) -> str:
+        """The reference solution as a response, ending in its answer. Empty if there is none."""
+        if not problem.solution or problem.kind == "open":
+            return problem.solution
+        if problem.kind in ("code", "program"):
+            return f"```python\n{problem.solution}\n```"
+        if states_answer(problem.solution.rpartition("\n")[2]):
+            return problem.solution
+        answer = f"({problem.answer})" if problem.kind == "choice" else problem.answer
+        if re.search(r"[\\^_]", answer):
+            answer = f"${answer}$"
+        return problem.solution + "\n" + self.config.answer_format.replace("{answer}", answer)
+
+    def room(self, prompt: Tokens) -> int:
+        """How many tokens a response to this prompt may have."""
+        return min(self.config.response_tokens, self.config.max_tokens - len(prompt))
+
+    def _ask(self, question: Question, hint: str = "") -> str:
+        instruction = INSTRUCTIONS[question.kind] if self.config.instruction is None else self.config.instruction
+        parts = [with_choices(question), hint and f"A solution begins:\n{hint}", instruction]
+        return "\n".join(filter(None, parts))
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        if self.config.system is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.config.system}, *messages]
+        if self._chat:
+            return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
+        template = self.config.template or PLAIN_TEMPLATE
+        return "".join(
+            template.replace("{question}", turn["content"]) if turn["role"] == "user" else turn["content"] + "\n\n"
+            for turn in messages
+        )
+
+    def _end_of_turn(self) -> int:
+        """Some chat models close a turn with another token than the tokenizer's EOS."""
+        if self._chat:
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _SLOT}]
+            closing = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_SLOT)[2]
+            for token in self.encode(closing):
+                if token in self.end_tokens:
+                    return token
+        eos = self.tokenizer.eos_token_id
+        return int(min(self.end_tokens) if eos is None else eos)
+
+
+def with_choices(question: Question) -> str:
+    options = (f"({letter}) {choice}" for letter, choice in zip(LETTERS, question.choices, strict=False))
+    return "\n".join([question.text, *options])

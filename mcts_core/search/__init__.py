@@ -1,0 +1,1 @@
+"""Monte Carlo Tree Search over reasoning steps."""

@@ -1,0 +1,154 @@
+"""Judges: how good is a partial or whole response?"""
+
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from mcts_core.config import JudgeConfig, SearchConfig
+from mcts_core.engine import Engine, Sampling, Tokens, together
+from mcts_core.grading.verdict import Verdict
+from mcts_core.problems.types import Question
+from mcts_core.prompts import Prompter, with_choices
+from mcts_core.search.steps import cut_at_new_question
+from mcts_core.seeds import derive_seed
+
+SELF_INSTRUCTION = "Check the proposed solution, which may be unfinished. Reply Yes if it is correct so far, else No."
+GRADED_INSTRUCTION = "Grade the proposed response with one letter: A (excellent), B (good), C (poor) or D (very poor)."
+
+
+@dataclass(frozen=True, slots=True)
+class Labels:
+    """The one way in for answers. Search for evaluation has none."""
+
+    answer: str
+    reference: str
+    grade: Callable[[str, bool], Awaitable[Verdict]]
+    """Grades a response, given whether it was cut off."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """A response so far, and what it responds to."""
+
+    question: Question
+    prompt: Tokens
+    response: Tokens
+    finished: bool
+    seed: int = 0
+    labels: Labels | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    """`score` is what the judge said; `confidence` and `expected_outcome` are its parts of the step's value."""
+
+    score: float | None = None
+    confidence: float = 0.0
+    expected_outcome: float = 0.0
+    rollouts: list[bool] = field(default_factory=list)
+    sampled_tokens: int = 0
+
+
+class Judge(Protocol):
+    async def assess(self, attempt: Attempt) -> Assessment | None:
+        """None if the attempt cannot be judged, as when it is too long."""
+
+
+class Scorer(Protocol):
+    async def score(self, attempt: Attempt) -> float | None:
+        """A reward model's normalised score."""
+
+
+class OutcomeJudge:
+    """Has no opinion of steps, so that only final answers give values."""
+
+    async def assess(self, attempt: Attempt) -> Assessment:
+        return Assessment()
+
+
+class RolloutJudge:
+    """Values a step by the mean outcome of finishing it several times."""
+
+    def __init__(self, engine: Engine, prompter: Prompter, config: SearchConfig) -> None:
+        self.engine, self.prompter, self.config = engine, prompter, config
+
+    async def assess(self, attempt: Attempt) -> Assessment:
+        if attempt.finished:
+            return Assessment()
+        assert attempt.labels is not None, "rollouts are graded against the answer"
+        config, stop = self.config, tuple(self.prompter.config.stop)
+        room = self.prompter.room(attempt.prompt) - len(attempt.response)
+        draws = [
+            Sampling(derive_seed(attempt.seed, i), room, config.temperature, config.top_p, config.top_k, stop)
+            for i in range(config.judge.rollouts)
+        ]
+        samples = await self.engine.sample(attempt.prompt + attempt.response, draws, affinity=attempt.question.key)
+        endings = [cut_at_new_question(sample, self.prompter) or sample for sample in samples]
+        verdicts = await together(
+            attempt.labels.grade(self.prompter.decode(attempt.response + ending.tokens), ending.finish == "length")
+            for ending in endings
+        )
+        rollouts = [verdict == "correct" for verdict in verdicts]
+        share = sum(rollouts) / len(rollouts)
+        return Assessment(
+            score=share,
+            expected_outcome=share * config.outcome.right + (1 - share) * config.outcome.wrong,
+            rollouts=rollouts,
+            sampled_tokens=sum(len(sample.tokens) for sample in samples),
+        )
+
+
+class SelfJudge:
+    """Reads the policy's own verdict from the probabilities of its next token; nothing is decoded.
+
+    The response comes last in the prompt, so all the steps of a tree share the rest as a cached prefix.
+    """
+
+    def __init__(self, engine: Engine, prompter: Prompter, config: JudgeConfig) -> None:
+        self.engine, self.prompter, self.config = engine, prompter, config
+        graded = config.kind == "graded"
+        self.instruction = config.instruction or (GRADED_INSTRUCTION if graded else SELF_INSTRUCTION)
+        self.closing = "\n\nGrade?" if graded else "\n\nCorrect?"
+        words = dict(zip("DCBA", config.grade_values, strict=True)) if graded else {"Yes": 1.0, "yes": 1.0}
+        self.token_values: dict[int, float] = {}
+        for word, value in words.items():
+            for spelling in (word, " " + word):
+                first = prompter.encode(spelling)[0]
+                if prompter.piece(first).strip():  # a lone space begins every verdict alike
+                    self.token_values[first] = value
+        self._frames: dict[tuple[str, str], tuple[Tokens, Tokens]] = {}
+
+    def prompt(self, attempt: Attempt) -> Tokens:
+        head, tail = self._frame(attempt)
+        response = attempt.response[:-1] if self.prompter.is_finished(attempt.response) else attempt.response
+        return head + response + tail
+
+    async def assess(self, attempt: Attempt) -> Assessment | None:
+        prompt = self.prompt(attempt)
+        if len(prompt) >= self.prompter.config.max_tokens:
+            return None
+        logprobs = await self.engine.score_next(prompt, list(self.token_values), affinity=attempt.question.key)
+        score = sum(math.exp(lp) * value for lp, value in zip(logprobs, self.token_values.values(), strict=True))
+        return Assessment(score=score, confidence=score)
+
+    def _frame(self, attempt: Attempt) -> tuple[Tokens, Tokens]:
+        labels = attempt.labels if self.config.show_reference else None
+        key = (with_choices(attempt.question), (labels.reference or labels.answer) if labels else "")
+        if key not in self._frames:
+            if len(self._frames) > 4096:
+                self._frames.clear()
+            parts = [self.instruction, f"Problem:\n{key[0]}", key[1] and f"Reference:\n{key[1]}", "Proposed:\n"]
+            self._frames[key] = self.prompter.around("\n\n".join(filter(None, parts)), self.closing)
+        return self._frames[key]
+
+
+class RewardJudge:
+    """Confidence is the sigmoid of a reward model's score. It never sees the reference."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self.scorer = scorer
+
+    async def assess(self, attempt: Attempt) -> Assessment | None:
+        score = await self.scorer.score(attempt)
+        return None if score is None else Assessment(score=score, confidence=(1 + math.tanh(score / 2)) / 2)

@@ -1,0 +1,80 @@
+"""Where a step ends. Cuts fall between tokens, so ids, log-probabilities and text always agree."""
+
+import re
+from itertools import accumulate, pairwise
+
+from mcts_core.config import SearchConfig
+from mcts_core.config.data import Kind
+from mcts_core.engine import Sample, Tokens
+from mcts_core.grading.extraction import states_answer
+from mcts_core.problems.python_code import ends_statement
+from mcts_core.prompts import Prompter
+
+SENTENCE_END = re.compile(r"[.!?]\s*$")
+
+
+def cut_at_new_question(sample: Sample, prompter: Prompter) -> Sample | None:
+    """The sample before the token in which a stop string begins; None if it holds none."""
+    if sample.finish != "stop":
+        return None
+    pieces = [prompter.piece(token) for token in sample.tokens]
+    text = "".join(pieces)
+    starts = [start for stop in prompter.config.stop if (start := text.find(stop)) >= 0]
+    if not starts:
+        return None
+    # A token that straddles the start may hold the end of the answer, so it stays whole.
+    keep = sum(offset < min(starts) for offset in accumulate(map(len, pieces[:-1]), initial=0))
+    return Sample(sample.tokens[:keep], sample.logprobs[:keep], "stop")
+
+
+class Splitter:
+    def __init__(self, prompter: Prompter, config: SearchConfig, kind: Kind) -> None:
+        self.prompter, self.config = prompter, config
+        self.is_code = kind in ("code", "program")
+
+    def allowance(self, reference: Tokens) -> int:
+        """A step's tokens for one problem: fewer if its reference is short, so that it still spans the depth."""
+        cap = self.config.step_tokens
+        if not reference or self.config.step != "chunk":
+            return cap
+        return min(cap, max(1, int(cap * self.config.min_step_share), len(reference) // max(1, self.config.depth - 1)))
+
+    def boundaries(self, before: Tokens, tokens: Tokens) -> list[int]:
+        """The lengths at which `tokens` end a piece: lines, failing that sentences. In code, whole statements."""
+        pieces = [self.prompter.piece(token) for token in tokens]
+        ends = [i + 1 for i, piece in enumerate(pieces) if "\n" in piece]
+        if self.is_code:
+            ends = [end for end in ends if ends_statement(self.prompter.decode(before + tokens[:end]))]
+        elif not ends and self.config.step == "chunk":
+            ends = [i + 1 for i, (a, b) in enumerate(pairwise(pieces)) if SENTENCE_END.search(a) and b[:1].isspace()]
+        kept: list[int] = []
+        for end in ends:
+            if len("".join(pieces[kept[-1] if kept else 0 : end]).strip()) >= self.config.min_step_chars:
+                kept.append(end)
+        return kept
+
+    def chunk_length(self, before: Tokens, tokens: Tokens, allowance: int) -> int:
+        """How much of a sample is one step."""
+        content = len(tokens) - self.prompter.is_finished(tokens)
+        ends = [end for end in self.boundaries(before, tokens) if end < content]
+        if not ends:
+            return len(tokens)
+        pieces = list(pairwise([0, *ends, len(tokens)]))
+        texts = ["".join(map(self.prompter.piece, tokens[start:end])) for start, end in pieces]
+        if not self.is_code:
+            for (start, end), text in zip(pieces, texts, strict=True):
+                if states_answer(text):
+                    # A first step must leave something to decide; a later one ends with its answer.
+                    return start if start and not before else end
+        unfinished = content == len(tokens) and (self.is_code or not SENTENCE_END.search(texts[-1]))
+        fills = self.is_code or ends[-1] >= self.config.min_fill * allowance
+        return ends[-1] if unfinished and fills else len(tokens)
+
+    def reference_length(self, reference: Tokens, start: int, allowance: int) -> int:
+        """How much of the reference, from `start`, is one injected step. A first step is not all of it."""
+        rest = reference[start:]
+        ends = [end for end in self.boundaries(reference[:start], rest) if end < len(rest) - 1]
+        if start or not ends:
+            ends.append(len(rest))
+        fitting = [end for end in ends if end <= self.config.inject_fill * allowance]
+        return fitting[-1] if fitting and self.config.step == "chunk" else ends[0]

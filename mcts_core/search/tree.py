@@ -1,0 +1,120 @@
+"""A search tree as it is stored. Pairs, advantages and traces are all views of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mcts_core.engine import Tokens
+from mcts_core.grading.verdict import Verdict
+
+# How a path ends: with EOS, at a new question, at the length limit, or because its rollouts all agreed.
+Ending = Literal["eos", "stop", "length", "settled"]
+
+
+@dataclass(slots=True)
+class Node:
+    """One step. `visits`, `q` and `v` are the paper's N, Q and V when the search ended."""
+
+    tokens: Tokens = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    text: str = ""
+    ending: Ending | None = None
+    temperature: float | None = None
+    injected: bool = False
+    count: int = 1
+    """How many candidates this node stands for, merged duplicates included."""
+    score: float | None = None
+    """The judge's score; None if it has none to give."""
+    unjudged: bool = False
+    """The judge should have scored this step and could not."""
+    verdict: Verdict | None = None
+    rollouts: list[bool] = field(default_factory=list)
+    value: float = 0.0
+    prior: float = 1.0
+    visits: int = 0
+    q: float = 0.0
+    v: float = 0.0
+    id: int = 0
+    parent: int | None = None
+    depth: int = 0
+    children: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """A node's children as they stood when one of them was committed."""
+
+    node: int
+    child: int
+    visits: list[int]
+    q: list[float]
+    v: list[float]
+    probabilities: list[float]
+
+
+@dataclass(slots=True)
+class Tree:
+    problem: str
+    prompt: Tokens
+    question: str = ""
+    answer: str = ""
+    hint: str = ""
+    sampled_tokens: int = 0
+    """All that was sampled for this tree, rollouts and discarded text included."""
+    nodes: list[Node] = field(default_factory=lambda: [Node()])
+    commits: list[Commit] = field(default_factory=list)
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def final(self) -> Node:
+        """The end of the committed path."""
+        return self.nodes[self.commits[-1].child] if self.commits else self.root
+
+    @property
+    def solved(self) -> bool:
+        """Whether the model itself reached a right answer anywhere."""
+        return any(any(node.rollouts) or (node.verdict == "correct" and not self.copied(node)) for node in self.nodes)
+
+    def attach(self, parent: Node, child: Node) -> None:
+        child.id, child.parent, child.depth = len(self.nodes), parent.id, parent.depth + 1
+        parent.children.append(child.id)
+        self.nodes.append(child)
+
+    def children(self, node: Node) -> list[Node]:
+        return [self.nodes[child] for child in node.children]
+
+    def path(self, node: Node) -> list[Node]:
+        """The steps from the root's child down to `node`."""
+        steps = []
+        while node.parent is not None:
+            steps.append(node)
+            node = self.nodes[node.parent]
+        return steps[::-1]
+
+    def response(self, node: Node) -> Tokens:
+        return [token for step in self.path(node) for token in step.tokens]
+
+    def copied(self, node: Node) -> bool:
+        """Whether any step on the way to `node` was injected."""
+        return any(step.injected for step in self.path(node))
+
+    def subtree(self, node: Node) -> Iterator[Node]:
+        stack = [node]
+        while stack:
+            yield (node := stack.pop())
+            stack.extend(self.children(node))
+
+    def outcomes(self, node: Node) -> list[bool]:
+        """Right or wrong, for every answer reached through `node`, by search or by rollout."""
+        results: list[bool] = []
+        for step in self.subtree(node):
+            results += step.rollouts if step.verdict is None else [step.verdict == "correct"] * step.count
+        return results
+
+    def leads_right(self, node: Node) -> bool | None:
+        """Whether a right answer is known to follow `node`; None if no answer is."""
+        outcomes = self.outcomes(node)
+        return True if node.injected else any(outcomes) if outcomes else None
