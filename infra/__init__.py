@@ -1,0 +1,1 @@
+"""Everything outside the process: engines, the trainer, stores, tracking and the sandbox."""

@@ -1,0 +1,24 @@
+"""The engines that implement `mcts_core.engine.Engine`."""
+
+import os
+import shutil
+
+from mcts_core.config import EngineConfig
+from mcts_core.engine import Engine
+
+
+def uses_sglang(config: EngineConfig) -> bool:
+    if config.kind != "auto":
+        return config.kind == "sglang"
+    return bool(config.urls or config.command or (os.environ.get("SGLANG_PYTHON") and shutil.which("nvidia-smi")))
+
+
+def create_engine(config: EngineConfig) -> Engine:
+    """An engine with no weights yet."""
+    if uses_sglang(config):
+        from infra.engines.sglang import SGLangEngine
+
+        return SGLangEngine(config)
+    from infra.engines.embedded import EmbeddedEngine
+
+    return EmbeddedEngine(config)

@@ -1,0 +1,27 @@
+"""Where this machine keeps what is not part of any run: the local Prefect and MLflow, logs and cached models."""
+
+import os
+from pathlib import Path
+
+QUIET_ENVIRONMENT = {
+    "DO_NOT_TRACK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def home() -> Path:
+    folder = Path(os.environ.get("MCTS_DPO_HOME") or Path.home() / ".mcts-dpo").absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def switch_off_telemetry() -> None:
+    """For this process and its children, unless the user has chosen otherwise."""
+    for name, value in QUIET_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)

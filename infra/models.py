@@ -1,0 +1,154 @@
+"""Finding, building and loading Transformers models. Heavy imports wait until they are needed."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mcts_core.config import PromptConfig, TinyModelConfig
+from mcts_core.config.operations import Precision
+from mcts_core.errors import UserError
+from mcts_core.prompts import Prompter
+
+if TYPE_CHECKING:
+    import torch
+
+_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+TINY_CONTEXT = 4096
+
+
+def local_model(name: str) -> Path | None:
+    """The folder that `name` stands for, or None for a hub name."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise UserError(f"{folder} holds no config.json, so it is not a model folder")
+        return folder.absolute()
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UserError(f"there is no model folder {folder}")
+    return None
+
+
+def find_model(name: str, revision: str | None = None) -> Path:
+    """A local folder with the model, downloaded from the hub if need be. A hub folder is named after its revision."""
+    if folder := local_model(name):
+        return folder
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        if revision:  # a pinned revision that is on disk needs no network
+            try:
+                with disable_progress_bars():
+                    folder = Path(snapshot_download(name, revision=revision, local_files_only=True))
+            except FileNotFoundError:
+                folder = None
+        if not (folder and any(folder.glob("*.safetensors"))):
+            ignored = ["*/*", "consolidated*"]
+            folder = Path(
+                snapshot_download(name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=ignored)
+            )
+            if not any(folder.glob("*.safetensors")):
+                snapshot_download(name, revision=folder.name, allow_patterns=["pytorch_model*.bin"])
+    except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
+        raise UserError(
+            f"cannot get the model `{name}` from the Hugging Face hub ({type(error).__name__}). Check the name and "
+            "the network; a gated model needs HF_TOKEN"
+        ) from None
+    return folder
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads((folder / "config.json").read_text())
+    return config | config.get("text_config", {})
+
+
+def end_tokens(folder: Path) -> set[int]:
+    """The ids that end generation, which a model may list in either of two files."""
+    found: set[int] = set()
+    for file in (folder / "config.json", folder / "generation_config.json"):
+        listed = json.loads(file.read_text()).get("eos_token_id") if file.exists() else None
+        found.update(listed if isinstance(listed, list) else [] if listed is None else [listed])
+    return found
+
+
+def load_prompter(folder: Path, config: PromptConfig) -> Prompter:
+    model = read_config(folder)
+    context = model.get("max_position_embeddings") or model.get("n_positions")
+    if context and config.max_tokens > context:
+        raise UserError(f"prompt.max_tokens is {config.max_tokens}, but the model's context is {context} tokens")
+    return Prompter(load_tokenizer(folder), config, end_tokens(folder))
+
+
+def is_reward_model(folder: Path) -> bool:
+    return any("SequenceClassification" in name for name in read_config(folder).get("architectures") or ())
+
+
+def default_device() -> "torch.device":
+    import torch
+
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def dtype_of(precision: Precision) -> "torch.dtype":
+    import torch
+
+    half = precision == "bfloat16" or (precision == "auto" and torch.cuda.is_available())
+    return torch.bfloat16 if half else torch.float32
+
+
+def load_model(folder: Path, precision: Precision, *, reward: bool = False) -> Any:
+    """On the CPU, in evaluation mode. Missing weights are an error, where Transformers would make up random ones."""
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    family = transformers.AutoModelForSequenceClassification if reward else transformers.AutoModelForCausalLM
+    new_head = reward and not is_reward_model(folder)
+    extra = {"num_labels": 1} if new_head else {}
+    model, report = family.from_pretrained(folder, dtype=dtype_of(precision), output_loading_info=True, **extra)
+    missing = [name for name in report["missing_keys"] if not new_head or name.startswith(model.base_model_prefix)]
+    if missing:
+        raise UserError(
+            f"the checkpoint in {folder} lacks {len(missing)} of its model's tensors, such as {min(missing)}"
+        )
+    return model.eval()
+
+
+def build_tiny_model(folder: Path, config: TinyModelConfig, seed: int) -> None:
+    """An untrained Llama whose tokens are bytes, so that it can read any text."""
+    import safetensors.torch
+    import tokenizers
+    import torch
+    import transformers
+
+    alphabet = ["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
+    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bytewise.decoder = tokenizers.decoders.ByteLevel()
+    bytewise.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, bos_token="<s>", eos_token="</s>")
+    width = config.heads * config.head_width
+    shape = transformers.LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        vocab_size=len(alphabet),
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_hidden_layers=config.layers,
+        num_attention_heads=config.heads,
+        max_position_embeddings=TINY_CONTEXT,
+        initializer_range=width**-0.5,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = transformers.LlamaForCausalLM(shape)
+    # The model's own `save_pretrained` would import DeepSpeed, which takes seconds and prints to standard output.
+    shape.save_pretrained(folder)
+    safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,93 @@
+"""Child processes that cannot outlive this one."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from mcts_core.errors import MctsDpoError
+
+SUPERVISOR = Path(__file__).with_name("supervisor.py")
+_SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD")
+
+
+def redact(text: str, environment: Mapping[str, str] = os.environ) -> str:
+    """Blank out the value of every environment variable that is named like a secret."""
+    for name, value in environment.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return text
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def python_module(name: str) -> list[str]:
+    """`-P` keeps the working folder off the import path, where a user's `tasks.py` would hide ours."""
+    return [sys.executable, "-P", "-m", name]
+
+
+def answers(url: str, seconds: float = 5) -> bool:
+    local = url.startswith("http://127.0.0.1")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+    try:
+        with opener.open(url, timeout=seconds):
+            return True
+    except OSError:
+        return False
+
+
+class Child:
+    """Its output goes to a file: a child that inherits our pipes keeps a crashed Prefect run in Running."""
+
+    def __init__(self, command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None) -> None:
+        self.log = log
+        self._environment = {**os.environ, **(environment or {})}
+        # An environment that was never activated still needs its own programs, such as `prefect` and `ninja`.
+        self._environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{self._environment.get('PATH', '')}"
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with os.fdopen(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-I", "-S", str(SUPERVISOR), *command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=self._environment,
+                start_new_session=True,
+            )
+
+    @property
+    def exit_code(self) -> int | None:
+        return self.process.poll()
+
+    def tail(self, lines: int = 15) -> str:
+        return redact("\n".join(self.log.read_text(errors="replace").splitlines()[-lines:]), self._environment)
+
+    def wait_until_answers(self, url: str, name: str, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not answers(url):
+            if self.exit_code is not None or time.monotonic() > deadline:
+                cause = f"did not start in {seconds:.0f} s" if self.exit_code is None else "exited as it started"
+                self.stop()
+                raise MctsDpoError(f"{name} {cause}. The end of {self.log}:\n{self.tail()}")
+            time.sleep(0.1)
+
+    def stop(self) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+        self.process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()

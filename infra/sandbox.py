@@ -1,0 +1,127 @@
+"""Running model-written Python under bubblewrap."""
+
+import functools
+import json
+import os
+import re
+import secrets
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from mcts_core.config import SandboxConfig
+from mcts_core.errors import UserError
+from mcts_core.grading.code import Execution
+
+PYTHON = Path(sys.executable).resolve()
+# The process limit does not bind root, so under root a program becomes a user that nothing else is.
+SPARE_USERS = range(1 << 24, 1 << 30)
+_BOOTSTRAP = """
+import json, os, resource, site, sys
+job = json.loads(sys.stdin.readline())
+if job["user"]:
+    os.setgroups([]); os.setgid(job["user"]); os.setuid(job["user"])
+for name, limit in job["limits"].items():
+    resource.setrlimit(getattr(resource, name), (limit, limit))
+os.environ.clear()
+site.setquit()
+exec(compile(job["source"], "<program>", "exec"), {"__name__": "__main__"})
+"""
+
+
+@functools.cache
+def _interpreter_view() -> list[str]:
+    """Mounts for the interpreter, its standard library, and the shared libraries that they link to."""
+    stdlib = Path(sysconfig.get_path("stdlib", vars={"installed_base": sys.base_prefix}))
+    binaries = [PYTHON, *(stdlib / "lib-dynload").glob("*.so")]
+    linked = subprocess.run(["ldd", *binaries], capture_output=True, text=True, check=False).stdout
+    paths = {str(PYTHON), str(stdlib), *map(os.path.normpath, re.findall(r"(/\S+) \(0x", linked))}
+    folders = sorted({str(parent) for path in paths for parent in Path(path).parents})
+    view = [part for folder in folders[1:] for part in ("--perms", "0755", "--dir", folder)]
+    view += [part for path in sorted(paths) for part in ("--ro-bind", path, path)]
+    if (packages := stdlib / "site-packages").is_dir():
+        view += ["--tmpfs", str(packages), "--remount-ro", str(packages)]
+    return view
+
+
+class Bubblewrap:
+    """No network, no files but the interpreter's, an empty environment, a scratch folder, and limits."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self.config = config
+        self._as_root = os.geteuid() == 0 and not config.unsafe_run_without_sandbox
+        self._checked, self._lock = False, threading.Lock()
+
+    def check(self) -> None:
+        """Raise `UserError` unless a program can run."""
+        with self._lock:
+            if self._checked:
+                return
+            if not self.config.unsafe_run_without_sandbox and not shutil.which("bwrap"):
+                cause = "bubblewrap is not installed"
+            elif (trial := self._run("print('ready')", "", 60, subprocess.STDOUT)).output.strip() != "ready":
+                cause = f"bubblewrap does not work here ({trial.output.strip()[-200:]})"
+            else:
+                self._checked = True
+                return
+        raise UserError(
+            f"code is graded in a sandbox, and {cause}. Install it (apt-get install bubblewrap) and allow user "
+            "namespaces, or accept the risk with grading.sandbox.unsafe_run_without_sandbox=true"
+        )
+
+    def run(self, source: str, stdin: str = "", seconds: float | None = None) -> Execution:
+        self.check()
+        return self._run(source, stdin, seconds or self.config.seconds, subprocess.DEVNULL)
+
+    def _command(self) -> list[str]:
+        python = [str(PYTHON), "-I", "-S", "-B", "-X", "utf8", "-c", _BOOTSTRAP]
+        if self.config.unsafe_run_without_sandbox:
+            return python
+        walls = ["--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
+        walls += ["--die-with-parent", "--new-session", "--clearenv", "--cap-drop", "ALL"]
+        walls += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if self._as_root else ["--unshare-user"]
+        scratch = ["--perms", "1777", "--size", str(self.config.memory_mb << 20), "--tmpfs", "/tmp", "--chdir", "/tmp"]
+        sealed = ["--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/"]
+        return [shutil.which("bwrap") or "bwrap", *walls, *scratch, *_interpreter_view(), *sealed, "--", *python]
+
+    def _run(self, source: str, stdin: str, seconds: float, errors: int) -> Execution:
+        config = self.config
+        limits = {"RLIMIT_AS": config.memory_mb << 20, "RLIMIT_CPU": int(seconds) + 2, "RLIMIT_CORE": 0}
+        limits |= {"RLIMIT_FSIZE": config.memory_mb << 20, "RLIMIT_NOFILE": 256}
+        if not config.unsafe_run_without_sandbox:  # outside a namespace it would count all of the user's processes
+            limits["RLIMIT_NPROC"] = config.processes
+        job = {"source": source, "limits": limits, "user": secrets.choice(SPARE_USERS) if self._as_root else 0}
+        with tempfile.TemporaryFile("w+") as feed, tempfile.TemporaryDirectory() as folder:
+            feed.write(f"{json.dumps(job)}\n{stdin}")
+            feed.seek(0)
+            with subprocess.Popen(
+                self._command(), stdin=feed, stdout=subprocess.PIPE, stderr=errors, cwd=folder, env={}, process_group=0
+            ) as process:
+                try:
+                    return self._follow(process, time.monotonic() + seconds)
+                finally:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+
+    def _follow(self, process: subprocess.Popen[bytes], deadline: float) -> Execution:
+        assert process.stdout is not None
+        output = b""
+        with selectors.DefaultSelector() as selector:
+            selector.register(process.stdout, selectors.EVENT_READ)
+            while selector.select(deadline - time.monotonic()) and (chunk := os.read(process.stdout.fileno(), 1 << 16)):
+                output += chunk
+                if len(output) > self.config.output_kb << 10:
+                    return Execution("failed", "")
+        try:
+            code = process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            return Execution("timeout", "")
+        return Execution("failed" if code else "ok", output.decode(errors="replace"))

@@ -1,0 +1,111 @@
+"""Finding a source's rows: in a generator, on the hub, in S3 or in a file."""
+
+import difflib
+import logging
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mcts_core.config import Source
+from mcts_core.errors import UserError
+from mcts_core.learning.given import GIVEN_COLUMNS
+from mcts_core.problems.catalogue import CATALOGUE, MIXTURES, Entry, Use
+from mcts_core.problems.files import Row, column_key, read_rows
+from mcts_core.problems.files.rows import make_row
+from mcts_core.problems.generators import DEFAULT_COUNT, GENERATORS, generate
+from mcts_core.problems.parsing import SkippedRow, to_problem
+from mcts_core.problems.schemas import KNOWN_COLUMNS
+from mcts_core.problems.types import Problem
+
+log = logging.getLogger("mcts_dpo")
+HUB_PREFIX = "hf:"
+
+
+def expand(sources: Sequence[Source]) -> list[Source]:
+    """Replace each mixture by its members, which inherit its settings."""
+    return [s.model_copy(update={"source": name}) for s in sources for name in MIXTURES.get(s.source, [s.source])]
+
+
+def source_name(source: Source) -> str:
+    stem = re.sub(r"(\.[A-Za-z]\w{0,6}){1,2}$", "", source.source.rstrip("/").rpartition("/")[2])
+    return re.sub(r"[^\w.-]+", "-", source.name or stem, flags=re.ASCII).strip("-.") or "data"
+
+
+def local_file(source: Source) -> Path | None:
+    """The file that a source names, or None if it is not a local one. Raises `UserError` if it is nothing at all."""
+    address = source.source
+    if address in (*GENERATORS, *CATALOGUE, *MIXTURES) or address.startswith((HUB_PREFIX, "s3://")):
+        return None
+    if (path := Path(address).expanduser()).exists():
+        return path
+    if re.fullmatch(r"\w[\w.-]*/[\w-]+", address) and not path.parent.is_dir():
+        return None  # OWNER/SET
+    nearest = difflib.get_close_matches(address.lower(), [*GENERATORS, *CATALOGUE, *MIXTURES], n=1)
+    hint = f"; did you mean {nearest[0]}?" if nearest else f" (looked for {path.absolute()})"
+    raise UserError(f"there is no file or data set `{address}`{hint}")
+
+
+def rows(source: Source, use: Use = "train") -> Iterator[Row]:
+    known = KNOWN_COLUMNS | GIVEN_COLUMNS | {column_key(name) for name in source.columns.values()}
+
+    def read(path: Path) -> Iterator[Row]:
+        return read_rows(path, known, name=source.source, encoding=source.encoding, sheet=source.subset)
+
+    if path := local_file(source):
+        yield from read(path)
+    elif source.source.startswith("s3://"):
+        from infra.store import open_store
+
+        folder, _, key = source.source.rpartition("/")
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                open_store(folder).download(key, Path(scratch, "rows"))
+            except FileNotFoundError:
+                raise UserError(f"there is no object {source.source}") from None
+            yield from read(Path(scratch, "rows"))
+    else:
+        yield from _hub_rows(source, use)
+
+
+def _hub_rows(source: Source, use: Use) -> Iterator[Row]:
+    import datasets
+
+    entry = CATALOGUE.get(source.source) or Entry(source.source.removeprefix(HUB_PREFIX))
+    split = source.split or getattr(entry, use)
+    if split is None:
+        raise UserError(f"{source.source} has no labelled {use} split; name another as the source's `split`")
+    for subset in [source.subset] if source.subset else entry.subsets:
+        try:
+            table = datasets.load_dataset(entry.repository, subset, split=split)
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(f"cannot load {entry.repository} from the Hugging Face hub: {cause}") from None
+        for number, values in enumerate(table, 1):
+            yield make_row(f"{entry.repository} ({split}), row {number}", values)
+
+
+def problems(
+    source: Source, use: Use = "train", seed: int = 0, skipped: Counter[str] | None = None
+) -> Iterator[Problem]:
+    """Every problem of a source, in its own order. Rows that cannot be problems are counted in `skipped`, and logged."""
+    name, count = source_name(source), 0
+    if source.source in GENERATORS:
+        for problem in generate(source.source, source.count or DEFAULT_COUNT, seed, source.split or use):
+            yield replace(problem, id=problem.key, origin=name, kind=source.kind or problem.kind)
+        return
+    skipped = Counter() if skipped is None else skipped
+    first: dict[str, str] = {}
+    for row in rows(source, use):
+        try:
+            yield replace(to_problem(row, source, seed), origin=name)
+            count += 1
+        except SkippedRow as reason:
+            skipped[str(reason)] += 1
+            first.setdefault(str(reason), row.place)
+    for cause, place in first.items():
+        log.warning("Left out %d rows in which %s; the first is %s", skipped[cause], cause, place)
+    if not count:
+        raise UserError(f"{source.source} holds no problems")

@@ -1,0 +1,101 @@
+"""A store in S3 or any compatible server. Endpoint and credentials come from boto3's usual environment."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+
+from infra.store.base import ConflictError
+from mcts_core.errors import StoreError, UserError
+
+_REFUSALS = ("AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "NoSuchBucket", "403")
+_CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict")
+
+
+class S3Store:
+    def __init__(self, address: str) -> None:
+        self.address = address.rstrip("/")
+        self.bucket, _, prefix = self.address.removeprefix("s3://").partition("/")
+        if "@" in self.bucket:
+            raise UserError("an S3 address must not hold credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+        self.prefix = prefix and prefix + "/"
+        config = Config(connect_timeout=10, read_timeout=120, max_pool_connections=32, retries={"mode": "standard"})
+        self.client = boto3.session.Session().client("s3", config=config)
+
+    @contextmanager
+    def _call(self, key: str) -> Iterator[dict[str, Any]]:
+        """Yields the key's address as arguments, and turns boto3's errors into ours."""
+        try:
+            yield {"Bucket": self.bucket, "Key": self.prefix + key}
+        except ClientError as error:
+            code = error.response.get("Error", {}).get("Code")
+            if code in ("NoSuchKey", "404"):
+                raise FileNotFoundError(f"{self.address}/{key}") from None
+            if code in _CONFLICTS:
+                raise ConflictError(f"{self.address}/{key} was changed by another process") from None
+            if code in _REFUSALS:
+                raise UserError(
+                    f"S3 refused {self.address} ({code}); check the bucket and the AWS_* variables"
+                ) from None
+            raise StoreError(f"S3 failed on {self.address}/{key} ({code})") from None
+        except NoCredentialsError:
+            raise UserError("S3 needs credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY") from None
+        except ParamValidationError:
+            raise UserError(f"{self.address} is not a valid S3 address") from None
+        except (BotoCoreError, Boto3Error) as error:
+            raise StoreError(f"cannot reach {self.address}: {error}") from None
+
+    def read(self, key: str) -> bytes:
+        return self.read_versioned(key)[0]
+
+    def read_versioned(self, key: str) -> tuple[bytes, str]:
+        with self._call(key) as place:
+            reply = self.client.get_object(**place)
+            return reply["Body"].read(), reply["ETag"]
+
+    def write(self, key: str, content: bytes) -> None:
+        with self._call(key) as place:
+            self.client.put_object(**place, Body=content)
+
+    def swap(self, key: str, content: bytes, version: str | None) -> str:
+        condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
+        try:
+            with self._call(key) as place:
+                return str(self.client.put_object(**place, **condition, Body=content)["ETag"])
+        except ConflictError:
+            # boto3 repeats a request whose reply was lost, and the repeat then collides with our own write.
+            try:
+                stored, current = self.read_versioned(key)
+            except FileNotFoundError:
+                raise ConflictError(f"{self.address}/{key} is being changed by another process") from None
+            if stored != content:
+                raise
+            return current
+
+    def upload(self, key: str, file: Path) -> None:
+        with self._call(key) as place:
+            self.client.upload_file(str(file), **place, ExtraArgs={"ChecksumAlgorithm": "CRC32"})
+
+    def download(self, key: str, file: Path) -> None:
+        with self._call(key) as place:
+            self.client.download_file(**place, Filename=str(file))
+
+    def keys(self, prefix: str) -> Iterator[str]:
+        with self._call(prefix and prefix + "/") as place:
+            for page in self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=place["Key"]):
+                yield from (entry["Key"].removeprefix(self.prefix) for entry in page.get("Contents", ()))
+
+    def delete(self, prefix: str) -> None:
+        doomed = iter(list(self.keys(prefix)))
+        while batch := [{"Key": self.prefix + key} for key in islice(doomed, 1000)]:
+            with self._call(prefix):
+                self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": batch, "Quiet": True})
+
+    def local(self, key: str) -> None:
+        return None

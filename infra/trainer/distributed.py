@@ -1,0 +1,82 @@
+"""DeepSpeed's set-up, and sums over ranks."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+from infra import models
+from infra.trainer.job import Job
+from mcts_core.learning.scoring import Scorer
+
+RENDEZVOUS = "MCTS_DPO_RENDEZVOUS"
+CPU_BUCKET = 20_000_000  # DeepSpeed's default communication buffers take gigabytes
+
+
+def join() -> torch.device:
+    """Join the other ranks, and return this one's device."""
+    # Else the first start on a CPU compiles a shared-memory operator for minutes, and needs a compiler for it.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    deepspeed.init_distributed(init_method=os.environ.get(RENDEZVOUS), rank=rank, world_size=ranks, verbose=False)
+    return device
+
+
+def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
+    train, trainer = job.train, job.trainer
+    if trainer.gradient_checkpointing:
+        scorer.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": train.weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    # PyTorch's own AdamW, because each of DeepSpeed's is compiled on first use.
+    optimizer = torch.optim.AdamW([g for g in groups if g["params"]], train.learning_rate, train.adam_betas, fused=True)
+    zero: dict[str, Any] = {"stage": trainer.zero}
+    if trainer.offload_optimizer:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
+    if device.type == "cpu":
+        zero |= {"reduce_bucket_size": CPU_BUCKET, "allgather_bucket_size": CPU_BUCKET}
+    settings = {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,  # updates differ in their number of rows
+        "gradient_clipping": train.max_grad_norm,
+        "bf16": {"enabled": models.dtype_of(trainer.precision) == torch.bfloat16},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,
+        "steps_per_print": 1 << 30,
+    }
+    engine = deepspeed.initialize(model=scorer.train(), optimizer=optimizer, config=settings)[0]
+    if dist.get_world_size() == 1 and trainer.zero == 0:
+        engine.enable_backward_allreduce = False  # with no peer, it would only copy every gradient twice
+    return engine
+
+
+def whole_state(engine: Any) -> dict[str, torch.Tensor]:
+    """Every rank must call this. Under ZeRO-3, a plain `state_dict` holds empty tensors."""
+    state = (
+        engine._zero3_consolidated_16bit_state_dict()
+        if engine.zero_optimization_stage() == 3
+        else engine.module.state_dict()
+    )
+    return dict(state or {})
+
+
+def gather(value: Any) -> list[Any]:
+    values = [value] * dist.get_world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def total(figures: Mapping[str, float]) -> dict[str, float]:
+    """Sums over ranks, which may each have only some of the figures."""
+    parts = gather(dict(figures))
+    return {name: sum(part.get(name, 0.0) for part in parts) for name in sorted(set().union(*parts))}

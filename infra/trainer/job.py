@@ -1,0 +1,58 @@
+"""What passes between a stage and its trainer processes: one job in, events and files out."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mcts_core.config import TrainConfig, TrainerConfig
+from mcts_core.engine import Probe
+
+# Folders and files of a round's output.
+MODEL, STATE, ADAPTER, CRITIC = "model", "state", "adapter", "critic/weights.safetensors"
+
+
+@dataclass(frozen=True)
+class Job:
+    train: TrainConfig
+    trainer: TrainerConfig
+    seed: int
+    work: Path
+    model: Path
+    """The weights to start from; under LoRA, those that the adapter sits on."""
+    examples: Path
+    reference: Path | None = None
+    lessons: Path | None = None
+    held_out: Path | None = None
+    adapter: Path | None = None
+    critic: Path | None = None
+    state: Path | None = None
+    """A DeepSpeed checkpoint: the previous round's, or with `resume`, one from within this round."""
+    resume: bool = False
+    first_update: int = 0
+    stop_loss: float | None = None
+    stop_window: int = 1
+
+    @property
+    def output(self) -> Path:
+        return self.work / "output"
+
+    @property
+    def events(self) -> Path:
+        return self.work / "events.jsonl"
+
+    def emit(self, **event: Any) -> None:
+        with self.events.open("a") as events:
+            events.write(json.dumps(event) + "\n")
+
+
+@dataclass(frozen=True)
+class Result:
+    curve: list[dict[str, float]]
+    """Each update's figures."""
+    probe: Probe | None
+    packed: bool
+    positions: int
+    seconds: float
+    """From the first reference pass to the last update."""
+    held_out: dict[str, float] = field(default_factory=dict)

@@ -1,0 +1,78 @@
+"""The model under training: building it with its adapter and critic, and saving it in a form that can be served."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from infra import models
+from infra.trainer.job import ADAPTER, CRITIC, MODEL, Job
+from mcts_core.learning.normaliser import CONFIG_KEY
+from mcts_core.learning.scoring import Scorer
+
+_TOKENIZER_FILES = (
+    "token*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.jinja",
+    "*.model",
+)
+
+
+def _load(job: Job) -> Any:
+    torch.manual_seed(job.seed)  # a new head or adapter starts the same on every rank
+    reward, lora = job.train.objective == "reward", job.train.lora
+    model = models.load_model(job.model, job.trainer.precision, reward=reward)
+    if not lora.rank:
+        return model
+    import peft
+
+    if job.adapter:
+        return peft.PeftModel.from_pretrained(model, job.adapter, is_trainable=True)
+    task = "SEQ_CLS" if reward else "CAUSAL_LM"
+    return peft.get_peft_model(
+        model, peft.LoraConfig(task_type=task, r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules)
+    )
+
+
+def build_scorer(job: Job, device: torch.device, reference: Path | None = None) -> Scorer:
+    """The policy, or the given reference."""
+    model = models.load_model(reference, job.trainer.precision) if reference else _load(job)
+    critic = job.train.objective == "ppo" and not reference
+    scorer = Scorer(model.to(device), packing=job.trainer.packing, logit_chunk=job.trainer.logit_chunk, critic=critic)
+    if scorer.critic is not None and job.critic:
+        safetensors.torch.load_model(scorer.critic, job.critic)
+    return scorer
+
+
+def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: dict[str, Any] | None) -> None:
+    """`state` is the scorer's whole state; under ZeRO-3 the scorer itself holds only shards."""
+
+    def part(name: str) -> dict[str, torch.Tensor]:
+        return {key.removeprefix(name): value for key, value in state.items() if key.startswith(name)}
+
+    if scorer.critic is not None:
+        (job.output / CRITIC).parent.mkdir(parents=True)
+        safetensors.torch.save_file({k: v.cpu().clone() for k, v in part("critic.").items()}, job.output / CRITIC)
+    model = scorer.model
+    if job.train.lora.rank or job.trainer.zero == 3:
+        model = _load(job)
+        model.load_state_dict(part("model."))
+    if job.train.lora.rank:
+        model.save_pretrained(job.output / ADAPTER)
+        model = model.merge_and_unload()
+    if normaliser:
+        setattr(model.config, CONFIG_KEY, normaliser)
+    # Under ZeRO-1 and 2 all parameters are views of one buffer, which safetensors would take for tied weights.
+    for parameter in model.parameters():
+        if parameter.untyped_storage().nbytes() > parameter.nbytes:
+            parameter.data = parameter.data.to("cpu", copy=True)
+    model.save_pretrained(job.output / MODEL)
+    # Copied, not saved anew, so that the tokenizer stays exactly the one that the model came with.
+    for pattern in _TOKENIZER_FILES:
+        for file in job.model.glob(pattern):
+            shutil.copyfile(file, job.output / MODEL / file.name)

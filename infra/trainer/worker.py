@@ -1,0 +1,208 @@
+"""One rank of the trainer, and the only training loop. Started as `python -m infra.trainer.worker JOB.json`."""
+
+import gc
+import math
+import os
+import sys
+import time
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from infra import models
+from infra.trainer import distributed, policy
+from infra.trainer.batches import Batch, Batches
+from infra.trainer.job import STATE, Job, Result
+from mcts_core import records
+from mcts_core.engine import Probe
+from mcts_core.errors import FinalError, UserError
+from mcts_core.evaluation.statistics import proportion
+from mcts_core.learning.examples import Bundle
+from mcts_core.learning.normaliser import Normaliser
+from mcts_core.learning.objectives import Baseline, estimate_advantages, row_loss
+from mcts_core.learning.packing import Completion, completions
+from mcts_core.learning.schedule import learning_rate
+from mcts_core.learning.scoring import Scorer, Scores
+
+PROBE_TOKENS = 64
+FILLER = Completion([3, 4], 1)  # what a rank runs when it has no row, because the others wait for it
+TAG = "checkpoint"
+
+
+def _score(model: Any, row: list[Bundle]) -> Scores:
+    scores: Scores = model(completions(row) or [FILLER])
+    return scores
+
+
+class Trainer:
+    def __init__(self, job: Job) -> None:
+        self.job, self.device = job, distributed.join()
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.batches = Batches(job, job.examples, self.rank, self.ranks)
+        self.baselines: dict[tuple[int, int], Baseline] = {}
+        self.curve: list[dict[str, float]] = []
+        self.positions, self.seconds = 0, 0.0
+
+    def run(self) -> None:
+        job = self.job
+        scorer = self._prepare()
+        probe_tokens = completions(list(self.batches.file.read([0])))[0].tokens[-PROBE_TOKENS:]
+        before = self._probe(scorer, probe_tokens)
+        engine = distributed.start_engine(job, scorer, self.device)
+        if job.state:
+            _, saved = engine.load_checkpoint(str(job.state), TAG)
+            self.curve = saved["curve"] if job.resume else []
+        order = self.batches.order()
+        while len(self.curve) < len(order) and not self._good_enough():
+            started = time.perf_counter()
+            number = order[len(self.curve)]
+            self.curve.append(self._update(engine, number, self.batches.load(number, scorer.packed)))
+            self.seconds += time.perf_counter() - started
+            self._emit(done=len(self.curve), total=len(order), loss=self.curve[-1]["loss"])
+            every = job.trainer.checkpoint_every
+            if every and len(self.curve) % every == 0 and len(self.curve) < len(order):
+                folder = job.work / f"checkpoint-{len(self.curve)}"
+                self._save_state(engine, folder)
+                self._emit(checkpoint=str(folder), done=len(self.curve), total=len(order))
+        self.positions += scorer.positions_run
+
+        after = self._probe(engine, probe_tokens)
+        if not all(map(math.isfinite, after)):
+            raise self._diverged("the weights")
+        held_out, normaliser = self._measure_rewards(engine, scorer) if scorer.is_reward_model else ({}, None)
+        if job.train.keep_optimizer:
+            self._save_state(engine, job.output / STATE)
+        state = distributed.whole_state(engine)
+        if self.rank == 0:
+            policy.save(job, scorer, state, normaliser)
+            exact = models.dtype_of(job.trainer.precision) == torch.float32
+            probe = None if scorer.is_reward_model else Probe(probe_tokens, after, before, exact)
+            result = Result(self.curve, probe, scorer.packed, self.positions, self.seconds, held_out)
+            (job.work / "result.json").write_bytes(records.dump(result))
+        dist.barrier()
+
+    @torch.no_grad()
+    def _prepare(self) -> Scorer:
+        """Score everything that stays fixed through the round, with one model in memory at a time."""
+        job, scorer = self.job, None
+        if job.reference:
+            is_policy = job.reference == job.model and not job.adapter
+            scorer = policy.build_scorer(job, self.device, None if is_policy else job.reference)
+            for baseline, _, scores in self._pass(scorer):
+                baseline.reference = scores.scores
+            if not is_policy:
+                self.positions, scorer = scorer.positions_run, None
+                gc.collect()
+        scorer = scorer or policy.build_scorer(job, self.device)
+        if job.train.objective == "ppo":
+            self._estimate_advantages(scorer)
+        return scorer
+
+    def _pass(self, scorer: Scorer) -> Any:
+        started = time.perf_counter()
+        for number in range(len(self.batches)):
+            for place, row in enumerate(self.batches.load(number, scorer.packed).rows):
+                if any(bundle.size for bundle in row):
+                    yield self.baselines.setdefault((number, place), Baseline()), row, _score(scorer, row)
+        self.seconds += time.perf_counter() - started
+
+    def _estimate_advantages(self, scorer: Scorer) -> None:
+        """PPO's advantages, whitened over all the tokens of the round."""
+        sums: Counter[str] = Counter()
+        for baseline, row, scores in self._pass(scorer):
+            estimate_advantages(row, scores, baseline, self.job.train)
+            real = baseline.advantages[scores.mask[: len(baseline.advantages)]].double()
+            sums.update({"count": len(real), "sum": float(real.sum()), "squares": float(real.square().sum())})
+        moments = distributed.total(sums)
+        mean = moments["sum"] / moments["count"]
+        deviation = math.sqrt(max(0.0, moments["squares"] / moments["count"] - mean**2)) + 1e-8
+        for baseline in self.baselines.values():
+            assert baseline.advantages is not None
+            baseline.advantages = (baseline.advantages - mean) / deviation
+
+    def _update(self, engine: Any, number: int, batch: Batch) -> dict[str, float]:
+        train, sums = self.job.train, Counter[str]()
+        for place, row in enumerate(batch.rows):
+            scores = _score(engine, row)
+            # Every parameter takes part in every backward pass, or ranks would reduce different sets of gradients.
+            loss = 0 * (scores.scores.sum() + (0 if scores.values is None else scores.values.sum()))
+            if row:
+                figures = row_loss(row, scores, self.baselines.get((number, place), Baseline()), train)
+                loss += figures["loss"] / batch.examples + train.ptx_weight * figures["ptx_loss"] / max(
+                    1, batch.lessons
+                )
+                sums.update({name: float(figure.detach()) for name, figure in figures.items()})  # type: ignore[arg-type]
+            engine.backward(loss * self.ranks)  # DeepSpeed averages over ranks
+        totals = distributed.total(sums)
+        ptx_loss = totals.pop("ptx_loss")
+        if not math.isfinite(totals["loss"] + ptx_loss):
+            raise self._diverged("the loss")
+        rate = learning_rate(self.job.first_update + len(self.curve), train)
+        for group in engine.optimizer.param_groups:
+            group["lr"] = rate
+        engine.step()
+        means = {name: figure / batch.examples for name, figure in totals.items()} | {"learning_rate": rate}
+        return means | ({"ptx_loss": ptx_loss / batch.lessons} if batch.lessons else {})
+
+    def _diverged(self, what: str) -> FinalError:
+        return FinalError(
+            f"{what} became non-finite at update {len(self.curve) + 1} of the round; nothing of it was kept. "
+            "Lower train.learning_rate, or set trainer.precision=float32"
+        )
+
+    def _good_enough(self) -> bool:
+        recent = [figures["loss"] for figures in self.curve[-self.job.stop_window :]]
+        return len(recent) == self.job.stop_window and sum(recent) / len(recent) < (self.job.stop_loss or -math.inf)
+
+    @torch.no_grad()
+    def _probe(self, model: Any, tokens: list[int]) -> list[float]:
+        return list(model([Completion(tokens, 1)]).scores[0].tolist())
+
+    @torch.no_grad()
+    def _measure_rewards(self, engine: Any, scorer: Scorer) -> tuple[dict[str, float], dict[str, Any]]:
+        """Pair accuracy on the held-out pairs, and the statistics of the scores."""
+        batches = Batches(self.job, self.job.held_out or self.job.examples, self.rank, self.ranks)
+        normaliser, wins = Normaliser(self.job.train.normaliser), []
+        for number in range(len(batches)):
+            mine = []
+            for row in batches.load(number, scorer.packed).rows:
+                scores = _score(engine, row).scores[:, 0].tolist()
+                mine += list(zip(scores[: len(scores) // 2], scores[len(scores) // 2 :], strict=True)) if row else []
+            pairs = [pair for part in distributed.gather(mine) for pair in part]
+            normaliser.update([score for pair in pairs for score in pair])
+            wins += [1.0 if chosen > rejected else 0.5 * (chosen == rejected) for chosen, rejected in pairs]
+        saved = asdict(normaliser) | {"config": normaliser.config.model_dump()}
+        return asdict(proportion(wins)) if self.job.held_out else {}, saved
+
+    def _save_state(self, engine: Any, folder: Path) -> None:
+        engine.save_checkpoint(str(folder), TAG, client_state={"curve": self.curve}, save_latest=False)
+        dist.barrier()
+        (folder / "zero_to_fp32.py").unlink(missing_ok=True)
+
+    def _emit(self, **event: Any) -> None:
+        if self.rank == 0:
+            self.job.emit(**event)
+
+
+def main() -> None:
+    job = records.load(Job, Path(sys.argv[-1]).read_bytes())  # DeepSpeed's launcher puts its own arguments first
+    try:
+        Trainer(job).run()
+    except torch.OutOfMemoryError:
+        job.emit(
+            error="the trainer ran out of GPU memory. Lower trainer.row_tokens, raise trainer.zero, or set trainer.gradient_checkpointing=true"
+        )
+        raise
+    except FinalError as error:
+        job.emit(error=str(error), mistake=isinstance(error, UserError))
+        raise
+    sys.stdout.flush()
+    os._exit(0)  # tearing down the interpreter takes over a second, and all is on disk
+
+
+if __name__ == "__main__":
+    main()
