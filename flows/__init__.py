@@ -1,0 +1,1 @@
+"""What happens, in which order: Prefect flows, deployments and the command line."""

@@ -1,0 +1,50 @@
+"""Running a flow from the command line: on the Prefect server that is configured, or on one of our own."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from infra.processes import answers, free_port
+from infra.services import start_prefect
+from mcts_core.errors import UserError
+
+
+def configured_api() -> str | None:
+    from prefect.settings import get_current_settings
+
+    return get_current_settings().api.url
+
+
+def require_api() -> str:
+    if not (url := configured_api()):
+        raise UserError("no Prefect server is configured; run `mcts-dpo up`, or set PREFECT_API_URL")
+    return url
+
+
+@contextmanager
+def prefect_server() -> Iterator[None]:
+    # Our own messages say what happens. Prefect's, with their tracebacks, go to its UI only.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    from prefect.settings import temporary_settings
+
+    with ExitStack() as stack:
+        if url := configured_api():
+            if url.startswith("http://127.0.0.1") and not answers(f"{url}/health", 30):
+                raise UserError(f"the Prefect server at {url} does not answer; start it, or unset PREFECT_API_URL")
+            yield
+            return
+        server, url = start_prefect(free_port())
+        stack.callback(server.log.unlink, missing_ok=True)
+        stack.enter_context(server)
+        stack.enter_context(temporary_settings({"api.url": url}))  # type: ignore[dict-item]
+        stack.callback(_flush)
+        yield
+
+
+def _flush() -> None:
+    """Send the last logs and events while the server is still there."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=5)
+    EventsWorker.drain_all(timeout=5)

@@ -1,0 +1,185 @@
+"""The flows: prepare -> [warm start] -> evaluate -> (search -> pairs -> train -> evaluate) x rounds."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from prefect import flow, runtime
+from prefect.logging.handlers import APILogHandler
+from prefect.states import Completed, Failed
+
+from flows.configuring import load_config
+from flows.pools import GAVE_UP, REFUSED, STAGE_FLOW
+from flows.stages import Stage, StageName, as_task, perform, run_stage
+from flows.summary import RoundReporter
+from infra.home import switch_off_telemetry
+from infra.progress import log_to_console
+from mcts_core.config import Config, validate
+from mcts_core.errors import FinalError, LeaseError, UserError
+from tasks.mirror import mirror
+from tasks.preflight import preflight
+from tasks.record import RunRecord
+from tasks.rounds import has_stalled, has_unseen_problems
+from tasks.run import Run
+from tasks.train import retire_old_models
+
+log = logging.getLogger("mcts_dpo")
+FLOW = "mcts-dpo"
+
+
+def _run_name() -> str:
+    return str(runtime.flow_run.parameters["out"]).rstrip("/").rpartition("/")[2] + f" ({runtime.flow_run.id[:6]})"
+
+
+def _stages_of(run: Run, number: int) -> list[Stage]:
+    config = run.config
+    if number == 0:
+        return [Stage("prepare"), Stage("train"), Stage("evaluate", test=True)]
+    stages = [*([Stage("search", number)] if config.searches else []), Stage("pairs", number), Stage("train", number)]
+    due = number % config.eval.every == 0 and not run.get(number + 1, "pairs")
+    return stages + ([Stage("evaluate", number, test=config.eval.test == "always")] if due else [])
+
+
+def _advance(run: Run, one_round: bool) -> int:
+    """Run the rounds that are still to do, or only the next one. Returns how many it worked on."""
+    reporter, advanced = RoundReporter(run), 0
+    for number in range(run.config.rounds + 1):
+        stages = _stages_of(run, number)
+        if all(stage.is_done(run) for stage in stages):
+            continue
+        if number and (reason := _reason_to_stop(run, number, one_round)):
+            log.info("Stopping before round %d: %s", number, reason)
+            break
+        for stage in stages:
+            run_stage(run, stage)
+        as_task(lambda: retire_old_models(run), "tidy", f"round {number} tidy", run.config.flow)
+        reporter.finish_round(number, mirror(run))
+        advanced += number > 0
+        if one_round and advanced:
+            break
+    run_stage(run, Stage("evaluate", run.rounds[-1]))
+    run_stage(run, Stage("evaluate", run.best() or 0, test=True))
+    return advanced
+
+
+def _reason_to_stop(run: Run, number: int, one_round: bool) -> str | None:
+    if run.get(number, "train"):
+        return None
+    if has_stalled(run):
+        return f"validation has not improved on round {run.best()}"
+    if not has_unseen_problems(run, number):
+        if one_round:
+            return "too few unseen problems are left"
+        log.info("Round %d comes back to problems that the run has seen", number)
+    return None
+
+
+@contextmanager
+def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | None) -> Iterator[Run]:
+    """The run, leased. MLflow learns how it ended, however it ends."""
+    attach_logging()
+    if runtime.deployment.id and not out.startswith(("/", "~", "s3://")):
+        raise UserError(f"a worker runs in a temporary folder, so `out` must be absolute or s3://, not {out}")
+    changes = [*(overrides or []), *([] if rounds is None else [f"rounds={rounds}"])]
+    config = load_config(recipe or None, changes, None if recipe else RunRecord(out).header.get("config"))
+    with ExitStack() as stack:
+
+        def open_run() -> Run:
+            run = stack.enter_context(Run(out, config))
+            preflight(run)
+            stack.enter_context(run.advancing())
+            return run
+
+        run, ending = as_task(open_run, "open", "open the run", config.flow), "KILLED"
+        try:
+            yield run
+            ending = "FINISHED"
+        except Exception:
+            ending = "FAILED"
+            raise
+        finally:
+            mirror(run, ending)
+
+
+def attach_logging() -> None:
+    switch_off_telemetry()
+    log_to_console()
+    if not any(isinstance(handler, APILogHandler) for handler in log.handlers):
+        handler = APILogHandler()
+        handler.addFilter(lambda _: runtime.flow_run.id is not None)
+        log.addHandler(handler)
+
+
+@flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
+def improve(recipe: str, out: str, rounds: int | None = None, overrides: list[str] | None = None) -> None:
+    """Run all the rounds, or resume or extend a run.
+
+    Args:
+        recipe: A packaged recipe, such as demo, or the absolute path of a YAML file.
+        out: Where the run lives: an absolute path that every worker sees, or s3://BUCKET/PREFIX.
+        rounds: How many rounds in all. By default, the recipe's.
+        overrides: Settings to change, each as key=value, such as train.learning_rate=2e-6.
+    """
+    with _opened(recipe, out, rounds, overrides) as run:
+        _advance(run, one_round=False)
+
+
+@flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
+def next_round(recipe: str, out: str, rounds: int | None = None, overrides: list[str] | None = None) -> Any:
+    """Advance a run by one round, on problems that it has not seen. Made for schedules.
+
+    Args:
+        recipe: A packaged recipe, such as demo, or the absolute path of a YAML file.
+        out: Where the run lives: an absolute path that every worker sees, or s3://BUCKET/PREFIX.
+        rounds: The round after which ticks do nothing. By default, the recipe's.
+        overrides: Settings to change, each as key=value, such as flow.patience=3.
+    """
+    with ExitStack() as stack:
+        try:
+            run = stack.enter_context(_opened(recipe, out, rounds, overrides))
+        except LeaseError as busy:
+            return Completed(name="Skipped", message=str(busy))
+        return None if _advance(run, one_round=True) else Completed(name="Finished", message="No round is left to run.")
+
+
+@flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
+def up_to_stage(recipe: str, out: str, stage: StageName, round: int | None, overrides: list[str] | None = None) -> None:
+    """One stage of a round, and first whatever it needs. By default, the first round that lacks that stage."""
+    with _opened(recipe, out, None, overrides) as run:
+        if stage == "search" and not run.config.searches:
+            raise UserError("this config trains on given data, so it has no search stage")
+        last = round if round is not None else next(n for n in range(1, len(run.rounds) + 2) if not run.get(n, stage))
+        if last < 1 or last > max(1, len(run.rounds)):
+            raise UserError(f"the next round of {run.address} is {max(1, len(run.rounds))}, so round {last} cannot run")
+        run_stage(run, Stage("prepare"))
+        run_stage(run, Stage("train"))
+        for step in _stages_of(run, last):
+            run_stage(run, step)
+            if step.name == stage:
+                break
+
+
+@flow(name=STAGE_FLOW, persist_result=False)
+def stage_on_pool(
+    out: str, stage: StageName, round: int = 0, test: bool = False, shard: int | None = None, shards: int = 1
+) -> Any:
+    """One stage of a run that a parent flow is advancing. It reads its settings from the store.
+
+    Args:
+        out: Where the run lives.
+        stage: The stage.
+        round: The round.
+        test: Whether an evaluation covers the test sets too.
+        shard: The part of a search to do, from 0. By default, all of it.
+        shards: How many parts the search has.
+    """
+    attach_logging()
+    try:
+        with Run(out, validate(Config, RunRecord.existing(out).header["config"])) as run:
+            perform(run, Stage(stage, round, test, shard, shards))
+    except LeaseError:
+        raise  # for the parent this may pass: it waits for whoever holds the stage now
+    except FinalError as error:
+        return Failed(name=REFUSED if isinstance(error, UserError) else GAVE_UP, message=str(error))
+    return None

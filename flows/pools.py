@@ -1,0 +1,104 @@
+"""Sending stages to work pools, and following them there. Parent and child share only the store."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from itertools import count
+from typing import Any
+
+from prefect.client.orchestration import get_client
+from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
+from prefect.states import Cancelled, Cancelling, Crashed
+
+from flows.stages import Stage
+from mcts_core.errors import FinalError, MctsDpoError, StoreError, UserError
+from mcts_core.seeds import fingerprint
+from tasks.run import Run
+from tasks.settings import stage_settings
+
+log = logging.getLogger("mcts_dpo")
+STAGE_FLOW = "mcts-dpo-stage"
+REFUSED, GAVE_UP = "Refused", "GaveUp"  # the names of the failed states of a child that must not be retried
+POLL_SECONDS = 1
+MIN_SILENCE_SECONDS = 30
+
+
+def deployment_name(stage: str, pool: str) -> str:
+    return f"{stage}-on-{pool}"
+
+
+@dataclass
+class _Child:
+    stage: Stage
+    id: Any
+    last_seen: float = field(default_factory=time.monotonic)
+
+
+def delegate(run: Run, stages: list[Stage], pool: str) -> None:
+    """Run the stages at once, and wait for them all. Raises if one fails; the others go on, to be found again."""
+    children = [_Child(stage, _start_or_rejoin(run, stage, pool)) for stage in stages]
+    with get_client(sync_client=True) as client:
+        try:
+            while children := [child for child in children if not _has_finished(run, child, client)]:
+                time.sleep(POLL_SECONDS)
+        except BaseException as error:
+            # Prefect passes a cancellation on only after a minute, and never to a child that was rejoined.
+            if (
+                isinstance(error, KeyboardInterrupt | FinalError)
+                or client.read_flow_run(flow_run.id).state.is_cancelling()
+            ):
+                for child in children:
+                    if not (state := client.read_flow_run(child.id).state).is_final():
+                        client.set_flow_run_state(child.id, Cancelled() if state.is_scheduled() else Cancelling())
+            raise
+
+
+def _start_or_rejoin(run: Run, stage: Stage, pool: str) -> Any:
+    """One key always gives one flow run, even a failed one. So take the first key whose run has not ended."""
+    identity = fingerprint(run.header["id"], asdict(stage), stage_settings(run.config, stage.round, stage.name))
+    name = f"{STAGE_FLOW}/{deployment_name(stage.name, pool)}"
+    parameters = {"out": run.address, "stage": stage.name} | {k: v for k, v in asdict(stage).items() if k != "name"}
+    for attempt in count():
+        try:
+            child: Any = run_deployment(
+                name,
+                parameters=parameters,
+                flow_run_name=f"{run.name}: {stage.title}",
+                timeout=0,
+                idempotency_key=f"{identity}-{attempt}",
+            )
+        except ObjectNotFound:
+            raise UserError(
+                f"there is no deployment {name}; register it with `mcts-dpo deploy --pool {pool}`"
+            ) from None
+        if not child.state.is_final():
+            log.info("%s runs on the pool %s", stage.title.capitalize(), pool)
+            return child.id
+    raise AssertionError("unreachable")
+
+
+def _has_finished(run: Run, child: _Child, client: Any) -> bool:
+    state = client.read_flow_run(child.id).state
+    if state.is_completed():
+        return True
+    if state.is_final():
+        kind = (
+            UserError
+            if state.name == REFUSED
+            else FinalError
+            if state.name == GAVE_UP or state.is_cancelled()
+            else MctsDpoError
+        )
+        raise kind(f"{child.stage.title} ended as {state.name}: {state.message}")
+    # A run whose worker died with it stays Running for ever. Its lease tells the truth.
+    alive = True
+    with suppress(StoreError):
+        alive = not state.is_running() or run.lease(child.stage.lease).is_held()
+    if alive:
+        child.last_seen = time.monotonic()
+    elif time.monotonic() - child.last_seen > MIN_SILENCE_SECONDS:
+        client.set_flow_run_state(child.id, Crashed(message="Its process stopped renewing its lease."), force=True)
+    return False

@@ -1,0 +1,34 @@
+# SmolLM2-135M learns two-step word problems on a CPU. The model seldom solves them unaided, so the search sets
+# the reference solution's steps against the model's own.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+rounds: 3
+data:
+  train: {source: word-problems, count: 2000}
+  validation_size: 64
+  test_size: 200
+prompt: {max_tokens: 512, response_tokens: 384}
+search:
+  problems: 48
+  step: line
+  step_tokens: 32
+  step_slack: 0
+  root_breadth: 2
+  breadth: 2
+  depth: 3
+  iterations: 1
+  first_step_factor: 4
+  temperature: 0.7
+  unit_temperature_share: 0
+  inject_reference: true
+  judge: {kind: outcome}
+  outcome: {novel: 1}
+  merge: {threshold: null}
+pairs: {filter: none}
+train:
+  objective: dpo
+  nll_weight: 1
+  batch_size: 16
+  learning_rate: 5.0e-5
+  warmup_updates: 2
+  schedule_updates: 24
+flow: {keep_models: 1}

@@ -1,0 +1,78 @@
+"""How a run's rounds are shown: in the terminal, and in Prefect's UI."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from tasks.evaluate import describe_score
+from tasks.run import Run
+from tasks.status import round_status, status
+
+log = logging.getLogger("mcts_dpo")
+
+
+def rounds_table(state: dict[str, Any]) -> list[list[str]]:
+    """A header and one row a round."""
+    rounds = state["rounds"]
+    sets = sorted({name for entry in rounds for name in entry["eval"]}, key=lambda name: (name != "validation", name))
+    noun = "traces" if any(entry["traces"] for entry in rounds) else "pairs"
+    rewards = any("held_out" in entry["train"] for entry in rounds)
+    rows = [["round", "trees", noun, *sets, *["held-out pairs"] * rewards, "time"]]
+    for entry in rounds:
+        scores = [describe_score(entry["eval"][name]) if name in entry["eval"] else "" for name in sets]
+        if rewards:
+            held = entry["train"].get("held_out")
+            scores.append(describe_score(held | {"accuracy": held["mean"]}) if held else "")
+        minutes, seconds = divmod(round(sum(entry["seconds"].values())), 60)
+        label = f"{entry['round']}{' (best)' * (entry['round'] == state['best'])}"
+        rows.append([label, str(entry["trees"]), str(entry[noun]), *scores, f"{minutes}:{seconds:02}"])
+    return rows
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*(Column(Text(cell)) for cell in rows[0]), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows[1:]:
+        table.add_row(*map(Text, row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 1000
+    console.print(table)
+
+
+def print_status(state: dict[str, Any]) -> None:
+    print_table(rounds_table(state))
+    if best := next((entry for entry in state["rounds"] if entry["round"] == state["best"]), None):
+        print(f"Best model: {best['model']}")
+    if begun := state["unfinished"]:
+        print(f"Round {begun['round']} is unfinished; it has done: {', '.join(begun['seconds'])}")
+
+
+class RoundReporter:
+    """Warnings in the log; a progress bar and a summary on the flow run's page."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self._bar = run, None
+
+    def finish_round(self, number: int, link: str | None) -> None:
+        from prefect import artifacts
+
+        for warning in round_status(self.run, number)["warnings"]:
+            log.warning("Round %d: %s", number, warning)
+        header, *rows = rounds_table(status(self.run))
+        table = "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+        tracked = f"[Open in MLflow]({link})" if link else ""
+        percent = 100 * (number + 1) / (self.run.config.rounds + 1)
+        try:
+            text = f"### Round {number}\n\n{table}\n\n{tracked}"
+            artifacts.create_markdown_artifact(text, key=f"rounds-{self.run.header['id']}", description=self.run.name)
+            if self._bar is None:
+                self._bar = artifacts.create_progress_artifact(percent, description="Rounds")  # type: ignore[assignment]
+            else:
+                artifacts.update_progress_artifact(self._bar, percent)
+        except Exception as error:  # the page is a courtesy, and no reason to stop training
+            log.warning("Prefect did not take the round's summary (%s)", type(error).__name__)

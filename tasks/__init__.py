@@ -1,0 +1,1 @@
+"""One retryable stage a file: read from the store, call the method, commit."""

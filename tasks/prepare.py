@@ -1,0 +1,134 @@
+"""Prepare: pin the model, and freeze disjoint train, validation and test sets."""
+
+import json
+import logging
+import shutil
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from infra import models, sources
+from infra.store.files import describe
+from mcts_core import records
+from mcts_core.config import TINY_MODEL, Config, Source
+from mcts_core.errors import UserError
+from mcts_core.problems.catalogue import Use
+from mcts_core.problems.splits import TRAIN, Loaded, make_splits
+from mcts_core.problems.types import LETTERS, Problem, Question
+from mcts_core.prompts import Prompter
+from mcts_core.seeds import fingerprint
+from tasks.record import RunRecord, find_run, open_round
+from tasks.run import Run
+
+log = logging.getLogger("mcts_dpo")
+MIN_RESPONSE_TOKENS = 16
+
+
+def prepare(run: Run) -> None:
+    if run.get(0, "prepare"):
+        return
+    config = run.config
+    with run.draft(0, "prepare") as draft:
+        # Data is read first, so that a mistake in it is found before any model is downloaded.
+        uses: dict[Use, list[Source]] = {
+            "train": config.data.train,
+            "validation": config.data.validation,
+            "test": config.data.test,
+        }
+        loaded = {} if config.data.frozen else {use: load(given, use, config.data.seed) for use, given in uses.items()}
+        folder, details = _pin_model(config, draft.output / "model")
+        if config.data.frozen:
+            card = copy_frozen(RunRecord.existing(config.data.frozen), draft.output / "data")
+        else:
+            fits = length_check(models.load_prompter(folder, config.prompt))
+            sets, card = make_splits(loaded["train"], loaded["validation"], loaded["test"], config.data, fits)
+            for name, problems in sets.items():
+                records.write_lines(draft.output / "data" / f"{name}.jsonl", problems)
+            card |= {"sets": {name: len(problems) for name, problems in sets.items()}}
+            card["kinds"] = {
+                name: dict(Counter(problem.kind for problem in problems)) for name, problems in sets.items()
+            }
+        check_kinds(config, card["kinds"], run.bench.sandbox.check)
+        draft.commit(seal_card(card, draft.output / "data"), details | {"sources": source_checksums(config)})
+    log.info("Prepared %s", ", ".join(f"{size} {name}" for name, size in card["sets"].items()) or "the model")
+    for source in card["sources"]:
+        if removed := {why: count for why, count in source["removed"].items() if not why.startswith("set aside")}:
+            log.info("  left out of %s: %s", source["name"], "; ".join(f"{n}, {why}" for why, n in removed.items()))
+
+
+def load(given: Sequence[Source], use: Use, seed: int) -> list[Loaded]:
+    loaded = []
+    for source in sources.expand(given):
+        skipped: Counter[str] = Counter()
+        loaded.append(
+            Loaded(source, sources.source_name(source), list(sources.problems(source, use, seed, skipped)), skipped)
+        )
+    names = [entry.name for entry in loaded]
+    if use == "test" and len(set(names)) < len(names):
+        raise UserError(f"two test sources have one name, in {names}; give each a `name`")
+    return loaded
+
+
+def _pin_model(config: Config, tiny_folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The model's folder, and an address that will mean the same weights on any machine and on any day."""
+    if config.model == TINY_MODEL:
+        models.build_tiny_model(tiny_folder, config.tiny, config.seed)
+        return tiny_folder, {}
+    if config.model.startswith("s3://") or find_run(config.model):
+        record, number = open_round(config.model)
+        return record.model(number), {"model": f"{record.address}@{number}"}
+    if folder := models.local_model(config.model):
+        return folder, {"model": str(folder)}
+    folder = models.find_model(config.model)
+    return folder, {"model": config.model, "revision": folder.name}
+
+
+def length_check(prompter: Prompter) -> Callable[[Problem], bool]:
+    limit = prompter.config.max_tokens - min(MIN_RESPONSE_TOKENS, prompter.config.response_tokens)
+    frames: dict[str, int] = {}
+
+    def fits(problem: Problem) -> bool:
+        if problem.kind not in frames:
+            frames[problem.kind] = len(prompter.prompt(Question("", problem.kind, "?", ("?",) * len(LETTERS))))
+        # No text has more tokens than bytes, which settles most problems without the tokenizer.
+        size = len(problem.question.encode()) + sum(len(choice.encode()) for choice in problem.choices)
+        return frames[problem.kind] + size <= limit or len(prompter.prompt(problem.without_labels())) <= limit
+
+    return fits
+
+
+def copy_frozen(frozen: RunRecord, folder: Path) -> dict[str, Any]:
+    data = frozen.fetch(frozen.require(0, "prepare"), "data")
+    shutil.copytree(data, folder)
+    card: dict[str, Any] = json.loads((data / "card.json").read_text())
+    return card
+
+
+def seal_card(card: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Write the data card beside the sets, with their fingerprint, and return the stage's summary."""
+    folder.mkdir(exist_ok=True)
+    card["checksums"] = {file.stem: describe(file).sha256 for file in sorted(folder.glob("*.jsonl"))}
+    card["fingerprint"] = fingerprint(card["checksums"])
+    (folder / "card.json").write_text(json.dumps(card, indent=1, ensure_ascii=False))
+    return {name: card[name] for name in ("sets", "kinds", "fingerprint")}
+
+
+def check_kinds(config: Config, kinds: dict[str, dict[str, int]], check_sandbox: Callable[[], None]) -> None:
+    if config.rounds and not config.train.data and TRAIN not in kinds:
+        raise UserError("there is nothing to learn from; set data.train, or train.data for given examples")
+    if (
+        config.searches
+        and "open" in kinds.get(TRAIN, {})
+        and config.search.judge.kind not in ("graded", "reward_model")
+    ):
+        raise UserError("open-ended prompts have no answer to check; set search.judge.kind to graded or reward_model")
+    if not config.grading.function and any({"code", "program"} & found.keys() for found in kinds.values()):
+        check_sandbox()
+
+
+def source_checksums(config: Config) -> dict[str, str]:
+    """Of the local files that are still there. A run needs only its frozen copy, but a changed file is refused."""
+    given = [] if config.data.frozen else [*config.data.train, *config.data.validation, *config.data.test]
+    files = {source.source: Path(source.source).expanduser() for source in given}
+    return {name: describe(file).sha256 for name, file in files.items() if file.is_file()}

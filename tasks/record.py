@@ -1,0 +1,215 @@
+"""A run as its store holds it. Reading needs no lease, no config and no model."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from infra import models
+from infra.store import open_store
+from infra.store.files import Files, StoredFile
+from infra.store.sealed import read_sealed
+from mcts_core import records
+from mcts_core.errors import UserError
+from mcts_core.evaluation.summary import Prediction, headline
+from mcts_core.problems.splits import TEST, VALIDATION
+from mcts_core.problems.types import Problem
+from mcts_core.search.tree import Tree
+from mcts_core.seeds import fingerprint
+
+FORMAT = 1
+HEADER = "run.json"
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A finished stage. Writing this one small file is the commit."""
+
+    format: int
+    round: int
+    stage: str
+    settings: dict[str, Any]
+    """The settings that its result depends on."""
+    inputs: dict[str, str]
+    """The fingerprints of the stages that it read."""
+    folder: str
+    files: dict[str, StoredFile]
+    summary: dict[str, Any]
+    seconds: float
+    time: float
+    details: dict[str, Any] = field(default_factory=dict)
+    """What later stages need and people do not."""
+
+    @property
+    def name(self) -> str:
+        return stage_name(self.round, self.stage)
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.settings, self.inputs, {name: file.sha256 for name, file in self.files.items()})
+
+
+def stage_name(number: int, stage: str) -> str:
+    return f"{number:04}/{stage}"
+
+
+def evaluation_stage(test_set: str, mode: str = "greedy") -> str:
+    return f"eval-{test_set}-{mode}"
+
+
+class RunRecord:
+    def __init__(self, address: str) -> None:
+        self.store = open_store(address)
+        self.address, self.files = self.store.address, Files(self.store)
+        self.manifests: dict[str, Manifest] = {}
+        self.header: dict[str, Any] = {}
+        self.refresh()
+
+    @classmethod
+    def existing(cls, address: str) -> "RunRecord":
+        if not (record := cls(address)).header:
+            raise UserError(f"there is no run in {record.address}")
+        return record
+
+    def refresh(self) -> None:
+        try:
+            self.header = json.loads(read_sealed(self.store, HEADER))
+        except FileNotFoundError:
+            return
+        if self.header["format"] > FORMAT:
+            raise UserError(f"{self.address} has format {self.header['format']}, and needs a newer mcts-dpo")
+        keys = {key.removeprefix("commits/").removesuffix(".json"): key for key in self.store.keys("commits")}
+        self.manifests = {
+            name: self.manifests.get(name) or records.load(Manifest, read_sealed(self.store, key))
+            for name, key in sorted(keys.items())
+        }
+
+    @property
+    def name(self) -> str:
+        return self.address.rstrip("/").rpartition("/")[2]
+
+    def get(self, number: int, stage: str) -> Manifest | None:
+        return self.manifests.get(stage_name(number, stage))
+
+    def require(self, number: int, stage: str) -> Manifest:
+        if manifest := self.get(number, stage):
+            return manifest
+        raise UserError(f"{self.address} has no finished {stage} stage in round {number}")
+
+    def summary(self, number: int, stage: str) -> dict[str, Any]:
+        return manifest.summary if (manifest := self.get(number, stage)) else {}
+
+    def fetch(self, manifest: Manifest, name: str) -> Path:
+        """A verified local path for one of a stage's files or folders."""
+        wanted = {key: file for key, file in manifest.files.items() if key == name or key.startswith(f"{name}/")}
+        if not wanted:
+            raise UserError(f"{self.address} has no {name} in {manifest.name}")
+        return self.files.get(manifest.folder, wanted) / name
+
+    def read(self, kind: type[Record], manifest: Manifest, name: str) -> Iterator[Record]:
+        return records.read_lines(kind, self.fetch(manifest, name))
+
+    @property
+    def sets(self) -> dict[str, int]:
+        """The size of each frozen set of problems."""
+        return dict(self.summary(0, "prepare").get("sets", {}))
+
+    @property
+    def test_sets(self) -> list[str]:
+        return [name for name in self.sets if name.startswith(TEST)]
+
+    def problems(self, name: str) -> Iterator[Problem]:
+        return self.read(Problem, self.require(0, "prepare"), f"data/{name}.jsonl")
+
+    def trees(self, number: int) -> Iterator[Tree]:
+        return self.read(Tree, self.require(number, "search"), "trees.jsonl")
+
+    def predictions(self, number: int, stage: str) -> list[Prediction]:
+        return list(self.read(Prediction, self.require(number, stage), "predictions.jsonl"))
+
+    def evaluations(self, number: int) -> dict[str, Manifest]:
+        """By set for greedy decoding, else by `SET/MODE`. Of two with different settings, the later one."""
+        found = sorted(
+            (m for m in self.manifests.values() if m.round == number and "set" in m.details), key=lambda m: m.time
+        )
+        return {f"{m.details['set']}/{m.details['mode']}".removesuffix("/greedy"): m for m in found}
+
+    @property
+    def rounds(self) -> list[int]:
+        """The rounds that have been trained. Round 0 is the model before any search."""
+        return [manifest.round for manifest in self.manifests.values() if manifest.stage == "train"]
+
+    def validation_scores(self) -> dict[int, float]:
+        found = {number: self.get(number, evaluation_stage(VALIDATION)) for number in self.rounds}
+        return {number: headline(manifest.summary) for number, manifest in found.items() if manifest}
+
+    def best(self, up_to: int | None = None) -> int | None:
+        """The earliest round with the highest validation score. With nothing to go by, the latest."""
+        rounds = [number for number in self.rounds if up_to is None or number <= up_to]
+        scores = {number: score for number, score in self.validation_scores().items() if number in rounds}
+        if any(self.require(number, "train").details.get("reward") for number in rounds):
+            scores = {n: held["mean"] for n in rounds if (held := self.summary(n, "train").get("held_out"))}
+        return max(scores, key=scores.__getitem__) if scores else max(rounds, default=None)
+
+    def weights(self, number: int) -> Manifest:
+        """The stage that made a round's weights: an earlier one, if the round had nothing to train on."""
+        trained = self.require(number, "train")
+        return (
+            trained
+            if trained.files
+            else self.weights(trained.details["start"])
+            if number
+            else self.require(0, "prepare")
+        )
+
+    def model_address(self, number: int) -> str:
+        manifest = self.weights(number)
+        return str(manifest.details.get("model") or f"{self.address}/{manifest.folder}/model")
+
+    def model(self, number: int) -> Path:
+        manifest = self.weights(number)
+        if self.get(manifest.round, "retired") and manifest.round:
+            raise UserError(f"the weights of round {number} were removed under flow.keep_models")
+        return self.starting_model() if manifest.stage == "prepare" else self.fetch(manifest, "model")
+
+    def starting_model(self) -> Path:
+        prepared = self.require(0, "prepare")
+        if name := prepared.details.get("model"):
+            return resolve_model(name, prepared.details.get("revision"))
+        return self.fetch(prepared, "model")
+
+
+def find_run(address: str) -> tuple[RunRecord, int | None] | None:
+    """The run and round that `RUN` or `RUN@ROUND` names, or None if it names no run."""
+    place, at, number = address.rpartition("@")
+    if not (at and number.isdigit()):
+        place, number = address, ""
+    if place.startswith("s3://"):
+        record = RunRecord(place)
+        return (record, int(number) if number else None) if record.header else None
+    return (
+        (RunRecord(place), int(number) if number else None)
+        if Path(place).expanduser().joinpath(HEADER).is_file()
+        else None
+    )
+
+
+def open_round(address: str) -> tuple[RunRecord, int]:
+    """A run's given round, or its best."""
+    if not (found := find_run(address)):
+        raise UserError(f"there is no run in {address}")
+    record, number = found
+    number = record.best() if number is None else number
+    if number is None or number not in record.rounds:
+        raise UserError(f"{record.address} has no round {number or 0}; it has {record.rounds or 'none yet'}")
+    return record, number
+
+
+def resolve_model(address: str, revision: str | None = None) -> Path:
+    """A local folder for a hub name, a folder, a run (its best round) or `RUN@ROUND`."""
+    if address.startswith("s3://") or find_run(address):
+        record, number = open_round(address)
+        return record.model(number)
+    return models.find_model(address, revision)

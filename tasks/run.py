@@ -1,0 +1,188 @@
+"""A run that this process is advancing: its config, its leases, and the one way to commit a stage."""
+
+import errno
+import functools
+import json
+import secrets
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from infra import models
+from infra.home import home
+from infra.store import ConflictError
+from infra.store.journal import Journal
+from infra.store.lease import Lease
+from infra.store.sealed import seal
+from mcts_core import records
+from mcts_core.config import Config
+from mcts_core.engine import Engine, Probe
+from mcts_core.errors import FinalError, LeaseError, UserError
+from mcts_core.prompts import Prompter
+from mcts_core.seeds import fingerprint
+from tasks.record import FORMAT, HEADER, Manifest, RunRecord, stage_name
+from tasks.settings import refuse_changes, stage_settings
+from tasks.workbench import Workbench
+
+OWN_FOLDERS = ("leases/", "scratch/")
+
+
+class Run(RunRecord):
+    def __init__(self, address: str, config: Config, engine: Engine | None = None) -> None:
+        super().__init__(address)
+        self.config, self._engine = config, engine
+        self._leases: list[Lease] = []
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @functools.cached_property
+    def bench(self) -> Workbench:
+        return self._cleanup.enter_context(Workbench(self.config, self._engine))
+
+    @functools.cached_property
+    def prompter(self) -> Prompter:
+        return models.load_prompter(self.starting_model(), self.config.prompt)
+
+    def engine(self, number: int) -> Engine:
+        """The engine, serving a round's weights."""
+        probe = self.weights(number).details.get("probe")
+        return self.bench.serve(self.model(number), probe and Probe(**probe))
+
+    def check(self) -> None:
+        """Raise `UserError` if this config may not continue what the store holds."""
+        if self.header:
+            refuse_changes(self, self.config)
+        elif any(not key.startswith(OWN_FOLDERS) for key in self.store.keys("")):
+            raise UserError(f"{self.address} holds files but no run; give --out an empty or new place")
+
+    def lease(self, name: str) -> Lease:
+        return Lease(self.store, f"leases/{name.replace('/', '-')}.json", self.config.flow.lease_seconds)
+
+    @contextmanager
+    def holding(self, name: str) -> Iterator[None]:
+        """Hold a lease. Every commit first confirms all that are held."""
+        with self._explaining_disk_errors(), self.lease(name) as lease:
+            self._leases.append(lease)
+            try:
+                self.refresh()
+                yield
+            finally:
+                self._leases.remove(lease)
+
+    @contextmanager
+    def advancing(self) -> Iterator[None]:
+        """Take the whole run, and record the config, which stages on other machines read."""
+        self.check()
+        with self.holding("run"):
+            self.check()
+            identity = {"id": secrets.token_hex(8), "created": time.time()} | self.header
+            self.header = identity | {"format": FORMAT, "config": self.config.model_dump(mode="json")}
+            self.store.write(HEADER, seal(json.dumps(self.header, indent=1).encode()))
+            yield
+
+    @contextmanager
+    def _explaining_disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            place = error.filename or self.address
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise FinalError(
+                    f"the disk that holds {place} is full. Free some space, and run the same command again"
+                ) from None
+            if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+                raise UserError(f"cannot write {place}: {error.strerror}") from None
+            raise
+
+    def confirm_leases(self) -> None:
+        for lease in self._leases:
+            lease.confirm()
+
+    @contextmanager
+    def draft(
+        self, number: int, stage: str, inputs: Iterable[Manifest] = (), settings: dict[str, Any] | None = None
+    ) -> Iterator["Draft"]:
+        """A stage in the making. Nothing of it counts until `commit`."""
+        own = stage_name(number, stage).replace("/", "-")
+        base = self.config.flow.scratch_dir
+        root = Path(base).absolute() / self.header["id"] if base else self.store.local("scratch")
+        parent = (root or home() / "scratch" / self.header["id"]) / own
+        shutil.rmtree(parent, ignore_errors=True)  # what a killed attempt left
+        scratch = parent / secrets.token_hex(4)
+        (scratch / "output").mkdir(parents=True)
+        settings = stage_settings(self.config, number, stage) if settings is None else settings
+        try:
+            yield Draft(self, number, stage, settings, {m.name: m.fingerprint for m in inputs}, scratch)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if parent.is_dir() and not any(parent.iterdir()):
+                parent.rmdir()
+
+
+@dataclass
+class Draft:
+    run: Run
+    round: int
+    stage: str
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+    scratch: Path
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def output(self) -> Path:
+        """The files in this folder are what `commit` stores."""
+        return self.scratch / "output"
+
+    @property
+    def partial(self) -> str:
+        return partial_folder(self.round, self.stage, self.settings, self.inputs)
+
+    @property
+    def journal(self) -> Journal:
+        return Journal(self.run.store, self.partial)
+
+    def commit(self, summary: dict[str, Any], details: dict[str, Any] | None = None, earlier: float = 0) -> Manifest:
+        """`earlier` is time spent on the stage outside this draft."""
+        run, name = self.run, stage_name(self.round, self.stage)
+        # Each attempt has a folder of its own, so that one that lost its lease can overwrite nothing.
+        folder = f"rounds/{name}/{self.scratch.name}"
+        files = run.files.put(self.output, folder)
+        seconds = earlier + time.monotonic() - self.started
+        manifest = Manifest(
+            FORMAT,
+            self.round,
+            self.stage,
+            self.settings,
+            self.inputs,
+            folder,
+            files,
+            summary,
+            seconds,
+            time.time(),
+            details or {},
+        )
+        run.confirm_leases()
+        try:
+            run.store.swap(f"commits/{name}.json", seal(records.dump(manifest)), None)
+        except ConflictError:
+            raise LeaseError(f"another process committed {name} of {run.address} first") from None
+        run.refresh()
+        for attempt in {"/".join(key.split("/")[:4]) for key in run.store.keys(f"rounds/{name}")} - {folder}:
+            run.store.delete(attempt)
+        run.store.delete(f"partial/{name}")
+        return run.manifests[name]
+
+
+def partial_folder(number: int, stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> str:
+    """Where a stage keeps finished pieces of work between attempts."""
+    return f"partial/{stage_name(number, stage)}/{fingerprint(settings, inputs)}"

@@ -1,0 +1,197 @@
+"""Train: one round of updates on the round's examples. Round 0 is the warm start, if there is one."""
+
+import json
+import logging
+import math
+import secrets
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from infra.progress import progress
+from infra.store.files import StoredFile
+from infra.store.sealed import read_sealed, seal
+from infra.trainer import launch
+from infra.trainer.job import ADAPTER, CRITIC, STATE, Job
+from mcts_core import records
+from mcts_core.config import TrainConfig
+from mcts_core.errors import DamagedFileError, UserError
+from mcts_core.learning.given import encode_solution
+from mcts_core.problems.splits import TRAIN
+from mcts_core.seeds import derive_seed
+from tasks.pairs import EXAMPLES, HELD_OUT, LESSONS
+from tasks.record import Manifest
+from tasks.rounds import starting_round
+from tasks.run import Draft, Run
+
+log = logging.getLogger("mcts_dpo")
+LAST_SHARE = 0.25  # the part of a round's updates that its closing figures are averaged over
+
+
+def train(run: Run, number: int) -> None:
+    if run.get(number, "train"):
+        return
+    if number == 0:
+        _warm_start(run)
+        return
+    start = starting_round(run, number)
+    pairs, previous = run.require(number, "pairs"), run.require(start, "train")
+    with run.draft(number, "train", [pairs, previous]) as draft:
+        details = {"start": start, "first_update": previous.details.get("next_update", 0)}
+        if pairs.summary["pairs"] + pairs.summary["traces"]:
+            _execute(run, draft, _job(run, draft, pairs, start, details["first_update"]), details)
+        else:
+            draft.commit({"updates": 0}, details | {"next_update": details["first_update"]})
+            log.warning("Round %d has nothing to train on, so it keeps the weights of round %d", number, start)
+
+
+def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int) -> Job:
+    config, weights = run.config, run.weights(start)
+
+    def carried(name: str) -> Path | None:
+        present = weights.round and any(file == name or file.startswith(f"{name}/") for file in weights.files)
+        return run.fetch(weights, name) if present else None
+
+    state = None
+    if config.train.keep_optimizer and weights.round:
+        if weights.details["layout"] == launch.state_layout(config.trainer):
+            state = carried(STATE)
+        else:
+            log.warning(
+                "The trainer's layout was %s and has changed, so AdamW's moments start afresh",
+                weights.details["layout"],
+            )
+    return Job(
+        train=config.train,
+        trainer=config.trainer,
+        seed=derive_seed(config.seed, "train", draft.round),
+        work=draft.scratch,
+        model=run.model(0 if config.train.lora.rank else start),
+        examples=run.fetch(pairs, EXAMPLES),
+        reference=run.model(0 if config.train.reference == "fixed" else start)
+        if config.train.needs_reference
+        else None,
+        lessons=run.fetch(pairs, LESSONS) if LESSONS in pairs.files else None,
+        held_out=run.fetch(pairs, HELD_OUT) if pairs.summary["held_out"] else None,
+        adapter=carried(ADAPTER),
+        critic=carried(CRITIC),
+        state=state,
+        first_update=first_update,
+    )
+
+
+def _warm_start(run: Run) -> None:
+    config, warm = run.config, run.config.warm_start
+    with run.draft(0, "train", [run.require(0, "prepare")]) as draft:
+        if not warm.problems:
+            draft.commit({"updates": 0})
+            return
+        dropped: Counter[str] = Counter()
+        encoded = (encode_solution(p, run.prompter, dropped) for p in islice(run.problems(TRAIN), warm.problems))
+        records.write_lines(examples := draft.scratch / EXAMPLES, (bundle for bundle in encoded if bundle.size))
+        count = min(warm.problems, run.sets[TRAIN]) - dropped.total()
+        if not count:
+            raise UserError(
+                "the warm start needs reference solutions, and none fits or exists; set warm_start.problems=0"
+            )
+        if dropped:
+            log.warning("The warm start leaves out %s", dict(dropped))
+        updates = math.ceil(count / warm.batch_size) * warm.epochs
+        settings = TrainConfig(
+            objective="sft",
+            warmup_updates=round(updates * warm.warmup_share),
+            schedule_updates=updates,
+            keep_optimizer=False,
+            **warm.model_dump(include={"epochs", "batch_size", "learning_rate"}),
+            **config.train.model_dump(include={"adam_betas", "weight_decay", "max_grad_norm"}),
+        )
+        job = Job(
+            settings, config.trainer, derive_seed(config.seed, "warm"), draft.scratch, run.starting_model(), examples
+        )
+        _execute(run, draft, replace(job, stop_loss=warm.stop_loss, stop_window=warm.stop_window), {})
+
+
+def _execute(run: Run, draft: Draft, job: Job, details: dict[str, Any]) -> None:
+    layout, label = launch.state_layout(job.trainer), f"Round {draft.round}" if draft.round else "Warm start"
+    checkpoints = _Checkpoints(draft, layout)
+    if state := checkpoints.latest():
+        job = replace(job, state=state, resume=True)
+        log.info("%s: resuming from a checkpoint", label)
+    run.bench.release()
+    with progress(f"{label}: train") as bar:
+
+        def follow(event: dict[str, Any]) -> None:
+            bar.move(event["done"], event["total"])
+            if "checkpoint" in event:
+                checkpoints.add(Path(event["checkpoint"]))
+
+        result = launch.train(job, follow)
+    (draft.output / "curve.json").write_text(json.dumps(result.curve))
+    tail = result.curve[-math.ceil(len(result.curve) * LAST_SHARE) :]
+    summary = {
+        "updates": len(result.curve),
+        "positions": result.positions,
+        "update_seconds": result.seconds,
+        "last": {name: sum(figures.get(name, 0) for figures in tail) / len(tail) for name in tail[-1]},
+    } | ({"held_out": result.held_out} if result.held_out else {})
+    details = details | {"layout": layout, "packed": result.packed, "reward": job.train.objective == "reward"}
+    details["probe"] = result.probe and asdict(result.probe)
+    details["next_update"] = job.first_update + len(result.curve) if draft.round else 0
+    draft.commit(summary, details)
+    log.info("%s: trained for %d updates, to a loss of %.3f", label, len(result.curve), summary["last"]["loss"])  # type: ignore[index]
+    if held := result.held_out:
+        log.info(
+            "%s: held-out pair accuracy %.1f%% (%.1f to %.1f)", label, *(100 * held[k] for k in ("mean", "low", "high"))
+        )
+
+
+class _Checkpoints:
+    """The newest checkpoint from within a round. A pointer names it once all its files are in the store."""
+
+    def __init__(self, draft: Draft, layout: dict[str, Any]) -> None:
+        self.run, self.folder, self.layout = draft.run, draft.partial, layout
+        self.pointer = f"{self.folder}/checkpoint.json"
+        self.current: str | None = None
+
+    def latest(self) -> Path | None:
+        with suppress(FileNotFoundError):
+            try:
+                saved = json.loads(read_sealed(self.run.store, self.pointer))
+                self.current = saved["folder"]
+                if saved["layout"] == self.layout:
+                    return self.run.files.get(saved["folder"], {n: StoredFile(**f) for n, f in saved["files"].items()})
+            except DamagedFileError:
+                log.warning("The checkpoint in %s is damaged, so the round's training starts over", self.folder)
+        return None
+
+    def add(self, local: Path) -> None:
+        folder = f"{self.folder}/{local.name}-{secrets.token_hex(4)}"
+        files = {name: asdict(file) for name, file in self.run.files.put(local, folder).items()}
+        for file in (file for file in local.rglob("*") if file.is_file()):
+            file.unlink()
+        self.run.confirm_leases()
+        self.run.store.write(
+            self.pointer, seal(json.dumps({"folder": folder, "files": files, "layout": self.layout}).encode())
+        )
+        if self.current:
+            self.run.store.delete(self.current)
+        self.current = folder
+
+
+def retire_old_models(run: Run) -> None:
+    """Remove the weights and optimizer state of rounds that `flow.keep_models` does not keep."""
+    keep = run.config.flow.keep_models
+    if keep is None or not run.rounds:
+        return
+    kept = {run.weights(number).round for number in (0, run.best() or 0, *run.rounds[-keep:])}
+    for number in run.rounds:
+        trained = run.require(number, "train")
+        if number not in kept and trained.files:
+            if not run.get(number, "retired"):
+                with run.draft(number, "retired") as draft:
+                    draft.commit({})
+            for name in {file.partition("/")[0] for file in trained.files if "/" in file}:
+                run.store.delete(f"{trained.folder}/{name}")

@@ -1,0 +1,92 @@
+"""The costly things that stages share within one process: an event loop, the engine, the grader and judges."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Coroutine
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from infra.engines import create_engine
+from infra.sandbox import Bubblewrap
+from mcts_core.config import Config, JudgeConfig
+from mcts_core.engine import Engine, Probe
+from mcts_core.grading.grader import Grader
+from mcts_core.prompts import Prompter
+from mcts_core.search.judges import Judge, OutcomeJudge, RewardJudge, RolloutJudge, SelfJudge
+from mcts_core.search.merging import Merger
+from mcts_core.search.searcher import Searcher
+from tasks.record import resolve_model
+
+Result = TypeVar("Result")
+
+
+class Workbench:
+    """The loop has a thread of its own, so that Ctrl-C and Prefect's signals always reach the waiting caller."""
+
+    def __init__(self, config: Config, engine: Engine | None = None) -> None:
+        self.config, self._engine = config, engine
+        self._serving: Path | None = None
+        self._cleanup = ExitStack()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="workbench", daemon=True)
+        self._thread.start()
+
+    def wait(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        except BaseException:
+            future.cancel()
+            self._serving = None  # the engine may have died, so the next attempt loads and proves its weights again
+            raise
+
+    def serve(self, model: Path, probe: Probe | None = None) -> Engine:
+        """The engine with these weights. It stays warm from stage to stage."""
+        self._engine = self._engine or create_engine(self.config.engine)
+        if self._serving != model:
+            self.wait(self._engine.load_weights(model, probe))
+            self._serving = model
+        return self._engine
+
+    def release(self) -> None:
+        if self._engine and self._serving:
+            self._serving = None
+            self.wait(self._engine.release())
+
+    @functools.cached_property
+    def sandbox(self) -> Bubblewrap:
+        return Bubblewrap(self.config.grading.sandbox)
+
+    @functools.cached_property
+    def grader(self) -> Grader:
+        return self._cleanup.enter_context(Grader(self.config.grading, self.config.flow.grading_workers, self.sandbox))
+
+    @functools.cached_property
+    def merger(self) -> Merger:
+        return Merger(self.config.search.merge)
+
+    def searcher(self, engine: Engine, prompter: Prompter, judge: JudgeConfig) -> Searcher:
+        search = self.config.search.model_copy(update={"judge": judge})
+        return Searcher(engine, prompter, self._judge(engine, prompter, judge), self.merger, search)
+
+    def _judge(self, engine: Engine, prompter: Prompter, config: JudgeConfig) -> Judge:
+        if config.kind == "reward_model":
+            from infra.engines.reward import RewardModel
+
+            return RewardJudge(RewardModel(resolve_model(config.model or ""), prompter, self.config.engine))
+        if config.kind == "rollout":
+            return RolloutJudge(engine, prompter, self.config.search)
+        return OutcomeJudge() if config.kind == "outcome" else SelfJudge(engine, prompter, config)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup:
+            if self._engine:
+                self.wait(self._engine.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
