@@ -170,7 +170,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     """`key=value` may stand anywhere, so settings are taken out before argparse sees the rest."""
-    parser, words, overrides = _parser(), [], []
+    parser = _parser()
+    words: list[str] = []
+    overrides: list[str] = []
     for before, word in zip(["", *argv], argv, strict=False):
         is_value = before.startswith("--") and "=" not in before and before != "--json"
         is_question = words[:1] == ["solve"] and before == "solve"

@@ -36,7 +36,7 @@ def prefect_server() -> Iterator[None]:
         server, url = start_prefect(free_port())
         stack.callback(server.log.unlink, missing_ok=True)
         stack.enter_context(server)
-        stack.enter_context(temporary_settings({"api.url": url}))  # type: ignore[dict-item]
+        stack.enter_context(temporary_settings({"api.url": url}))
         stack.callback(_flush)
         yield
 

@@ -40,6 +40,7 @@ class _Child:
 def delegate(run: Run, stages: list[Stage], pool: str) -> None:
     """Run the stages at once, and wait for them all. Raises if one fails; the others go on, to be found again."""
     children = [_Child(stage, _start_or_rejoin(run, stage, pool)) for stage in stages]
+    client: Any
     with get_client(sync_client=True) as client:
         try:
             while children := [child for child in children if not _has_finished(run, child, client)]:

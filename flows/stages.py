@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
@@ -76,15 +76,20 @@ def as_task(work: Callable[[], Result], name: str, title: str, config: FlowConfi
         return True
 
     delays = [config.retry_seconds * 2 ** min(attempt, 6) for attempt in range(min(config.retries, 50))]
-    options: dict[str, Any] = {
-        "retries": config.retries,
-        "retry_delay_seconds": delays or 0,
-        "retry_condition_fn": worth_retrying,
-    }
-    result: Result = task(
-        lambda: work(), name=name, task_run_name=title, cache_policy=NO_CACHE, persist_result=False, **options
-    )()
-    return result
+
+    @task(
+        name=name,
+        task_run_name=title,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=config.retries,
+        retry_delay_seconds=delays or 0,
+        retry_condition_fn=worth_retrying,
+    )
+    def attempt() -> Any:
+        return work()
+
+    return cast(Result, attempt())
 
 
 def run_stage(run: Run, stage: Stage) -> None:

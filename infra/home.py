@@ -1,6 +1,7 @@
 """Where this machine keeps what is not part of any run: the local Prefect and MLflow, logs and cached models."""
 
 import os
+import sys
 from pathlib import Path
 
 QUIET_ENVIRONMENT = {
@@ -25,3 +26,5 @@ def switch_off_telemetry() -> None:
     """For this process and its children, unless the user has chosen otherwise."""
     for name, value in QUIET_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

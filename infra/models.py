@@ -1,5 +1,6 @@
 """Finding, building and loading Transformers models. Heavy imports wait until they are needed."""
 
+import functools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,33 +29,27 @@ def local_model(name: str) -> Path | None:
     return None
 
 
-def find_model(name: str, revision: str | None = None) -> Path:
-    """A local folder with the model, downloaded from the hub if need be. A hub folder is named after its revision."""
-    if folder := local_model(name):
-        return folder
+@functools.cache
+def _download(name: str, revision: str | None) -> Path:
+    """A hub folder is named after its revision. One that is pinned and on disk needs no network."""
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        if revision:  # a pinned revision that is on disk needs no network
-            try:
-                with disable_progress_bars():
-                    folder = Path(snapshot_download(name, revision=revision, local_files_only=True))
-            except FileNotFoundError:
-                folder = None
-        if not (folder and any(folder.glob("*.safetensors"))):
-            ignored = ["*/*", "consolidated*"]
-            folder = Path(
-                snapshot_download(name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=ignored)
-            )
-            if not any(folder.glob("*.safetensors")):
-                snapshot_download(name, revision=folder.name, allow_patterns=["pytorch_model*.bin"])
+        wanted = {"allow_patterns": _MODEL_FILES, "ignore_patterns": ["*/*", "consolidated*"]}
+        folder = Path(snapshot_download(name, revision=revision, **wanted))  # type: ignore[call-overload]
+        if not any(folder.glob("*.safetensors")):
+            snapshot_download(name, revision=folder.name, allow_patterns=["pytorch_model*.bin"])
     except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
         raise UserError(
             f"cannot get the model `{name}` from the Hugging Face hub ({type(error).__name__}). Check the name and "
             "the network; a gated model needs HF_TOKEN"
         ) from None
     return folder
+
+
+def find_model(name: str, revision: str | None = None) -> Path:
+    """A local folder with the model, downloaded from the hub if need be."""
+    return local_model(name) or _download(name, revision)
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -90,7 +90,7 @@ def _hub_rows(source: Source, use: Use) -> Iterator[Row]:
 def problems(
     source: Source, use: Use = "train", seed: int = 0, skipped: Counter[str] | None = None
 ) -> Iterator[Problem]:
-    """Every problem of a source, in its own order. Rows that cannot be problems are counted in `skipped`, and logged."""
+    """Every problem of a source, in its own order. Rows that cannot be problems are logged and counted."""
     name, count = source_name(source), 0
     if source.source in GENERATORS:
         for problem in generate(source.source, source.count or DEFAULT_COUNT, seed, source.split or use):
@@ -98,9 +98,14 @@ def problems(
         return
     skipped = Counter() if skipped is None else skipped
     first: dict[str, str] = {}
+    kinds: set[str] = set()
     for row in rows(source, use):
         try:
-            yield replace(to_problem(row, source, seed), origin=name)
+            problem = to_problem(row, source, seed)
+            kinds.add(problem.kind)
+            if "open" in kinds and len(kinds) > 1 and "kind" not in row.values:
+                raise row.error("some rows have an answer and some do not; add the missing ones, or set kind=open")
+            yield replace(problem, origin=name)
             count += 1
         except SkippedRow as reason:
             skipped[str(reason)] += 1

@@ -62,7 +62,8 @@ class Tracker:
 
     def runs(self, owner: str) -> dict[str, Any]:
         """The MLflow runs whose key begins with `owner`, by key."""
-        found, page = {}, None
+        found: dict[str, Any] = {}
+        page = None
         while page is None or page.token:
             page = self.client.search_runs(
                 [self.experiment], f"tags.`{KEY_TAG}` LIKE '{owner}%'", page_token=page and page.token

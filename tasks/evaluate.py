@@ -113,4 +113,4 @@ def _judge_for(judge: JudgeConfig, problems: Sequence[Problem]) -> JudgeConfig:
 def describe_score(summary: dict[str, Any]) -> str:
     if "accuracy" in summary:
         return f"{summary['accuracy']:.1%} ({100 * summary['low']:.1f} to {100 * summary['high']:.1f})"
-    return f"judge's mean score {summary['judge_score']:.2f} ({summary['low']:.2f} to {summary['high']:.2f}), not an accuracy"
+    return "judge's mean score {judge_score:.2f} ({low:.2f} to {high:.2f}), not an accuracy".format(**summary)

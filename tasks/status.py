@@ -24,7 +24,7 @@ def round_status(record: RunRecord, number: int) -> dict[str, Any]:
         "examples": pairs,
         "train": train,
         "seconds": {m.stage: round(m.seconds, 2) for m in record.manifests.values() if m.round == number},
-        "warnings": health.warnings(search, pairs if search else {}, train, validation),
+        "warnings": health.warnings(search, pairs, train, validation),
     }
 
 

@@ -6,7 +6,7 @@ data:
   train: {source: word-problems, count: 2000}
   validation_size: 64
   test_size: 200
-prompt: {max_tokens: 512, response_tokens: 384}
+prompt: {max_tokens: 512, response_tokens: 256}
 search:
   problems: 48
   step: line
@@ -23,12 +23,16 @@ search:
   judge: {kind: outcome}
   outcome: {novel: 1}
   merge: {threshold: null}
-pairs: {filter: none}
+pairs: {filter: outcome}
 train:
   objective: dpo
+  reference: moving
+  beta: 0.5
+  length_exponent: 1
   nll_weight: 1
-  batch_size: 16
+  batch_size: 8
   learning_rate: 5.0e-5
   warmup_updates: 2
-  schedule_updates: 24
+  schedule_updates: 40
+engine: {batch_mb: 1024, cache_mb: 512}
 flow: {keep_models: 1}

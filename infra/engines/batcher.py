@@ -122,7 +122,7 @@ class Batcher:
         if not sampling:
             return
         logprobs = logprobs if len(rows) == len(logprobs) else logprobs[rows]
-        tokens = _choose(logprobs, sampling)
+        tokens = choose(logprobs, sampling)
         chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
         for request, token, logprob in zip(sampling, tokens.tolist(), chosen, strict=True):
             assert request.draw is not None
@@ -132,7 +132,7 @@ class Batcher:
         self.usage.sampled += len(sampling)
 
 
-def _choose(logprobs: Tensor, requests: list[Request]) -> Tensor:
+def choose(logprobs: Tensor, requests: list[Request]) -> Tensor:
     """Invert each row's distribution at one uniform number from its own seed, so that the batch does not matter."""
     draws = [request.draw for request in requests if request.draw]
     greedy = [row for row, draw in enumerate(draws) if draw.temperature == 0]

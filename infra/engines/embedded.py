@@ -1,9 +1,11 @@
 """The embedded engine: a Transformers model in this process, on the CPU or one GPU."""
 
 import asyncio
+import ctypes
 import gc
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +71,8 @@ class EmbeddedEngine:
             self.batcher = None
             gc.collect()
             torch.cuda.empty_cache()
+            with suppress(AttributeError):  # glibc would keep what was freed, while the trainer needs it
+                ctypes.CDLL(None).malloc_trim(0)
 
     async def close(self) -> None:
         for request in self._futures:

@@ -54,7 +54,7 @@ class Batch:
 
 
 class Batches:
-    """The same on every rank. Batches keep their members across epochs, so that each is scored by the reference once."""
+    """The same on every rank. Batches keep their members across epochs, so the reference scores each once."""
 
     def __init__(self, job: Job, examples: Path, rank: int, ranks: int) -> None:
         self.job, self.rank, self.ranks = job, rank, ranks

@@ -135,7 +135,7 @@ class Trainer:
                 loss += figures["loss"] / batch.examples + train.ptx_weight * figures["ptx_loss"] / max(
                     1, batch.lessons
                 )
-                sums.update({name: float(figure.detach()) for name, figure in figures.items()})  # type: ignore[arg-type]
+                sums.update({name: float(figure.detach()) for name, figure in figures.items()})
             engine.backward(loss * self.ranks)  # DeepSpeed averages over ranks
         totals = distributed.total(sums)
         ptx_loss = totals.pop("ptx_loss")
@@ -194,7 +194,8 @@ def main() -> None:
         Trainer(job).run()
     except torch.OutOfMemoryError:
         job.emit(
-            error="the trainer ran out of GPU memory. Lower trainer.row_tokens, raise trainer.zero, or set trainer.gradient_checkpointing=true"
+            error="the trainer ran out of GPU memory. Lower trainer.row_tokens, raise trainer.zero, "
+            "or set trainer.gradient_checkpointing=true"
         )
         raise
     except FinalError as error:

@@ -79,7 +79,7 @@ class DataConfig(Section):
     """A frozen set (another run, or the result of `data build`) to use in place of the sources."""
     seed: int = 0
     """Seeds selection and splits. It is apart from the run's seed, so that runs share their held-out problems."""
-    near_match: float = Field(0.8, gt=0, le=1)
+    near_match: float = Field(default=0.8, gt=0, le=1)
     """Word-trigram Jaccard similarity at which a training problem counts as a held-out one."""
 
 
@@ -99,7 +99,9 @@ class PromptConfig(Section):
     """Few-shot examples, each a `question` and a `solution`."""
     answer_format: str = "The answer is {answer}."
     """The statement added to a reference solution that ends without one."""
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = Field(["\nQuestion:"], max_length=24)
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = Field(
+        default=["\nQuestion:"], max_length=24
+    )
     """Text that starts a new question, and so ends a response."""
     max_tokens: PositiveInt = 1024
     """The limit on prompt plus response."""

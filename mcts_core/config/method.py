@@ -83,7 +83,7 @@ class SearchConfig(Section):
     """Favour committing a child whose own children were visited unevenly."""
     commit_temperature: NonNegativeFloat = 0
     """Above 0, sample the child to commit."""
-    commit_temperature_decay: float = Field(1, gt=0, le=1)
+    commit_temperature_decay: float = Field(default=1, gt=0, le=1)
     """The factor on that temperature at each depth."""
     stop_when_settled: bool = False
     """Do not expand a step whose rollouts all agree, so that expansions go where outcomes are mixed."""
@@ -107,7 +107,7 @@ class SearchConfig(Section):
     """The share of samples below the root that use temperature 1."""
     greedy_first: bool = False
     """Make each expansion's first sample greedy."""
-    top_p: float = Field(1, gt=0, le=1)
+    top_p: float = Field(default=1, gt=0, le=1)
     """Nucleus sampling."""
     top_k: PositiveInt | None = None
     """Top-k sampling."""
@@ -115,7 +115,7 @@ class SearchConfig(Section):
     """While a path follows the reference solution, add its next step as a candidate."""
     inject_fill: PositiveFloat = 1.125
     """An injected chunk may hold this many allowances."""
-    hint: float = Field(0, ge=0, lt=1)
+    hint: float = Field(default=0, ge=0, lt=1)
     """Search an unsolved problem again with this share of the reference in its prompt."""
     balance_origins: bool = False
     """Draw a round's problems evenly from each origin."""
@@ -191,7 +191,7 @@ class TrainConfig(Section):
     """The loss."""
     data: Sources = []
     """Given pairs or instruction data, or another run's pairs. Rounds then train on these and do not search."""
-    held_out: float = Field(0.1, ge=0, lt=1)
+    held_out: float = Field(default=0.1, ge=0, lt=1)
     """The share of problems on which a reward model's pair accuracy is measured."""
     sft_source: Literal["best", "solutions"] = "best"
     """What `sft` imitates: each group's best, or the reference solutions of the round's problems."""

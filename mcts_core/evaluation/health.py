@@ -1,5 +1,6 @@
 """Signs that a run is going wrong, in plain words, each with the setting to change."""
 
+import re
 from array import array
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -14,7 +15,7 @@ MIN_JUDGED = 30
 COLLAPSE_NATS = 0.5
 MIN_YIELD = 0.05
 LOOPING_RATE = 0.15
-CUT_OFF_RATE = 0.25
+CUT_OFF_RATE = 0.15
 
 
 def repetition(text: str) -> float:
@@ -26,8 +27,9 @@ def repetition(text: str) -> float:
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
 
 
-def is_looping(text: str) -> bool:
-    return repetition(text) > LOOP_SHARE
+def is_looping(text: str, cut_off: bool) -> bool:
+    """A loop that never ends often counts as it goes, so in a cut-off text the numbers are left out."""
+    return repetition(re.sub(r"\d+", "0", text) if cut_off else text) > LOOP_SHARE
 
 
 class SearchTally:
@@ -91,12 +93,12 @@ def warnings(
             f"Training made the chosen steps less likely, by {drop:.2f} nats a token. "
             "Raise train.nll_weight or lower train.learning_rate."
         )
-    if validation.get("looping_rate", 0) > LOOPING_RATE:
+    looping = validation.get("looping_rate", 0)
+    if looping > LOOPING_RATE and pairs:  # before any training, no setting is to blame
         found.append(
-            f"{validation['looping_rate']:.0%} of validation answers repeat themselves. "
-            "Raise train.nll_weight or lower train.learning_rate."
+            f"{looping:.0%} of validation answers repeat themselves. Raise train.nll_weight or lower train.learning_rate."
         )
-    elif validation.get("cut_off_rate", 0) > CUT_OFF_RATE:
+    if validation.get("cut_off_rate", 0) - looping > CUT_OFF_RATE:
         found.append(
             f"{validation['cut_off_rate']:.0%} of validation answers were cut off. Raise prompt.response_tokens."
         )

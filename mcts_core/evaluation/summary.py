@@ -55,7 +55,7 @@ def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
         "tokens": sum(prediction.decoded.spent for prediction in predictions),
         "length": sum(prediction.response.length for prediction in predictions) / count,
         "cut_off_rate": sum(prediction.response.cut_off for prediction in predictions) / count,
-        "looping_rate": sum(is_looping(prediction.response.text) for prediction in predictions) / count,
+        "looping_rate": sum(is_looping(p.response.text, p.response.cut_off) for p in predictions) / count,
     }
 
 
@@ -85,4 +85,4 @@ def _details(graded: list[Prediction]) -> dict[str, Any]:
 
 def headline(summary: dict[str, Any]) -> float:
     """The figure by which rounds are ranked."""
-    return float(summary.get("accuracy", summary.get("judge_score")))
+    return float(summary["accuracy" if "accuracy" in summary else "judge_score"])

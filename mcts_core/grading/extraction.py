@@ -17,7 +17,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s{0,3}(?:\{|(?<=\s)([^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()\[\],]|\\q?quad|\\text\{|\}|\b(?:or|and)\b|\b[a-z] ?=){0,30}")
 # A dollar sign before a digit closes nothing, which keeps "$5 and $6" out of maths mode.
-_MATHS = re.compile(
+MATHS = re.compile(
     r"\$\$([^$]{1,1000})\$\$|\\\[(.{1,1000}?)\\\]|\\\((.{1,1000}?)\\\)"
     r"|(?<!\\)\$(?!\d[^$]{0,1000}\s\$)((?:\\\$|[^$\n]){1,1000}?)(?<!\\)\$(?!\d)",
     re.DOTALL,
@@ -28,6 +28,7 @@ _QUANTITY = rf"{_AMOUNT}(?: ?(?:\\?%|percent\b|(?:hundred|thousand|million|billi
 _QUANTITIES = re.compile(rf"{_QUANTITY}(?:(?: [a-z]+)?,? or (?:maybe |perhaps |possibly )?{_QUANTITY}){{0,9}}")
 _LISTED = re.compile(r",? and |, ?| to ")
 _WORD = re.compile(r"(?<![\\A-Za-z])(?!(?:sqrt|sin|cos|tan|log|exp|and|inf)\b)[A-Za-z]{3,}")
+_SHORT_WORD = re.compile(r"(?<![\\\w])(?:is|be|as|so|to|of|it|we|he) ", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\(?:text|mbox|mathrm|textbf|begin|end)\s?\{[^{}]*\}")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]{0,200}>>")
 
@@ -75,7 +76,7 @@ def statements(text: str, phrase: re.Pattern[str] = ANSWER_PHRASE) -> list[tuple
     found = []
     for start in sorted(starts, reverse=True)[:20]:
         rest = text[start : start + MAX_ANSWER_CHARS].lstrip(" \t\r\n*:")
-        display = _MATHS.match(rest)
+        display = MATHS.match(rest)
         end = _SENTENCE_END.search(rest, display.end() if display else 0)
         if sentence := rest[: end.start() if end else None].strip(" \t\r*"):
             found.append((start, sentence))
@@ -97,7 +98,8 @@ def final_answer(response: str) -> str | None:
 
 
 def _is_prose(text: str) -> bool:
-    return bool(_WORD.search(_TEXT_COMMAND.sub("", _MATHS.sub("", text))))
+    outside = _TEXT_COMMAND.sub("", MATHS.sub("", text))
+    return bool(_WORD.search(outside) or _SHORT_WORD.search(outside))
 
 
 def _formula(match: re.Match[str]) -> str:
@@ -106,7 +108,7 @@ def _formula(match: re.Match[str]) -> str:
 
 def _stated(sentence: str) -> str | None:
     sentence = sentence.removesuffix(".").replace("**", "").strip()
-    formulas, number = list(_MATHS.finditer(sentence)), _QUANTITIES.search(sentence)
+    formulas, number = list(MATHS.finditer(sentence)), _QUANTITIES.search(sentence)
     if formulas and not (number and number.end() < formulas[0].start()):
         listed = [formulas[0]]
         for formula in formulas[1:]:
@@ -134,7 +136,7 @@ def _bare(text: str) -> str | None:
     if len(lines) == 1 and len(text) <= MAX_ANSWER_CHARS and (not _is_prose(text) or text.rstrip(".").isalpha()):
         return _stated(text)
     tail = "\n".join(lines)
-    formulas, numbers = list(_MATHS.finditer(tail)), list(_QUANTITIES.finditer(tail))
+    formulas, numbers = list(MATHS.finditer(tail)), list(_QUANTITIES.finditer(tail))
     if formulas and (not numbers or numbers[-1].end() <= formulas[-1].end()):
         return _formula(formulas[-1])
     return numbers[-1][0] if numbers else None

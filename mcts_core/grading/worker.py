@@ -18,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mcts_core import records
 from mcts_core.problems.types import Problem
 
 MEMORY_BYTES = 4 << 30
@@ -80,8 +81,8 @@ def answer_request(request: dict[str, Any], function: str | None) -> dict[str, A
             return {"right": equivalent(request["answer"], request["gold"])}
         except Exception:  # SymPy raises all kinds of error on nonsense, and nonsense is a wrong answer
             return {"right": False}
-    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in request["problem"].items()}
-    return {"right": bool(load_function(function)(request["response"], Problem(**fields)))}
+    problem = records.load(Problem, json.dumps(request["problem"]).encode())
+    return {"right": bool(load_function(function)(request["response"], problem))}
 
 
 def main() -> None:

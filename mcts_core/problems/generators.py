@@ -22,7 +22,8 @@ def word_problem(rng: random.Random, steps: int = 2) -> Problem:
     name, things = rng.choice(NAMES), rng.choice(THINGS)
     operators = rng.choices("+-*", weights=(3, 3, 1), k=steps)
     total = rng.randint(3, 12) if "*" in operators else rng.randint(8, 40)
-    story, lines = [f"{name} has {total} {things}."], []
+    story = [f"{name} has {total} {things}."]
+    lines: list[str] = []
     for operator in operators:
         if operator == "-" and total < 4:
             operator = "+"

@@ -24,15 +24,21 @@ SCHEMAS = {
     "HumanEval": Schema("prompt entrypoint test", {"solution": "canonicalsolution", "tests": "test"}, "code"),
     "PRM800K": Schema(
         "question.problem",
-        {"question": "question.problem", "answer": "question.groundtruthanswer", "solution": "question.groundtruthsolution"},
+        {
+            "question": "question.problem",
+            "answer": "question.groundtruthanswer",
+            "solution": "question.groundtruthsolution",
+        },
     ),
-    "ARC, OpenBookQA, CommonsenseQA": Schema("question.stem", {"question": "question.stem", "choices": "question.choices"}),
+    "ARC, OpenBookQA, CommonsenseQA": Schema(
+        "question.stem", {"question": "question.stem", "choices": "question.choices"}
+    ),
     "SciQ": Schema("distractor1 correctanswer", {"answer": "correctanswer", "solution": "", "context": ""}, "choice"),
     "MAWPS": Schema("squestion lsolutions", {"question": "squestion", "answer": "lsolutions", "id": "iindex"}),
     "hh-rlhf": Schema("chosen rejected", {"question": "chosen", "answer": ""}, "open"),
     "PKU-SafeRLHF": Schema("prompt response0", {"answer": ""}, "open"),
     "FeedbackQA": Schema("question feedback.rating", {"answer": ""}, "open"),
-}  # fmt: skip
+}
 
 # For each role, its usual names. Those after the bar count only where none before it is present.
 USUAL_NAMES = {

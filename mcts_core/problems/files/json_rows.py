@@ -17,6 +17,20 @@ _WRAPPER = re.compile(
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
 
 
+class _Decimal(float):
+    """A number that remembers how it was written, so that 3.10 does not become 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _integer(text: str) -> int | str:
+    return int(text) if len(text) < 100 else text
+
+
 class _RepeatedFieldError(Exception):
     pass
 
@@ -28,7 +42,9 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None, object_pairs_hook=_unique)
+_DECODER = json.JSONDecoder(
+    parse_float=_Decimal, parse_int=_integer, parse_constant=lambda _: None, object_pairs_hook=_unique
+)
 
 
 def read(text: IO[str], name: str) -> Iterator[Row]:

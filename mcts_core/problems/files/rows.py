@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mcts_core.errors import UserError
@@ -25,6 +25,8 @@ class Row:
 
     place: str
     values: dict[str, Any]
+    original: dict[str, Any] = field(default_factory=dict)
+    """The row as the file has it, with its own names and types."""
     decimal_comma: bool = False
     """Saved in a way that suggests a locale in which a comma may be the decimal mark."""
 
@@ -58,4 +60,4 @@ def make_row(place: str, values: Any, decimal_comma: bool = False) -> Row:
 
     if not isinstance(values, dict):
         raise UserError(f"{place}: a row must be an object with named fields")
-    return Row(place, clean(values, 0), decimal_comma)
+    return Row(place, clean(values, 0), values, decimal_comma)

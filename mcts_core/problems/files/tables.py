@@ -14,12 +14,14 @@ from mcts_core.problems.files.rows import MAX_ROW_CHARS, TOO_LARGE, Row, column_
 
 HEADER_SEARCH_ROWS = 30
 MAX_WORKBOOK_BYTES = 1 << 30
+_ALSO_DATA = set("abcdefghij")  # these name options in a header, but are answers anywhere else
 _EXCEL_TEXT = re.compile(r'="([^"]*)"')  # how exports keep a spreadsheet from turning 007 into 7
 
 
 def _find_header(rows: Sequence[Sequence[Any]], known: Collection[str]) -> tuple[int, int]:
     """How many columns the likeliest header has that we know, and its index. A title may stand above it."""
-    counts = [len({column_key(cell) for cell in row if isinstance(cell, str)} & {*known}) for row in rows]
+    found = [{column_key(cell) for cell in row if isinstance(cell, str)} & {*known} for row in rows]
+    counts = [len(names) if names - _ALSO_DATA else 0 for names in found]
     best = max(counts, default=0)
     return best, counts.index(best) if best else 0
 

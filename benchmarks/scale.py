@@ -1,0 +1,112 @@
+"""Overheads and growth: a round's fixed cost, start-up, the search loop's own speed, and large inputs."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.measuring import in_own_process, publish
+from benchmarks.scripted import InstantEngine
+from flows.configuring import load_config
+from infra import models
+from infra.home import switch_off_telemetry
+from mcts_core.problems.generators import word_problem
+from tasks.pairs import make_pairs
+from tasks.prepare import prepare
+from tasks.record import RunRecord
+from tasks.run import Run
+from tasks.search import search
+from tasks.train import train
+
+COMMAND = str(Path(sys.executable).with_name("mcts-dpo"))
+SCRIPTED = ["warm_start.problems=0", "prompt.response_tokens=256", "search.judge={kind: self}", "pairs.filter=none"]
+SCRIPTED += ["search.root_breadth=2", "search.breadth=2", "data.train={source: arithmetic, count: 20500}"]
+
+
+def help_seconds() -> float:
+    started = time.perf_counter()
+    subprocess.run([COMMAND, "--help"], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - started
+
+
+def round_seconds(folder: Path) -> float:
+    """From one round's last commit to the next one's, with next to no work in a round: so tracking counts too."""
+    little = ["rounds=3", "warm_start.problems=0", "search.problems=2", "search.inject_reference=true"]
+    little += ["pairs.filter=none", "data.validation_size=2", "data.test_size=0"]
+    subprocess.run([COMMAND, "run", "smoke", "--out", folder, *little], check=True, capture_output=True)
+    record = RunRecord(str(folder))
+    assert all(record.summary(number, "train")["updates"] for number in (2, 3)), "a round skipped its trainer"
+    ends = [record.require(number, "eval-validation-greedy").time for number in (1, 3)]
+    return (ends[1] - ends[0]) / 2
+
+
+def scripted_round(folder: str, problems: int) -> dict[str, float]:
+    """The real search and pairs stages, with their store, around an engine that answers at once."""
+    config = load_config("smoke", [*SCRIPTED, f"search.problems={problems}"])
+    models.build_tiny_model(Path(folder, "model"), config.tiny, 0)
+    engine = InstantEngine(models.load_prompter(Path(folder, "model"), config.prompt))
+    with Run(f"{folder}/run", config, engine) as run, run.advancing():
+        prepare(run)
+        train(run, 0)
+        _ = run.prompter
+        started = time.perf_counter()
+        search(run, 1)
+        searched = time.perf_counter()
+        make_pairs(run, 1)
+        assert run.summary(1, "search")["trees"] == problems and run.summary(1, "pairs")["pairs"] >= problems
+    return {"seconds": time.perf_counter() - started, "expansions_per_second": engine.expansions / (searched - started)}
+
+
+def prepared(folder: str, file: str) -> dict[str, float]:
+    changes = [f"data.train={file}", "data.validation_size=500", "data.test_size=1000"]
+    with Run(folder, load_config("smoke", changes)) as run, run.advancing():
+        models.build_tiny_model(Path(f"{folder}-warm-up"), run.config.tiny, 0)  # keeps imports out of the timing
+        started = time.perf_counter()
+        prepare(run)
+        return {"seconds": time.perf_counter() - started}
+
+
+def problem_file(file: Path, count: int) -> str:
+    rng = random.Random(0)
+    with file.open("w") as lines:
+        for problem in (word_problem(rng, steps=5) for _ in range(count)):
+            print(
+                json.dumps({"question": problem.question, "answer": f"{problem.solution}\n#### {problem.answer}"}),
+                file=lines,
+            )
+    return str(file)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["overheads", "round", "prepare"])
+    only = parser.parse_args().only
+    switch_off_telemetry()
+    figures: dict[str, object] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        if only in (None, "overheads"):
+            figures |= {"help_seconds": help_seconds(), "round_fixed_seconds": round_seconds(Path(scratch, "fixed"))}
+        if only in (None, "round"):
+            small, large = (
+                in_own_process("benchmarks.scale", "scripted_round", f"{scratch}/{n}", n) for n in (2_000, 20_000)
+            )
+            figures |= {
+                "expansions_per_second": large["expansions_per_second"],
+                "round_20000_seconds": large["seconds"],
+            }
+            figures |= {"round_time_growth": large["seconds"] / small["seconds"]}
+            figures |= {"round_memory_growth": large["peak_mb"] / small["peak_mb"], "round_peak_mb": large["peak_mb"]}
+        if only in (None, "prepare"):
+            files = [problem_file(Path(scratch, f"{count}.jsonl"), count) for count in (50_000, 500_000)]
+            small, large = (in_own_process("benchmarks.scale", "prepared", f"{file}-run", file) for file in files)
+            figures |= {"prepare_500000_seconds": large["seconds"], "prepare_peak_mb": large["peak_mb"]}
+            figures |= {"prepare_time_growth": large["seconds"] / small["seconds"]}
+    publish(figures)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""Checking a config against the real services, devices and disk. Each check returns what it found, or raises."""
+
+import math
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from flows.local import configured_api
+from infra import models, sources
+from infra.engines import uses_sglang
+from infra.engines.sglang_server import launch_command
+from infra.home import home
+from infra.processes import answers
+from infra.store import ConflictError
+from infra.tracking import Tracker
+from infra.trainer.launch import gpu_count, rank_count
+from mcts_core.config import TINY_MODEL
+from mcts_core.errors import UserError
+from mcts_core.problems.catalogue import Use
+from tasks.preflight import preflight
+from tasks.record import resolve_model
+from tasks.run import Run
+
+# Per parameter and round: the served weights, the checkpoint's copy, float32 master weights and two Adam moments.
+BYTES_PER_PARAMETER = 16
+GIGABYTE = 1 << 30
+
+
+class Doctor:
+    def __init__(self, run: Run) -> None:
+        self.run, self.config, self.parameters = run, run.config, 0
+
+    def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
+        for name in ("settings", "store", "data", "model", "disk", "devices", "engine", "prefect", "mlflow"):
+            yield name, getattr(self, name)
+
+    def settings(self) -> str:
+        preflight(self.run)
+        return f"they continue a run with rounds {self.run.rounds}" if self.run.header else "valid, for a new run"
+
+    def store(self) -> str:
+        store, key = self.run.store, f"scratch/doctor/{secrets.token_hex(4)}"
+        try:
+            store.swap(key, b"first", None)
+            with suppress(ConflictError):
+                store.swap(key, b"second", None)
+            if store.read(key) != b"first":
+                raise UserError("the store ignores conditional writes, which commits and leases depend on")
+        finally:
+            store.delete("scratch/doctor")
+        return f"{store.address} takes conditional writes"
+
+    def data(self) -> str:
+        data, kinds = self.config.data, set[str]()
+        uses: list[Use] = ["train", "validation", "test"]
+        for use in uses:
+            for source in sources.expand(getattr(data, use)):
+                kinds.update(problem.kind for problem in islice(sources.problems(source, use), 1000))
+        if kinds & {"code", "program"}:
+            self.run.bench.sandbox.check()
+        return f"the sources' first rows read as {', '.join(sorted(kinds))}" if kinds else "no sources to read"
+
+    def model(self) -> str:
+        if self.config.model == TINY_MODEL:
+            return "built on the spot"
+        from safetensors import safe_open
+
+        folder = resolve_model(self.config.model)
+        models.load_prompter(folder, self.config.prompt)
+        for file in folder.glob("*.safetensors"):
+            with safe_open(file, "numpy") as tensors:
+                self.parameters += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+        for judge in (self.config.search.judge, self.config.eval.judge):
+            if judge.kind == "reward_model" and not models.is_reward_model(resolve_model(judge.model or "")):
+                raise UserError(f"{judge.model} is not a reward model")
+        return f"{self.parameters / 1e6:,.0f}M parameters"
+
+    def disk(self) -> str:
+        config, local = self.config, self.run.store.local("")
+        place = local or Path(config.flow.scratch_dir or home())
+        kept = min(config.rounds, (config.flow.keep_models or config.rounds) + 2) if local else 3
+        needed = self.parameters * kept * (4 if config.train.lora.rank else BYTES_PER_PARAMETER) / GIGABYTE
+        free = (
+            shutil.disk_usage(next(folder for folder in (place, *place.absolute().parents) if folder.exists())).free
+            / GIGABYTE
+        )
+        if needed > free:
+            raise UserError(
+                f"the models need about {needed:.0f} GB, and {place} has {free:.0f} GB; set flow.keep_models"
+            )
+        return f"the models need about {needed:.1f} GB, and {free:.0f} GB are free"
+
+    def devices(self) -> str:
+        trainer, gpus = self.config.trainer, gpu_count()
+        ranks = rank_count(trainer)
+        if self.config.flow.pools.train or trainer.hostfile:
+            return "training runs elsewhere; run doctor there too"
+        if gpus and ranks > gpus:
+            raise UserError(f"trainer.ranks is {ranks}, and this machine has {gpus} GPUs")
+        if not gpus and self.parameters > 1e9:
+            raise UserError("this machine has no GPU, and a model of this size would take days a round on a CPU")
+        return f"{ranks} training rank(s) on {f'{gpus} GPU(s)' if gpus else 'the CPU'}"
+
+    def engine(self) -> str:
+        engine, pools = self.config.engine, self.config.flow.pools
+        if not uses_sglang(engine):
+            return "embedded"
+        if silent := [url for url in engine.urls if not answers(f"{url.rstrip('/')}/ready")]:
+            raise UserError(f"SGLang does not answer at {', '.join(silent)}")
+        if engine.urls or (pools.search and pools.evaluate):
+            return f"SGLang answers at {len(engine.urls)} address(es)" if engine.urls else "SGLang starts on the pools"
+        if not shutil.which(program := launch_command(engine)[0]):
+            raise UserError(f"{program}, which should start SGLang, is not a program")
+        return f"SGLang starts from {program}"
+
+    def prefect(self) -> str:
+        pools = {stage: pool for stage, pool in self.config.flow.pools.model_dump().items() if pool}
+        if not (url := configured_api()):
+            if pools:
+                raise UserError("flow.pools needs a Prefect server; run `mcts-dpo up`, or set PREFECT_API_URL")
+            return "a local server will be started"
+        from prefect.client.orchestration import get_client
+        from prefect.exceptions import ObjectNotFound
+
+        from flows.pools import STAGE_FLOW, deployment_name
+
+        with get_client(sync_client=True) as client:
+            if client.api_healthcheck():
+                raise UserError(f"{url} does not answer")
+            for stage, pool in pools.items():
+                try:
+                    client.read_deployment_by_name(f"{STAGE_FLOW}/{deployment_name(stage, pool)}")
+                except ObjectNotFound:
+                    raise UserError(f"{stage} is not deployed on {pool}; run `mcts-dpo deploy --pool {pool}`") from None
+                if not any(worker.status == "ONLINE" for worker in client.read_workers_for_work_pool(pool)):
+                    raise UserError(
+                        f"the pool {pool} has no worker; start one with `prefect worker start --pool {pool}`"
+                    )
+        return f"{url} answers" + ", and every pool has a worker" * bool(pools)
+
+    def mlflow(self) -> str:
+        if not self.config.tracking.enabled:
+            return "switched off"
+        Tracker(self.config.tracking)
+        return f"the experiment {self.config.tracking.experiment} is ready"

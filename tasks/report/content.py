@@ -1,0 +1,114 @@
+"""What the report shows, cut to a budget so that its size does not depend on the run's."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+from mcts_core.config import Config, flatten, validate
+from mcts_core.pairs import select_pairs
+from mcts_core.problems.splits import VALIDATION
+from mcts_core.search.tree import Tree
+from mcts_core.seeds import derive_seed
+from tasks.record import RunRecord
+from tasks.report.maths import rich_text
+from tasks.status import round_status
+
+Item = TypeVar("Item")
+MAX_ROUNDS, MAX_POINTS, MAX_FLIPS, TREE_ROUNDS, TREES_A_ROUND = 200, 500, 20, 6, 12
+ROUND_BYTES, TREE_BYTES, FLIP_BYTES, SETTING_CHARS = 1 << 20, 5 << 20, 1 << 20, 500
+_SCORE = ("accuracy", "judge_score", "low", "high", "n")
+
+
+def _spread(items: Sequence[Item], most: int) -> list[Item]:
+    """At most `most` items, evenly spaced, the first and last among them."""
+    return list(items) if len(items) <= most else [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
+
+
+def _within(items: Iterable[Item], budget: int) -> Iterator[Item]:
+    for item in items:
+        size = len(json.dumps(item).replace("<", "\\u003c"))
+        if size <= budget:
+            budget -= size
+            yield item
+
+
+def report_content(record: RunRecord) -> dict[str, Any]:
+    config, best = validate(Config, record.header["config"]), record.best()
+    shown = sorted({*_spread(record.rounds, MAX_ROUNDS), *([] if best is None else [best])})
+    searched = _spread([m.round for m in record.manifests.values() if m.stage == "search"], TREE_ROUNDS)
+    trees = (
+        _within(
+            (_tree(tree, n, config) for tree in islice(record.trees(n), TREES_A_ROUND)), TREE_BYTES // len(searched)
+        )
+        for n in searched
+    )
+    return {
+        "name": record.name,
+        "model": config.model,
+        "objective": config.train.objective,
+        "best": best,
+        "rounds": list(_within((_round(record, number) for number in shown), ROUND_BYTES)),
+        "curve": _curve(record, shown),
+        "flips": _flips(record, best or max(record.validation_scores(), default=0)),
+        "trees": [tree for part in trees for tree in part],
+        "settings": {key: json.dumps(value)[:SETTING_CHARS] for key, value in flatten(record.header["config"]).items()},
+    }
+
+
+def _round(record: RunRecord, number: int) -> dict[str, Any]:
+    state = round_status(record, number)
+    scores = {name: {key: found[key] for key in _SCORE if key in found} for name, found in state["eval"].items()}
+    kept = {key: state[key] for key in ("round", "trees", "examples", "warnings")}
+    return kept | {"eval": scores, "solved": state["search"].get("solved"), "seconds": sum(state["seconds"].values())}
+
+
+def _curve(record: RunRecord, rounds: list[int]) -> list[dict[str, float]]:
+    """Means over runs of updates. The warm start is shown only if nothing has followed it."""
+    points = []
+    trained = [m for number in rounds if (m := record.require(number, "train")).files]
+    for manifest in [m for m in trained if m.round] or trained:
+        curve = json.loads(record.fetch(manifest, "curve.json").read_text())
+        width = math.ceil(len(curve) * len(trained) / MAX_POINTS)
+        for start in range(0, len(curve), width):
+            window = curve[start : start + width]
+            means = {name: sum(figures.get(name, 0) for figures in window) / len(window) for name in window[0]}
+            points.append(means | {"update": manifest.details.get("first_update", 0) + start + 1})
+    return points
+
+
+def _flips(record: RunRecord, number: int) -> dict[str, Any] | None:
+    """The validation answers that changed between round 0 and this one."""
+    stages = [record.evaluations(each).get(VALIDATION) for each in (0, number)]
+    if not (number and stages[0] and stages[1]):
+        return None
+    both = list(zip(record.predictions(0, stages[0].stage), record.predictions(number, stages[1].stage), strict=True))
+    flips: dict[str, Any] = {"round": number}
+    for name, pattern in (("won", (False, True)), ("lost", (True, False))):
+        found = [(a, b) for a, b in both if (a.verdict == "correct", b.verdict == "correct") == pattern]
+        texts = ((a.question, a.answer, a.response.text, b.response.text) for a, b in found[:MAX_FLIPS])
+        flips[name] = {"count": len(found), "shown": list(_within(([*map(rich_text, t)] for t in texts), FLIP_BYTES))}
+    return flips
+
+
+def _tree(tree: Tree, number: int, config: Config) -> dict[str, Any]:
+    pairs, _ = select_pairs(tree, config.pairs, config.prompt.max_tokens, derive_seed(config.seed, number))
+    roles = {side.node.id: role for p in pairs for role, side in (("chosen", p.chosen), ("rejected", p.rejected))}
+    committed = {commit.child for commit in tree.commits}
+    nodes = [
+        {
+            "text": rich_text(node.text.strip("\n")),
+            "children": node.children,
+            "figures": [node.visits, round(node.q, 3), round(node.v, 3), round(node.prior, 3), node.score],
+            "outcome": node.verdict
+            or (f"{sum(node.rollouts)}/{len(node.rollouts)} rollouts right" if node.rollouts else None),
+            "role": roles.get(node.id),
+            "committed": node.id in committed,
+            "injected": node.injected,
+            "count": node.count,
+        }
+        for node in tree.nodes
+    ]
+    question = {"title": tree.question[:90], "question": rich_text(tree.question), "answer": rich_text(tree.answer)}
+    return question | {"round": number, "pairs": len(pairs), "nodes": nodes}

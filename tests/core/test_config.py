@@ -1,0 +1,75 @@
+import ast
+
+import pytest
+
+from flows.configuring import load_config, recipe_names
+from infra import sources
+from mcts_core.errors import UserError
+from tests.support.needs import ROOT
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_every_recipe_loads_names_known_data_and_survives_the_store(recipe):
+    config = load_config(recipe)
+    assert [sources.local_file(source) for source in config.data.train + config.data.test].count(None) > 0
+    assert load_config(None, [], config.model_dump(mode="json")) == config
+
+
+def test_overrides():
+    given = ["train.learning_rate=1e-5", "data.train.count=9", "data.test=a b.csv", "prompt.template=Q: {question}"]
+    config = load_config("smoke", [*given, "search.top_k=null", "eval.modes=[sample, search]", "prompt.instruction="])
+    assert (config.train.learning_rate, config.data.train[0].count, config.data.test[0].source) == (1e-5, 9, "a b.csv")
+    assert (config.prompt.template, config.search.top_k, config.eval.modes) == (
+        "Q: {question}",
+        None,
+        ["sample", "search"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("search.dept=3", "did you mean search.depth"),
+        ("beta=1", "did you mean train.beta"),
+        ("rounds=-1", "rounds: should be greater"),
+        ("train.objective=dop", "'dpo'"),
+        ("train.beta=.nan", "finite"),
+        ("trainer.offload_optimizer=true", "needs trainer.zero"),
+        ("tracking.uri=https://me:hunter2@host", "holds a password"),
+    ],
+)
+def test_mistakes_are_named(override, message):
+    with pytest.raises(UserError, match=message) as error:
+        load_config("smoke", [override])
+    assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_builds_on_a_recipe(tmp_path, encoding):
+    (file := tmp_path / "mine.yaml").write_bytes("base: smoke\r\nsearch: {depth: 5}  # café\r\n".encode(encoding))
+    assert load_config(str(file)) == load_config("smoke", ["search.depth=5"])
+
+
+def test_a_repeated_key_is_refused(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("model: a\ntrain: {beta: 1}\ntrain: {epochs: 2}\n")
+    with pytest.raises(UserError, match="line 3: `train` is given twice"):
+        load_config(str(file))
+
+
+OUTSIDE = {"prefect", "mlflow", "boto3", "deepspeed", "sglang", "aiohttp", "httpx", "requests"}
+
+
+@pytest.mark.parametrize(
+    ("package", "forbidden"),
+    [
+        ("mcts_core", {"infra", "tasks", "flows", *OUTSIDE}),
+        ("infra", {"tasks", "flows"}),
+        ("tasks", {"flows", "prefect"}),
+    ],
+)
+def test_imports_point_down(package, forbidden):
+    for file in (ROOT / package).rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        names = [n.module for n in nodes if isinstance(n, ast.ImportFrom)]
+        names += [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+        assert not {name.partition(".")[0] for name in names} & forbidden, file

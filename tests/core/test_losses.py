@@ -1,0 +1,161 @@
+"""Every expected value is worked out here from its formula, with plain floats."""
+
+import math
+import statistics
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mcts_core.config import TrainConfig
+from mcts_core.config.method import NormaliserConfig
+from mcts_core.learning import losses
+from mcts_core.learning.advantages import GroupAdvantages
+from mcts_core.learning.examples import Bundle, Pair, Trace
+from mcts_core.learning.normaliser import Normaliser
+from mcts_core.learning.objectives import Baseline, estimate_advantages, row_loss
+from mcts_core.learning.schedule import learning_rate
+from mcts_core.learning.scoring import Scores
+
+T = torch.tensor
+# The sides share their first token. Past it, the chosen log-ratio is 0.5 + 0.25 over two tokens, the rejected -1 over one.
+PAIR = Bundle("", [0], [Pair([], [5, 6, 7], [5, 8], smoothing=0.2)])
+POLICY = Scores(T([[-1.0, -2.0, -3.0], [-1.0, -4.0, 0.0]]), T([[True, True, True], [True, True, False]]))
+REFERENCE = T([[-9.0, -2.5, -3.25], [-9.0, -3.0, 0.0]])
+
+
+def softplus(x):
+    return math.log1p(math.exp(x))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"objective": "dpo"}, softplus(-0.1 * 1.75)),
+        ({"objective": "dpo", "length_exponent": 1}, softplus(-0.1 * 1.375)),
+        ({"objective": "dpo", "length_exponent": 0.5}, softplus(-0.1 * (0.75 / 2**0.5 + 1))),
+        ({"objective": "dpo", "nll_weight": 0.5}, softplus(-0.175) + 0.5 * 2),
+        ({"objective": "cdpo"}, 0.8 * softplus(-0.175) + 0.2 * softplus(0.175)),
+        ({"objective": "ipo"}, (1.375 - 5) ** 2),
+    ],
+)
+def test_pair_objectives(settings, expected):
+    assert float(row_loss([PAIR], POLICY, Baseline(REFERENCE), TrainConfig(**settings))["loss"]) == pytest.approx(
+        expected
+    )
+
+
+def test_reward_objective():
+    scores = Scores(T([[2.0], [0.5]]), T([[True], [True]]))
+    assert float(row_loss([PAIR], scores, Baseline(), TrainConfig(objective="reward"))["loss"]) == pytest.approx(
+        softplus(-1.5)
+    )
+
+
+def traced(weight, count=1):
+    """One trace whose two tokens have become e^0.5 and e^-0.1 times as likely, and one lesson."""
+    bundle = Bundle("", [0], traces=[Trace([], [5, 6], weight, count, [-1.5, -1.9])], lessons=[Trace([], [7])])
+    return [bundle], Scores(
+        T([[-1.0, -2.0], [-7.0, 0.0]]), T([[True, True], [True, False]]), T([[0.5, 0.1], [0.0, 0.0]])
+    )
+
+
+@pytest.mark.parametrize(
+    ("objective", "weight", "expected"),
+    [
+        ("sft", 1, 1.5),
+        ("rwr", 0.4, 0.6),
+        ("grpo", 2, -2 * (1.2 + math.exp(-0.1)) / 2),
+        ("grpo", -2, 2 * (math.exp(0.5) + math.exp(-0.1)) / 2),
+    ],
+)
+def test_trace_objectives_and_ptx(objective, weight, expected):
+    figures = row_loss(*traced(weight, count=3), Baseline(), TrainConfig(objective=objective))
+    assert (float(figures["loss"]), float(figures["ptx_loss"])) == pytest.approx((3 * expected, 7))
+
+
+def test_grpo_kl_term():
+    baseline, config = Baseline(T([[-2.0, -2.0], [0.0, 0.0]])), TrainConfig(objective="grpo", kl_weight=0.5)
+    assert float(row_loss(*traced(0), baseline, config)["loss"]) == pytest.approx(0.5 * (math.exp(-1) + 1 - 1) / 2)
+
+
+def test_gae_ignores_padding():
+    advantages, returns = losses.gae(T([[0.0, 1.0, 5.0]]), T([[0.5, 0.25, 9.0]]), T([[True, True, False]]), 0.9, 0.8)
+    last = 1 - 0.25
+    first = 0.9 * 0.25 - 0.5 + 0.9 * 0.8 * last
+    assert advantages[0].tolist() == pytest.approx([first, last, 0])
+    assert returns[0].tolist() == pytest.approx([first + 0.5, 1, 0])
+
+
+def test_ppo_from_rewards_to_loss():
+    config = TrainConfig(objective="ppo", kl_weight=0.1, ppo={"score_clip": 2, "value_weight": 0.5, "value_clip": 0.2})
+    (bundles, scores), baseline = traced(weight=50), Baseline(T([[-2.5, -1.9], [0.0, 0.0]]))
+    estimate_advantages(bundles, scores, baseline, config)
+    last = 2 - 0.1  # the score is clipped to 2
+    first = -0.1 * 1.0 + 0.1 - 0.5 + 0.95 * last
+    assert baseline.advantages[0].tolist() == pytest.approx([first, last])
+    moved = scores._replace(values=T([[1.5, 0.0], [0.0, 0.0]]))
+    policy = -(1.2 * first + math.exp(-0.1) * last) / 2
+    value = ((0.7 - (first + 0.5)) ** 2 + (0.0 - 2) ** 2) / 2 / 2  # the first value is clipped to 0.5 + 0.2
+    assert float(row_loss(bundles, moved, baseline, config)["loss"]) == pytest.approx(policy + 0.5 * value)
+
+
+def test_schedule():
+    config = TrainConfig(learning_rate=1, warmup_updates=2, schedule_updates=6, final_rate_share=0.2)
+    cosine = 0.2 + 0.8 * (1 + math.cos(math.pi / 4)) / 2
+    assert [learning_rate(n, config) for n in (0, 1, 2, 3, 4, 6, 99)] == pytest.approx(
+        [0.5, 1, 1, cosine, 0.6, 0.2, 0.2]
+    )
+    assert learning_rate(3, config.model_copy(update={"schedule": "linear"})) == pytest.approx(0.8)
+
+
+PROMPTS, REWARDS = "aaabbc", [0, 3, 3, 1, 1, 5]
+
+
+@pytest.mark.parametrize(
+    ("method", "deviation", "expected"),
+    [
+        ("grpo", "group", [x / (2**0.5 + 1e-4) for x in (-2, 1, 1, 0, 0, 0)]),
+        ("grpo", "largest", [x / (2**0.5 + 1e-4) for x in (-2, 1, 1, 0, 0, 0)]),
+        ("grpo", "batch", [x / (statistics.pstdev(REWARDS) + 1e-4) for x in (-2, 1, 1, 0, 0, 0)]),
+        ("rwr", "group", REWARDS),
+        ("sft", "group", [0, 1, 1, 1, 1, 1]),
+        ("dpo", "group", [-1, 1, 1, 0, 0, 0]),
+    ],
+)
+def test_group_advantages(method, deviation, expected):
+    assert GroupAdvantages(method, deviation).update(PROMPTS, REWARDS) == pytest.approx(expected)
+
+
+def test_the_largest_deviation_scales_every_group():
+    assert GroupAdvantages("grpo", "largest").update("aabb", [0, 4, 0, 1])[2:] == pytest.approx([-0.25, 0.25], abs=1e-4)
+
+
+def test_a_prompt_that_returns_is_judged_against_its_history():
+    tracker = GroupAdvantages(history=True)
+    tracker.update("aab", [0, 2, 1])
+    assert tracker.update("a", [4]) == pytest.approx([2 / (statistics.pstdev([0, 2, 4]) + 1e-4)])
+    assert (tracker.prompts_seen, tracker.mean_group_size) == (2, 2)
+    tracker.clear()
+    assert tracker.update("a", [4]) == [0] and tracker.prompts_seen == 1
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(-5, 5)), min_size=1))
+def test_each_groups_advantages_sum_to_zero(samples):
+    weights = GroupAdvantages().update(*zip(*samples, strict=True))
+    for prompt in "abc":
+        assert sum(w for (p, _), w in zip(samples, weights, strict=True) if p == prompt) == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("moments", "mean", "variance"), [("running", 5, 16), ("exponential", 0.9 * 2 + 0.1 * 7, 0.9 + 0.1 * 16)]
+)
+def test_normalisers(moments, mean, variance):
+    deviation = math.sqrt(variance)
+    expected = {"affine": (9 - mean) / deviation, "scale": 9 / deviation, "translate": 9 - mean, "identity": 9}
+    for transform, value in expected.items():
+        normaliser = Normaliser(NormaliserConfig(moments=moments, transform=transform))
+        normaliser.update([1, 3])
+        normaliser.update([7 - 24**0.5, 7, 7 + 24**0.5])
+        assert normaliser(9) == pytest.approx(value)

@@ -1,0 +1,122 @@
+"""Real DeepSpeed processes."""
+
+import math
+from dataclasses import replace
+from itertools import count
+
+import pytest
+
+from infra.trainer import launch
+from infra.trainer.job import Job
+from mcts_core import records
+from mcts_core.config import TrainConfig, TrainerConfig
+from mcts_core.errors import FinalError
+from mcts_core.learning.examples import Bundle, Pair, Trace
+from tests.support.models import architecture, plain_logprobs, saved, weight_gap
+
+pytestmark = pytest.mark.slow
+PAIRS = [Bundle(str(n), [0, 10 + n], [Pair([], [*range(20, 25 + 3 * n), 1], [30 + n, 31, 1])]) for n in range(3)]
+TRACES = [Bundle(str(n), [0, 10 + n], traces=[Trace([], [20, 21 + n, 1], n % 2, 1, [-5.5] * 3)]) for n in range(3)]
+
+
+@pytest.fixture(scope="module")
+def model(tiny, tmp_path_factory):
+    return saved(architecture("llama", tie_word_embeddings=True), tiny, tmp_path_factory.mktemp("tied"))
+
+
+@pytest.fixture(scope="module")
+def train(model, tmp_path_factory):
+    numbers, root = count(), tmp_path_factory.mktemp("jobs")
+
+    def train(bundles=PAIRS, trainer=None, job=None, on_event=lambda _: None, **settings):
+        work = root / str(next(numbers))
+        records.write_lines(work / "examples.jsonl", bundles)
+        config = TrainConfig(
+            **{"objective": "dpo", "epochs": 4, "learning_rate": 1e-3, "max_grad_norm": 0.5} | settings
+        )
+        hardware = TrainerConfig(**{"precision": "float32", "row_tokens": 8, "logit_chunk": 6} | (trainer or {}))
+        made = replace(Job(config, hardware, 0, work, model, work / "examples.jsonl", model), **job or {})
+        return made.output, launch.train(made, on_event)
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def alone(train):
+    return train(trainer={"checkpoint_every": 2})
+
+
+def test_training_starts_at_ln_2_learns_and_saves_what_it_probed(alone, model):
+    output, result = alone
+    assert result.curve[0]["loss"] == pytest.approx(math.log(2)) and result.curve[-1]["loss"] < 0.6 and result.packed
+    tokens = result.probe.tokens
+    assert plain_logprobs(output / "model", tokens[:1], tokens[1:]) == pytest.approx(result.probe.logprobs, abs=1e-4)
+    assert weight_gap(output / "model", model) > 1e-3
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"zero": 0},
+        {"zero": 1},
+        {"zero": 2, "offload_optimizer": True},
+        {"zero": 2},
+        {"zero": 3, "gradient_checkpointing": True},
+    ],
+    ids=str,
+)
+def test_pitfall_13_three_pairs_on_two_ranks_give_the_weights_of_one(train, alone, layout):
+    output, _ = train(trainer={"ranks": 2} | layout)
+    assert weight_gap(output / "model", alone[0] / "model") < 5e-5
+
+
+def test_pitfall_13_one_pair_on_two_ranks(train):
+    outputs = [train(PAIRS[:1], trainer)[0] / "model" for trainer in ({"packing": False}, {"ranks": 2, "zero": 3})]
+    assert weight_gap(*outputs) < 5e-5
+
+
+def test_ppo_on_two_ranks_gives_the_weights_of_one(train):
+    outputs = [train(TRACES, trainer, objective="ppo")[0] for trainer in ({}, {"ranks": 2, "zero": 3})]
+    assert (
+        weight_gap(*(output / "model" for output in outputs)) < 5e-5
+        and (outputs[1] / "critic/weights.safetensors").exists()
+    )
+
+
+def test_a_hostfile_goes_through_deepspeeds_launcher(train, alone, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("MCTS_DPO_RENDEZVOUS", (tmp_path / "rendezvous").as_uri())
+    (tmp_path / "hosts").write_text("localhost slots=2\n")
+    arguments = ["--no_ssh_check", "--master_addr", "127.0.0.1"]
+    output, _ = train(trainer={"hostfile": str(tmp_path / "hosts"), "launcher_arguments": arguments, "zero": 2})
+    assert weight_gap(output / "model", alone[0] / "model") < 5e-5
+
+
+def test_a_checkpoint_and_a_second_round_each_continue_exactly(train, alone):
+    resumed, result = train(job={"state": alone[0].parent / "checkpoint-2", "resume": True})
+    assert weight_gap(resumed / "model", alone[0] / "model") == 0 and result.curve == alone[1].curve
+    first, _ = train(epochs=2)
+    second, _ = train(epochs=2, job={"model": first / "model", "state": first / "state", "first_update": 2})
+    assert weight_gap(second / "model", alone[0] / "model") < 1e-6
+
+
+@pytest.mark.parametrize("layout", [{"zero": 0}, {"zero": 3, "ranks": 2, "offload_optimizer": True}], ids=str)
+def test_bfloat16_follows_float32(train, alone, layout):
+    _, result = train(trainer={"precision": "bfloat16"} | layout)
+    assert result.curve[-1]["loss"] == pytest.approx(alone[1].curve[-1]["loss"], abs=0.03) and not result.probe.exact
+
+
+def test_lora_is_merged_for_serving_and_continues_next_round(train):
+    first, one = train(trainer={"ranks": 2, "zero": 3}, lora={"rank": 4})
+    second, two = train(job={"adapter": first / "adapter"}, lora={"rank": 4})
+    assert (
+        two.probe.previous == pytest.approx(one.probe.logprobs, abs=1e-4)
+        and two.curve[-1]["loss"] < one.curve[-1]["loss"] < 0.69
+    )
+    tokens = two.probe.tokens
+    assert plain_logprobs(second / "model", tokens[:1], tokens[1:]) == pytest.approx(two.probe.logprobs, abs=1e-4)
+
+
+def test_a_non_finite_loss_is_named(train):
+    with pytest.raises(FinalError, match=r"non-finite.*train.learning_rate"):
+        train(learning_rate=1e30, max_grad_norm=0)

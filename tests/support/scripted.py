@@ -1,0 +1,57 @@
+import asyncio
+
+from mcts_core.config import GradingConfig, SearchConfig
+from mcts_core.engine import Sample, Usage
+from mcts_core.grading.grader import Grader
+from mcts_core.search.judges import OutcomeJudge, RolloutJudge, SelfJudge
+from mcts_core.search.merging import Merger
+from mcts_core.search.searcher import Searcher
+
+
+class ScriptedEngine:
+    """`script` maps a response so far to the texts that follow it, in turn. A text that ends in `$` ends with EOS."""
+
+    def __init__(self, prompter, script, confidence=lambda text: -1.0):
+        self.prompter, self.script, self.confidence = prompter, script, confidence
+        self.usage, self.seen, self.draws = Usage(), [], []
+
+    async def sample(self, prefix, draws, *, affinity=""):
+        text = self.prompter.decode(prefix)
+        self.seen.append(text)
+        self.draws += draws
+        options = self.script[max((key for key in self.script if text.endswith(key)), key=len)]
+        return [self._cut(options[place % len(options)], draw) for place, draw in enumerate(draws)]
+
+    def _cut(self, text, draw):
+        tokens = self.prompter.response(text.removesuffix("$"), finished=text.endswith("$"))[: draw.max_tokens]
+        for length in range(1, len(tokens) + 1):
+            if any(stop in self.prompter.decode(tokens[:length]) for stop in draw.stop):
+                return Sample(tokens[:length], [-0.1] * length, "stop")
+        return Sample(tokens, [-0.1] * len(tokens), "eos" if self.prompter.is_finished(tokens) else "length")
+
+    async def score(self, prefix, tokens, *, affinity=""):
+        self.seen.append(self.prompter.decode(prefix + tokens))
+        return [-0.2] * len(tokens)
+
+    async def score_next(self, prefix, candidates, *, affinity=""):
+        self.seen.append(text := self.prompter.decode(prefix))
+        return [self.confidence(text)] * len(candidates)
+
+
+def searcher_for(engine, **settings):
+    defaults = {
+        "root_breadth": 2,
+        "breadth": 2,
+        "step": "line",
+        "judge": {"kind": "outcome"},
+        "merge": {"threshold": None},
+    }
+    config, prompter = SearchConfig(**defaults | settings), engine.prompter
+    judges = {"outcome": OutcomeJudge(), "rollout": RolloutJudge(engine, prompter, config)}
+    judge = judges.get(config.judge.kind) or SelfJudge(engine, prompter, config.judge)
+    return Searcher(engine, prompter, judge, Merger(config.merge), config)
+
+
+def search(engine, problem, seed=0, **settings):
+    with Grader(GradingConfig()) as grader:
+        return asyncio.run(searcher_for(engine, **settings).for_training(problem, grader, seed))
