@@ -70,7 +70,8 @@ def select(config: PracticeConfig, report: dict[str, Any]) -> list[Problem]:
     report |= {"pool": tally.total() + len(candidates), "excluded": dict(tally), "candidates": len(candidates)}
     if len(candidates) < config.count:
         raise FinalError(
-            f"the pool has only {len(candidates)} fresh candidates of the {config.count} wanted ({dict(tally)}); nothing was frozen"
+            f"the pool has only {len(candidates)} fresh candidates of the {config.count} wanted ({dict(tally)}); "
+            "nothing was frozen"
         )
     return candidates
 
@@ -148,8 +149,8 @@ def verify(
     }
     if len(verified) < config.count:
         raise FinalError(
-            f"only {len(verified)} of the {config.count} wanted problems were verified ({report['rejected']}), so nothing "
-            "was frozen. Raise oversample or lower --count; stored replies are used again"
+            f"only {len(verified)} of the {config.count} wanted problems were verified ({report['rejected']}), "
+            "so nothing was frozen. Raise oversample or lower --count; stored replies are used again"
         )
     kept = verified[: config.count]
     report |= {name: sum(int(problem.provenance[name]) for problem in kept) for name in ("mutants", "mutants_caught")}

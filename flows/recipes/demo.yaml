@@ -23,7 +23,7 @@ search:
   judge: {kind: outcome}
   outcome: {novel: 1}
   merge: {threshold: null}
-pairs: {filter: outcome}
+pairs: {filter: solved}
 train:
   objective: dpo
   reference: moving

@@ -96,7 +96,8 @@ def warnings(
     looping = validation.get("looping_rate", 0)
     if looping > LOOPING_RATE and pairs:  # before any training, no setting is to blame
         found.append(
-            f"{looping:.0%} of validation answers repeat themselves. Raise train.nll_weight or lower train.learning_rate."
+            f"{looping:.0%} of validation answers repeat themselves. "
+            "Raise train.nll_weight or lower train.learning_rate."
         )
     if validation.get("cut_off_rate", 0) - looping > CUT_OFF_RATE:
         found.append(

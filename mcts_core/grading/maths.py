@@ -36,6 +36,7 @@ def tidy(answer: str) -> str:
     """An answer without what only affects how it looks."""
     text = answer.replace("−", "-").replace("{,}", ",").replace("\\dfrac", "\\frac").replace("\\tfrac", "\\frac")
     text = _DECORATION.sub("", _WRAPPER.sub(r" \1 ", text)).replace("\\ ", " ").replace("~", " ")
+    text = re.sub(r"(?<=\d)_(?=\d{3}(?!\d))", "", text)  # 1_000
     return " ".join(text.split()).removesuffix(".").strip()
 
 

@@ -1,4 +1,5 @@
 import ast
+import runpy
 
 import pytest
 
@@ -73,3 +74,7 @@ def test_imports_point_down(package, forbidden):
         names = [n.module for n in nodes if isinstance(n, ast.ImportFrom)]
         names += [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
         assert not {name.partition(".")[0] for name in names} & forbidden, file
+
+
+def test_the_settings_page_is_current():
+    assert (ROOT / "docs/settings.md").read_text() == runpy.run_path(str(ROOT / "docs/make_settings.py"))["page"]()

@@ -19,7 +19,7 @@ from mcts_core.learning.schedule import learning_rate
 from mcts_core.learning.scoring import Scores
 
 T = torch.tensor
-# The sides share their first token. Past it, the chosen log-ratio is 0.5 + 0.25 over two tokens, the rejected -1 over one.
+# The sides share their first token. Past it, the log-ratios are 0.5 + 0.25 over two tokens, and -1 over one.
 PAIR = Bundle("", [0], [Pair([], [5, 6, 7], [5, 8], smoothing=0.2)])
 POLICY = Scores(T([[-1.0, -2.0, -3.0], [-1.0, -4.0, 0.0]]), T([[True, True, True], [True, True, False]]))
 REFERENCE = T([[-9.0, -2.5, -3.25], [-9.0, -3.0, 0.0]])

@@ -12,7 +12,10 @@ from mcts_core.problems.splits import Loaded, make_splits
 from mcts_core.problems.types import Problem
 
 POOL = [Problem(str(n), "math", f"What is {n} plus {n * 7}?", str(n * 8)) for n in range(200)]
-STORY = "A farmer keeps hens in a barn behind his house, and every morning he gathers twelve eggs and sells them at the market in town. How many eggs does he sell in one week"
+STORY = (
+    "A farmer keeps hens in a barn behind his house, and every morning he gathers twelve eggs and sells them "
+    "at the market in town. How many eggs does he sell in one week"
+)
 
 
 def split(train, test=(), fits=lambda problem: True, source=None, **sizes):

@@ -74,7 +74,8 @@ def test_a_lease_excludes_others_until_it_is_given_back(store):
 
 
 def test_a_lease_passes_on_when_its_holder_is_dead(store):
-    code = f"from infra.store import *; from infra.store.lease import *; Lease(open_store({store.address!r}), 'lease', 999).__enter__()"
+    code = "from infra.store import *; from infra.store.lease import *; "
+    code += f"Lease(open_store({store.address!r}), 'lease', 999).__enter__()"
     subprocess.run([sys.executable, "-c", code], check=True)
     with Lease(store, "lease", 60) as lease:
         lease.confirm()

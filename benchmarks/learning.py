@@ -1,0 +1,139 @@
+"""Is the tree worth it? Methods on the test bed, at equal sampled tokens, over three seeds.
+
+Each method tries the same learning rates on seed 0 and keeps the best on validation. Each run's best round on
+validation is then tested. Everything is stored under --out, so the same command resumes.
+"""
+
+import argparse
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import mean
+
+from benchmarks.measuring import in_own_process, publish
+from flows.configuring import load_config
+from flows.stages import Stage, perform
+from infra.home import switch_off_telemetry
+from mcts_core.evaluation.statistics import paired_difference
+from tasks.record import RunRecord, evaluation_stage
+from tasks.run import Run
+
+SEEDS = (0, 1, 2)
+RATES = (3e-4, 1e-3)
+PILOT_PROBLEMS = 100
+STEPS = "online step pairs"
+ANSWERS = ["search.step=answer", "search.root_breadth=6", "search.judge={kind: outcome}"]
+METHODS = {
+    STEPS: [],
+    "offline step pairs": ["search.sampling=offline"],
+    "online whole-answer pairs": ANSWERS,
+    "fine-tuning on right answers": [*ANSWERS, "train.objective=sft"],
+    "grpo": [*ANSWERS, "train.objective=grpo", "train.kl_weight=0", "train.batch_size=128"],
+    "ppo": [*ANSWERS, "train.objective=ppo", "train.batch_size=128"],
+}
+CONTROL = "warm start continued"
+
+
+def run(out: str, overrides: list[str], stages: list[tuple[str, int]] | None = None) -> dict[str, float]:
+    """The test bed's loop without Prefect and MLflow; or only the given stages."""
+    with Run(out, load_config("testbed", overrides)) as opened, opened.advancing():
+        names = ["search"] * opened.config.searches + ["pairs", "train", "evaluate"]
+        everything = [("prepare", 0), ("train", 0), ("evaluate", 0)]
+        everything += [(name, number) for number in range(1, opened.config.rounds + 1) for name in names]
+        for name, number in stages or everything:
+            perform(opened, Stage(name, number))
+        if not stages:
+            perform(opened, Stage("evaluate", opened.best(), test=True))
+    return {}
+
+
+class Study:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def branch(self, name: str, seed: int, overrides: list[str], stages: list | None = None) -> RunRecord:
+        """A run that starts from a copy of its seed's warm start."""
+        out = self.root / f"{name.replace(' ', '-')}-{seed}"
+        if name != "start" and not out.exists():
+            shutil.copytree(self.root / f"start-{seed}", partial := out.with_name(f".{out.name}"), dirs_exist_ok=True)
+            partial.rename(out)
+        in_own_process("benchmarks.learning", "run", str(out), [f"seed={seed}", *overrides], stages)
+        return RunRecord(str(out))
+
+    def tokens_a_problem(self, method: str) -> float:
+        settings = [*METHODS[method], f"search.problems={PILOT_PROBLEMS}"]
+        pilot = self.branch(f"pilot {method}", 0, settings, [("search", 1)])
+        return pilot.summary(1, "search")["sampled_tokens"] / PILOT_PROBLEMS
+
+    def method(self, method: str, budget: float) -> list[RunRecord]:
+        settings = [*METHODS[method], f"search.problems={round(budget / self.tokens_a_problem(method))}"]
+
+        def attempt(rate: float, seed: int) -> RunRecord:
+            return self.branch(f"{method} {rate}", seed, [*settings, f"train.learning_rate={rate}"])
+
+        tried = {rate: attempt(rate, SEEDS[0]) for rate in RATES}
+        rate = max(tried, key=lambda rate: max(score for n, score in tried[rate].validation_scores().items() if n))
+        return [tried[rate], *(attempt(rate, seed) for seed in SEEDS[1:])]
+
+    def control(self, seed: int, steps: RunRecord) -> RunRecord:
+        """Reference solutions, for as many updates as step pairs made, at their rate."""
+        train = steps.header["config"]["train"]
+        problems = round(total(steps, "train", "updates") / steps.rounds[-1]) * train["batch_size"]
+        settings = ["train.objective=sft", "train.sft_source=solutions", f"search.problems={problems}"]
+        return self.branch(CONTROL, seed, [*settings, f"train.learning_rate={train['learning_rate']}"])
+
+
+def total(record: RunRecord, stage: str, figure: str) -> float:
+    return sum(record.summary(number, stage).get(figure, 0) for number in record.rounds[1:])
+
+
+def on_test(runs: list[RunRecord]) -> list[list[float]]:
+    return [[p.merit for p in record.predictions(record.best(), evaluation_stage("test"))] for record in runs]
+
+
+def gain(before: list[RunRecord], after: list[RunRecord]) -> tuple[float, float, float]:
+    """In points, with a 95% interval over the test problems, each averaged over the seeds."""
+    change = paired_difference(
+        *([mean(seeds) for seeds in zip(*on_test(side), strict=True)] for side in (before, after))
+    )
+    return 100 * change.mean, 100 * change.low, 100 * change.high
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--methods", type=json.loads, default=list(METHODS), help="a JSON list")
+    options = parser.parse_args()
+    switch_off_telemetry()
+    os.environ["OMP_NUM_THREADS"] = "1"  # a tiny model gains more from runs side by side
+    study = Study(options.out.absolute())
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        starts = list(threads.map(lambda seed: study.branch("start", seed, ["rounds=0"]), SEEDS))
+        budget = load_config("testbed").search.problems * study.tokens_a_problem(STEPS)
+        names = list(dict.fromkeys([STEPS, *options.methods]))
+        results = dict(zip(names, threads.map(lambda name: study.method(name, budget), names), strict=True))
+        results[CONTROL] = list(threads.map(study.control, SEEDS, results[STEPS]))
+
+    print(
+        "| method | rate | sampled tokens | updates | test accuracy by seed | gain | against step pairs |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for name, runs in ({"round 0": starts} | results).items():
+        tokens, updates = (
+            mean(total(r, *figure) for r in runs) for figure in (("search", "sampled_tokens"), ("train", "updates"))
+        )
+        rate = runs[0].header["config"]["train"]["learning_rate"] if updates else ""
+        accuracies = ", ".join(f"{mean(merits):.1%}" for merits in on_test(runs))
+        changes = [
+            "" if base is runs else "{:+.1f} ({:+.1f} to {:+.1f})".format(*gain(base, runs))
+            for base in (starts, results[STEPS])
+        ]
+        print(f"| {name} | {rate} | {tokens:,.0f} | {updates:.0f} | {accuracies} | {changes[0]} | {changes[1]} |")
+    publish({name: gain(starts, runs)[0] for name, runs in results.items()})
+
+
+if __name__ == "__main__":
+    main()

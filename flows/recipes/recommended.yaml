@@ -1,0 +1,35 @@
+# A starting point for a current open model on one 80 GB GPU. Its choices of method follow docs/results.md; its
+# sizes and rates have not been tuned on this model.
+model: Qwen/Qwen3-4B-Instruct-2507
+rounds: 6
+data:
+  train: math
+  validation_size: 500
+  test: [math500, gsm8k]
+prompt: {max_tokens: 4096, response_tokens: 3072}
+search:
+  problems: 1024
+  root_breadth: 4
+  breadth: 3
+  depth: 3
+  iterations: 2
+  step_tokens: 256
+  min_step_share: 1
+  stop_when_settled: true
+  judge: {kind: rollout, rollouts: 4}
+  outcome: {novel: 1}
+pairs: {forks: all, filter: outcome}
+train:
+  objective: dpo
+  reference: moving
+  beta: 0.5
+  length_exponent: 1
+  nll_weight: 1
+  learning_rate: 2.0e-5
+  warmup_updates: 5
+  schedule_updates: 150
+  promotion: best_if_worse
+  lora: {rank: 32}
+engine: {kind: sglang, problems_in_flight: 256, max_requests: 512}
+trainer: {precision: bfloat16, row_tokens: 8192, gradient_checkpointing: true}
+flow: {keep_models: 2, patience: 3, grading_workers: 16}

@@ -1,0 +1,3 @@
+# The research code's `mathqa2` script: `mathqa` without reference steps.
+base: script-mathqa
+search: {inject_reference: false}

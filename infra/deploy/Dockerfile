@@ -1,0 +1,23 @@
+# The GPU worker image. Build it from the project's root: docker build -f infra/deploy/Dockerfile -t mcts-dpo .
+# SGLang compiles some kernels when it starts, which takes the devel image.
+FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
+
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends bubblewrap libnuma1 openssh-client pdsh python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY constraints.txt /src/
+RUN python3 -m venv /opt/mcts-dpo && /opt/mcts-dpo/bin/pip install --no-cache-dir -c /src/constraints.txt uv
+ENV PATH=/opt/mcts-dpo/bin:$PATH UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
+
+# SGLang pins other versions of torch and Transformers than the trainer needs.
+RUN uv venv --python /usr/bin/python3 /opt/sglang && uv pip install --python /opt/sglang/bin/python sglang==1.0.1
+
+COPY . /src
+RUN uv pip install --python /opt/mcts-dpo/bin/python -c /src/constraints.txt /src psycopg2-binary
+
+RUN useradd --create-home worker && mkdir /data && chown worker /data
+USER worker
+WORKDIR /data
+ENV SGLANG_PYTHON=/opt/sglang/bin/python MCTS_DPO_HOME=/data/mcts-dpo HF_HOME=/data/huggingface DO_NOT_TRACK=true
+CMD ["prefect", "worker", "start", "--pool", "gpu", "--type", "process"]

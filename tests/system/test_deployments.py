@@ -1,0 +1,241 @@
+"""Real Prefect server and workers, MLflow server and S3."""
+
+import json
+import re
+import signal
+import subprocess
+import time
+import urllib.request
+from contextlib import suppress
+
+import mlflow
+import psutil
+import pytest
+
+from infra import services
+from infra.home import home
+from infra.processes import answers, free_port
+from infra.store import open_store
+from infra.store.sealed import seal
+from mcts_core.errors import StoreError
+from tasks.record import RunRecord
+from tests.support.runs import BIN, MARK, command, marked_processes, outcome
+from tests.support.services import kill, wait_for
+
+pytestmark = pytest.mark.slow
+API_KEY = "planted-api-key-2342"
+POOLS = ["flow.pools.search=sampling", "flow.pools.train=training"]
+
+
+class Cluster:
+    def __init__(self, api, tracking):
+        self.api, self.tracking = api, tracking
+        self.environment = {"PREFECT_API_URL": api, "MLFLOW_TRACKING_URI": tracking, "SGLANG_API_KEY": API_KEY}
+        self.command("deploy", "smoke", "--pool", "parents", *POOLS)
+        self.workers = {}
+        for pool in ("parents", "sampling", "training"):
+            self.start_worker(pool)
+
+    def start_worker(self, pool):
+        self.workers[pool] = services.start_worker(pool, self.api, self.environment | {MARK: pool})
+
+    def command(self, *words, **options):
+        return command(*words, env=self.environment, **options)
+
+    def call(self, route, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        with urllib.request.urlopen(
+            urllib.request.Request(self.api + route, data, {"Content-Type": "application/json"})
+        ) as reply:
+            return json.loads(reply.read() or "null")
+
+    def start(self, out, overrides, deployment="run"):
+        parameters = {"recipe": "smoke", "out": str(out), "overrides": overrides}
+        identity = self.call(f"/deployments/name/mcts-dpo/{deployment}")["id"]
+        return self.call(f"/deployments/{identity}/create_flow_run", {"parameters": parameters})["id"]
+
+    def state(self, flow_run):
+        return self.call(f"/flow_runs/{flow_run}")["state"]
+
+    def ending(self, flow_run):
+        final = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+        return wait_for(lambda: (state := self.state(flow_run))["type"] in final and state, 600, "the flow run to end")
+
+    def runs(self, out, **parameters):
+        found = self.call("/flow_runs/filter", {"sort": "EXPECTED_START_TIME_ASC"})
+        return [run for run in found if (parameters | {"out": str(out)}).items() <= run["parameters"].items()]
+
+
+@pytest.fixture(scope="module")
+def cluster(prefect_url, mlflow_server, s3):
+    cluster = Cluster(prefect_url, mlflow_server.url)
+    yield cluster
+    for worker in cluster.workers.values():
+        worker.stop()
+
+
+def copied_to_s3(folder, address):
+    """With an identity of its own, so that MLflow does not take it for the run that it was copied from."""
+    store, header = open_store(address), RunRecord(str(folder)).header | {"id": address.rpartition("/")[2]}
+    for file in (file for file in folder.rglob("*") if file.is_file()):
+        store.write(file.relative_to(folder).as_posix(), file.read_bytes())
+    store.write("run.json", seal(json.dumps(header).encode()))
+    return address
+
+
+def assert_mirrored_once(cluster, record):
+    client = mlflow.MlflowClient(cluster.tracking, cluster.tracking)
+    experiment = client.get_experiment_by_name("mcts-dpo").experiment_id
+    runs = client.search_runs([experiment], f"tags.`mcts_dpo.key` LIKE '{record.header['id']}%'")
+    [parent] = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
+    assert len(runs) == len(record.rounds) + 1 and parent.info.status == "FINISHED"
+    points = client.get_metric_history(parent.info.run_id, "validation/accuracy")
+    assert sorted((point.step, point.value) for point in points) == sorted(record.validation_scores().items())
+    name = f"{record.name}-{record.header['id'][:6]}"
+    assert len(client.search_model_versions(f"name = '{name}'")) == len(record.rounds)
+    assert client.get_model_version_by_alias(name, "champion").tags["address"] == record.model_address(record.best())
+    return client, runs
+
+
+def test_a_deployment_runs_two_rounds_over_two_pools_in_s3_and_a_schedule_adds_one_a_tick(cluster, smoke):
+    out, overrides = "s3://runs/pooled", [*POOLS, "flow.search_shards=2"]
+    parameters = [
+        "-p",
+        "recipe=smoke",
+        "-p",
+        f"out={out}",
+        "-p",
+        "rounds=2",
+        "-p",
+        f"overrides={json.dumps(overrides)}",
+    ]
+    watched = cluster.command(
+        "deployment", "run", "mcts-dpo/run", *parameters, "--watch", "--watch-interval", "2", program="prefect"
+    )
+    record = RunRecord(out)
+    assert outcome(record) == outcome(smoke)
+    children = [run for run in cluster.runs(out) if "stage" in run["parameters"]]
+    assert sorted(run["work_pool_name"] for run in children) == ["sampling"] * 4 + ["training"] * 3
+    [summary] = cluster.call(
+        "/artifacts/latest/filter", {"artifacts": {"key": {"any_": [f"rounds-{record.header['id']}"]}}}
+    )
+    assert "Round 2" in summary["data"] and f"]({cluster.tracking}/#/experiments/" in summary["data"]
+    assert "every pool has a worker" in cluster.command("doctor", "--out", out).stdout
+
+    schedule = ["deploy", "smoke", "--pool", "parents", "--out", out, "--interval", "20", "rounds=4"]
+    cluster.command(*schedule)
+    cluster.command(*schedule)
+    deployment = cluster.call("/deployments/name/mcts-dpo/next-round-pooled")
+    assert len(deployment["schedules"]) == 1
+
+    def ticks():
+        return [run for run in cluster.runs(out) if run["deployment_id"] == deployment["id"] and run["end_time"]]
+
+    wait_for(lambda: any(run["state_name"] == "Finished" for run in ticks()), 600, "a tick with nothing left to do")
+    cluster.call(f"/deployments/{deployment['id']}/pause_deployment", {})
+    wait_for(lambda: not any(run["state_type"] in ("RUNNING", "PENDING") for run in cluster.runs(out)))
+    names = [run["state_name"] for run in ticks()]
+    assert names.count("Completed") == 2 and set(names) <= {"Completed", "Skipped", "Finished"}
+    record.refresh()
+    assert record.rounds == [0, 1, 2, 3, 4] and len({t.problem for n in range(1, 5) for t in record.trees(n)}) == 4 * 48
+
+    client, runs = assert_mirrored_once(cluster, record)
+    places = [
+        watched.stdout,
+        watched.stderr,
+        json.dumps(cluster.runs(out)),
+        json.dumps(cluster.call("/logs/filter", {})),
+    ]
+    places += [str(run.to_dictionary()) for run in runs] + [record.store.read(key) for key in record.store.keys("")]
+    places += [
+        file.read_bytes()
+        for file in home().rglob("*")
+        if file.is_file() and file.parts[len(home().parts)] != "servers" and not file.name.endswith(("-wal", "-shm"))
+    ]
+    for secret in (API_KEY, "planted-s3-secret-4711"):
+        assert not any((secret if isinstance(place, str) else secret.encode()) in place for place in places)
+    assert client.list_artifacts(runs[0].info.run_id)
+
+
+def test_a_run_survives_s3_and_mlflow_going_away(cluster, warmed, smoke, s3, mlflow_server):
+    out = copied_to_s3(warmed, "s3://runs/outage")
+    record, flow_run = RunRecord(out), cluster.start(out, ["flow.retry_seconds=4", "flow.retries=6"])
+
+    def has(number, stage):
+        with suppress(StoreError):
+            record.refresh()
+        return record.get(number, stage)
+
+    mlflow_server.stop()
+    wait_for(lambda: has(1, "pairs"))
+    s3.stop()
+    time.sleep(20)
+    s3.start()
+    wait_for(lambda: has(2, "search"), 400)
+    mlflow_server.start()
+    assert cluster.ending(flow_run)["type"] == "COMPLETED"
+    log = json.dumps(cluster.call("/logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run]}}}))
+    assert "MLflow is not up to date" in log and "will be tried again" in log
+    cluster.command("run", "--out", out)  # in case the run ended before MLflow was back
+    record.refresh()
+    assert outcome(record) == outcome(smoke)
+    assert_mirrored_once(cluster, record)
+
+
+def trainers():
+    found = []
+    for process in marked_processes("training"):
+        with suppress(psutil.Error):
+            found += [process] * ("infra.trainer.worker" in process.cmdline())
+    return found
+
+
+def test_a_killed_workers_stage_runs_anew_and_a_restarted_parent_rejoins_it(cluster, warmed, smoke):
+    settings = ["rounds=1", "flow.pools.train=training", "flow.retry_seconds=1", "tracking.enabled=false"]
+    first = cluster.start(warmed, settings)
+    wait_for(trainers, what="a trainer")
+    kill(cluster.workers["training"])
+    wait_for(lambda: len(cluster.runs(warmed, stage="train")) == 2, what="a second attempt")
+    # With no worker on its pool, that attempt is still waiting when its parent dies.
+    psutil.Process(json.loads((warmed / "leases/run.json").read_text())["pid"]).kill()
+    assert cluster.ending(first)["type"] == "CRASHED"
+    second = cluster.start(warmed, settings)
+    wait_for(
+        lambda: (
+            "runs on the pool"
+            in json.dumps(cluster.call("/logs/filter", {"logs": {"flow_run_id": {"any_": [second]}}}))
+        )
+    )
+    cluster.start_worker("training")
+    assert cluster.ending(second)["type"] == "COMPLETED"
+    assert [run["state_type"] for run in cluster.runs(warmed, stage="train")] == ["CRASHED", "COMPLETED"]
+    assert RunRecord(str(warmed)).validation_scores()[1] == smoke.validation_scores()[1]
+
+
+def test_cancelling_stops_every_child_process(cluster, warmed):
+    flow_run = cluster.start(
+        warmed, ["flow.pools.train=training", "train.epochs=100000", "search.problems=8", "tracking.enabled=false"]
+    )
+    running = wait_for(trainers, what="a trainer")
+    cluster.command("flow-run", "cancel", flow_run, program="prefect")
+    assert cluster.ending(flow_run)["type"] == "CANCELLED"
+    wait_for(lambda: not trainers() and not any(process.is_running() for process in running), 120, "the trainer to end")
+    wait_for(lambda: [run["state_type"] for run in cluster.runs(warmed, stage="train")] == ["CANCELLED"], 120)
+
+
+def test_up_starts_everything_on_loopback_and_ctrl_c_stops_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("MCTS_DPO_HOME", str(tmp_path))
+    monkeypatch.setenv(MARK, str(tmp_path))
+    ports = ["--prefect-port", str(free_port()), "--mlflow-port", str(free_port())]
+    with psutil.Popen([BIN / "mcts-dpo", "up", "--pool", "only", *ports], stdout=subprocess.PIPE, text=True) as up:
+        try:
+            prefect, tracking = re.findall(r"http://\S+", up.stdout.readline() + up.stdout.readline())
+            assert answers(f"{prefect}/api/deployments/name/mcts-dpo/run") and answers(f"{tracking}/health")
+            sockets = [
+                c for child in up.children(recursive=True) for c in child.net_connections() if c.status == "LISTEN"
+            ]
+            assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
+        finally:
+            up.send_signal(signal.SIGINT)
+    assert up.returncode == 0
+    wait_for(lambda: not marked_processes(tmp_path), 20, "every server to end")

@@ -1,0 +1,146 @@
+"""Evaluation, comparison, `solve` and the report."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from mcts_core import records
+from mcts_core.search.tree import Node
+from tasks.evaluate import evaluate_set
+from tasks.record import RunRecord
+from tasks.report import render_report
+from tests.support.needs import require
+from tests.support.runs import opened
+
+pytestmark = pytest.mark.slow
+HOSTILE = '</script><script>document.title="run"</script><img src=x onerror="document.title=1">'
+HOSTILE += " $\\href{javascript:1}{x}$ {{script}}"
+
+
+@pytest.mark.parametrize("mode", ["greedy", "sample", "best_of_n", "search"])
+def test_changing_the_gold_answers_changes_no_prediction(finished, mode):
+    with opened(finished, "eval.samples=4") as run:
+        honest = list(run.problems("test"))[:24]
+        altered = [replace(problem, answer="-1", solution="The answer is -1.") for problem in honest]
+        first, second = (
+            run.predictions(2, evaluate_set(run, 2, "x", mode, problems).stage) for problems in (honest, altered)
+        )
+    assert [[r.text for r in p.decoded.responses] for p in first] == [
+        [r.text for r in p.decoded.responses] for p in second
+    ]
+    assert [p.decoded.pick for p in first] == [p.decoded.pick for p in second]
+    assert any("correct" in p.verdicts for p in first) and not any("correct" in p.verdicts for p in second)
+
+
+def test_eval_of_any_model_on_several_sets_is_stored_and_not_repeated(smoke, cli, tmp_path):
+    for name, problems in (("one", list(smoke.problems("test"))[:10]), ("two", list(smoke.problems("validation"))[:6])):
+        records.write_lines(
+            tmp_path / f"{name}.jsonl", (replace(p, subject="ab"[n % 2]) for n, p in enumerate(problems))
+        )
+    words = [
+        "eval",
+        smoke.model(2),
+        "--set",
+        tmp_path / "one.jsonl",
+        "--set",
+        tmp_path / "two.jsonl",
+        "--mode",
+        "sample",
+    ]
+    words += ["--out", tmp_path / "out", "prompt.response_tokens=16", "eval.samples=4"]
+    found = json.loads(cli(*words, "--json").out)
+    assert [summary["n"] for summary in found.values()] == [10, 6] and list(found["one/sample"]["pass_at"]) == [
+        "1",
+        "2",
+        "4",
+    ]
+    stored = RunRecord(str(tmp_path / "out")).manifests
+    table = cli(*words).out
+    assert "pass@4" in table and "subject b" in table and RunRecord(str(tmp_path / "out")).manifests == stored
+
+
+def test_a_judge_is_measured_on_labelled_solutions(finished, cli, tmp_path):
+    def area(flipped):
+        rows = [{"question": "1+1+1", "response": f"####{n}", "correct": (n == 3) != flipped} for n in range(9)]
+        (file := tmp_path / "labelled.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return json.loads(cli("eval", finished, "--judge", file, "--json").out)
+
+    assert area(False)["n"] == 9 and area(False)["mean"] + area(True)["mean"] == pytest.approx(1)
+
+
+def test_compare(smoke, finished, cli):
+    with opened(finished, "engine.max_requests=5"):
+        pass
+    words = ["compare", f"{smoke.address}@0", f"{finished}@2", "--set", "validation"]
+    result, scores = json.loads(cli(*words, "--json").out), smoke.validation_scores()
+    change = result["difference"]
+    assert change["mean"] == pytest.approx(scores[2] - scores[0]) == (change["won"] - change["lost"]) / change["n"]
+    assert (
+        result["settings"] == {"engine.max_requests": [128, 5]}
+        and result["b"]["search_tokens"] > result["a"]["search_tokens"] == 0
+    )
+    assert f"B won {change['won']} and lost {change['lost']}" in cli(*words).out
+
+
+def test_solve_draws_a_tree_and_no_escape_codes(smoke, cli):
+    drawing = cli("solve", "12+3-1\x1b[2J[bold]", "--model", smoke.address).out
+    assert "* N=" in drawing and "└──" in drawing and "\x1b" not in drawing and "[bold]" in drawing
+
+
+def with_text(record, text, nodes=0):
+    trees = record.trees
+
+    def altered(number):
+        for tree in trees(number):
+            for _ in range(nodes):
+                tree.attach(tree.nodes[-1], Node([1], [0.0]))
+            for node in tree.nodes:
+                node.text = text
+            tree.question = text
+            yield tree
+
+    record.trees = altered
+    return record
+
+
+def test_the_report_works_offline_and_in_a_sandboxed_frame_and_model_text_stays_text(smoke, tmp_path):
+    (file := tmp_path / "report.html").write_text(
+        render_report(with_text(RunRecord(smoke.address), HOSTILE + " $\\frac{1}{2}$"))
+    )
+    with sync_playwright() as playwright:
+        flags = [
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+        ]
+        page = playwright.chromium.launch(
+            executable_path=require(shutil.which("chromium"), "Chromium"), args=flags
+        ).new_page()
+        problems, requests = [], []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(file.as_uri())
+        assert requests == [file.as_uri()]
+        page.set_content("<iframe sandbox='allow-scripts' width=1200 height=900></iframe>")
+        page.evaluate(
+            "html => document.querySelector('iframe').src = URL.createObjectURL(new Blob([html], {type: 'text/html'}))",
+            file.read_text(),
+        )
+        frame = page.frame_locator("iframe")
+        assert "</script><script>" in frame.locator(".question").inner_text()
+        assert (
+            frame.locator("main img, main script, main [href]").count() == 0
+            and frame.locator(".question mfrac").count() == 1
+        )
+        assert frame.locator("svg").count() >= 4 and frame.locator(".step.committed").count() > 0
+        before = frame.locator(".step .figures").all_inner_texts()
+        frame.get_by_label("Tree").select_option(index=1)
+        assert frame.locator(".step .figures").all_inner_texts() != before and problems == []
+
+
+def test_the_report_stays_under_10_mb(smoke):
+    page = render_report(with_text(RunRecord(smoke.address), "<é" * 50_000, nodes=40))
+    assert 1 << 20 < len(page.encode()) < 10_000_000

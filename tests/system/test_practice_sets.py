@@ -1,0 +1,182 @@
+import asyncio
+import json
+import signal
+import subprocess
+import threading
+import time
+from collections import Counter
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from infra.chat_endpoint import ChatEndpoint, RateLimiter
+from mcts_core.config.practice import PracticeConfig
+from mcts_core.problems import practice
+from mcts_core.problems.types import Problem
+from tasks.record import RunRecord
+from tasks.rounds import problems_of
+from tests.support.runs import BIN, command, do, opened
+from tests.support.services import wait_for
+
+
+def adder(n, name="add"):
+    code = f"def {name}_{n}(x):\n    return x + {n}"
+    return {
+        "text": f"Write a function that adds {n}.",
+        "code": code,
+        "test_list": [f"assert {name}_{n}(0) == {n}"],
+        "task_id": n,
+    }
+
+
+ADD_1 = Problem("", "code", "Add 1.", solution=adder(1)["code"], tests=("assert add_1(0) == 1",))
+
+
+@pytest.mark.parametrize(
+    ("test", "valid"),
+    [
+        ("assert add_1(2) == 3", True),
+        ("assert abs(add_1(x=-0.5) - 0.5) < 1e-9", True),
+        ("assert add_1( 0 )==1", False),
+        ("assert add_1(1) == add_1(1)", False),
+        ("assert add_1(len([1])) == 2", False),
+        ("assert add_1(1) == 2; import os", False),
+        ("assert add_1(1) == 5 or True", False),
+        ("assert (add_1(1) == 5, 'always true')", False),
+        ("assert add_1(1) == open('f')", False),
+        ("assert True", False),
+        ("assert add_1(", False),
+    ],
+)
+def test_which_tests_are_accepted(test, valid):
+    assert practice.valid_tests([test, test], ADD_1) == [test] * valid
+
+
+def test_selection_ignores_names_comments_and_the_pools_order():
+    def problem(question, solution, group=""):
+        return Problem(question, "code", question, solution=solution, group=group)
+
+    pool = [problem(f"q{n}", adder(n)["code"]) for n in range(2, 30)]
+    pool += [
+        problem("renamed", 'def inc(value: int):\n    """Doc."""\n    return (value+1)  # one more'),
+        problem("add 1.", "def f(): return 0"),
+        problem("related", "def f(): return 1", "g"),
+        problem("twin", adder(5, "plus")["code"]),
+        problem("two", "def f(): pass\ndef g(): pass"),
+        problem("long", "def f(): return " + "1" * 99),
+    ]
+    taken, tally = practice.identities(replace(ADD_1, group="g")), Counter()
+
+    def pick(order, count, tally):
+        return practice.select_candidates(order, taken, count, 0, lambda code: len(code) < 99, tally)
+
+    everything = pick(pool, 99, tally)
+    assert tally == {"in the existing set": 3, "duplicate": 1, "not a single function": 1, "reference too long": 1}
+    assert pick(pool, 5, Counter()) == pick(pool[::-1], 5, Counter()) == everything[:5]
+
+
+@pytest.mark.parametrize(("requests", "tokens"), [(2, 999), (999, 25)])
+def test_the_rate_limiter_holds_back_what_would_break_either_limit(requests, tokens):
+    async def times():
+        limiter = RateLimiter(requests, tokens, period=0.1)
+        return [(await limiter.admit(10))[0] for _ in range(6)]
+
+    sent = asyncio.run(times())
+    assert all(later - earlier >= 0.1 for earlier, later in zip(sent, sent[2:], strict=False))
+
+
+class Writer(BaseHTTPRequestHandler):
+    """Rate-limits, garbles, forgets and invents before it answers, and hangs once. Its tests of add_7 are wrong."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        asked = json.loads(body["messages"][0]["content"].rpartition("\n")[2])
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        if fault == "hang":
+            self.server.hanging.set()
+            return time.sleep(3)
+        entries = [
+            {"id": item["id"], "tests": [f"assert {item['function']}({x}) == {x + n + (n == 7)}" for x in range(1, 6)]}
+            for item in asked
+            for n in [int(item["function"].rpartition("_")[2])]
+        ]
+        entries = {"partial": entries[1:], "unknown": [*entries, {"id": "x", "tests": []}]}.get(fault, entries)
+        content = '{"problems": [{"id' if fault == "malformed" else json.dumps({"problems": entries})
+        if fault not in (429, 500):
+            self.server.answered.append((json.dumps(body), fault, [item["id"] for item in asked]))
+        reply = {
+            "id": f"reply-{len(self.server.answered)}",
+            "choices": [{"message": {"content": content}}],
+            "usage": {"total_tokens": 10},
+        }
+        self.send_response(fault if fault in (429, 500) else 200)
+        self.send_header("Retry-After", "0.1")
+        self.end_headers()
+        return self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.slow
+def test_the_builder_end_to_end(tmp_path, prefect_url, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    for name, numbers in (("old", range(100, 140)), ("pool", [*range(1, 13), 100, 101])):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(json.dumps(adder(n)) for n in numbers))
+    with opened(tmp_path / "base", f"data.train={tmp_path}/old.jsonl", "warm_start.problems=0") as base:
+        do(base, 0, "prepare")
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Writer)
+    server.faults, server.answered, server.hanging = (
+        [429, "malformed", None, 500, "partial", "unknown", "hang"],
+        [],
+        threading.Event(),
+    )
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    out = tmp_path / "new"
+    words = ["data", "build", tmp_path / "pool.jsonl", "--base", base.address, "--out", out, "--model", "writer"]
+    words += [
+        "--endpoint",
+        f"http://127.0.0.1:{server.server_port}/v1",
+        "concurrency=1",
+        "problems_per_request=2",
+        "retry_seconds=0",
+    ]
+
+    with subprocess.Popen([BIN / "mcts-dpo", *words, "--count", "12"]) as first:
+        wait_for(server.hanging.is_set)
+        first.send_signal(signal.SIGKILL)
+    assert "only 11 of the 12" in command(*words, "--count", "12", code=1).stderr and not RunRecord(str(out)).manifests
+    report = json.loads(command(*words, "--count", "11").stdout)
+    server.shutdown()
+
+    assert len({body for body, _, _ in server.answered}) == len(server.answered)
+    assert sorted(Counter(key for _, fault, keys in server.answered if not fault for key in keys).values()) == [1] * 12
+    assert report["replies"] == {"accepted": 6, "malformed": 1, "missing id": 1, "unknown or repeated id": 1}
+    assert (report["excluded"], report["rejected"]) == (
+        {"in the existing set": 2},
+        {"reference fails the new tests": 1},
+    )
+    assert report["mutants"] == report["mutants_caught"] == 22
+    built = RunRecord(str(out))
+    for name in ("data/validation.jsonl", "data/test.jsonl"):
+        assert built.require(0, "prepare").files[name] == base.require(0, "prepare").files[name]
+    added = [problem for problem in built.problems("train") if problem.origin == "practice"]
+    assert len(added) == 11 and all(
+        len(p.tests) == 6 and p.provenance["response_id"].startswith("reply-") for p in added
+    )
+    assert "never overwritten" in command(*words, "--count", "10", code=2).stderr
+
+    with opened(tmp_path / "next", f"data.frozen={out}", "search.balance_origins=true", "search.problems=10") as run:
+        do(run, 0, "prepare")
+        assert Counter(problem.origin for problem in problems_of(run, 1)) == {"old": 5, "practice": 5}
+
+
+@pytest.mark.slow
+def test_sglang_takes_the_builders_request(sglang_url):
+    """The tiny model has no chat template and knows no Python, so only the reply's form is checked."""
+    config = PracticeConfig(
+        pool="x", base="x", endpoint=f"{sglang_url}/v1", model="default", count=1, reply_tokens=64, retries=0
+    )
+    reply = asyncio.run(ChatEndpoint(config).ask(*practice.request_for([ADD_1], 6), seed=0))
+    assert reply.id and reply.usage["total_tokens"] > 0 and "".join(reply.content.split()).startswith('{"problems":[')

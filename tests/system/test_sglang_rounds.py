@@ -1,0 +1,86 @@
+import asyncio
+import json
+import subprocess
+
+import psutil
+import pytest
+
+from infra.engines.sglang import SGLangEngine
+from mcts_core.config import EngineConfig, GradingConfig
+from mcts_core.engine import for_each
+from mcts_core.grading.grader import Grader
+from mcts_core.learning.examples import shared_length
+from mcts_core.problems.generators import generate
+from tasks.record import RunRecord
+from tests.support.models import plain_logprobs
+from tests.support.runs import BIN, MARK, marked_processes
+from tests.support.scripted import searcher_for
+from tests.support.services import sglang_command, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def test_two_rounds_through_a_server_of_our_own_that_dies_once_mid_search(warmed, prefect_url, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    monkeypatch.setenv(MARK, str(warmed))
+    settings = [f"engine.command={json.dumps(sglang_command())}", "engine.problems_in_flight=2", "search.problems=16"]
+    settings += ["flow.retry_seconds=0", "tracking.enabled=false", "train.learning_rate=1e-3"]
+    with psutil.Popen(
+        [BIN / "mcts-dpo", "run", "smoke", "--out", warmed, *settings], stderr=subprocess.PIPE, text=True
+    ) as run:
+        [first, *_] = wait_for(
+            lambda: run.poll() is not None or list(warmed.glob("partial/0001/search/*/trees/[0-9]*")), 600
+        )
+        finished = json.loads(first.read_text())["content"]
+        for process in run.children(recursive=True):
+            if any("serve_cpu.py" in word for word in process.cmdline()):
+                process.kill()
+        log = run.communicate()[1]
+    assert run.returncode == 0, log
+    assert "will be tried again" in log and log.count("Starting SGLang") == 2  # so it stayed warm across rounds
+    record = RunRecord(str(warmed))
+    assert finished in map(
+        json.loads, record.fetch(record.require(1, "search"), "trees.jsonl").read_text().splitlines()
+    )
+    assert all(record.summary(number, "train")["updates"] for number in (1, 2))
+    steps = [(tree.prompt, tree.nodes[1]) for tree in record.trees(2)]
+    errors = [
+        max(
+            abs(sum(node.logprobs) - sum(plain_logprobs(record.model(n), prompt, node.tokens)))
+            for prompt, node in steps
+        )
+        for n in (0, 1)
+    ]
+    assert errors[1] < 1e-3 < 0.02 < errors[0]
+    wait_for(lambda: not marked_processes(warmed), 20, "every child process to end")
+
+
+def test_at_least_90_percent_of_seen_prefix_tokens_are_cache_hits(sglang_url, tiny, prompter):
+    class Watched(SGLangEngine):
+        """A prefix counts as seen once any request that holds it has been sent, even if that one is still running."""
+
+        known, seen, hits = [], 0, 0
+
+        async def _request(self, url, route, body=None, admin=False):
+            if route != "/generate":
+                return await super()._request(url, route, body, admin)
+            tokens = body["input_ids"]
+            self.seen += max((shared_length(tokens[:-1], other) for other in self.known), default=0)
+            self.known.append(tokens)
+            reply = await super()._request(url, route, body, admin)
+            self.known.append(tokens + reply["output_ids"])
+            self.hits += reply["meta_info"]["cached_tokens"]
+            return reply
+
+    async def work():
+        engine = Watched(EngineConfig(urls=[sglang_url]))
+        await engine.load_weights(tiny)
+        engine.prompter = prompter
+        searcher = searcher_for(engine, step="chunk", step_tokens=8, step_slack=0, depth=3, judge={"kind": "self"})
+        with Grader(GradingConfig()) as grader:
+            await for_each(generate("word-problems", 16, 0, "train"), lambda p: searcher.for_training(p, grader, 0), 8)
+        await engine.close()
+        return engine.hits / engine.seen
+
+    print(f"cache hits: {(share := asyncio.run(work())):.1%} of seen prefix tokens")
+    assert 0.9 <= share <= 1
