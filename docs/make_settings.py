@@ -47,7 +47,9 @@ def page() -> str:
         sections.setdefault(f"`{head}`" if dot else "The run", []).append(row)
     sections |= {"A data source": list(rows(Source)), "`mcts-dpo data build`": list(rows(PracticeConfig))}
     header = ["| setting | default | meaning |", "|---|---|---|"]
-    return INTRODUCTION + "".join(f"\n## {title}\n\n" + "\n".join(header + body) + "\n" for title, body in sections.items())
+    return INTRODUCTION + "".join(
+        f"\n## {title}\n\n" + "\n".join(header + body) + "\n" for title, body in sections.items()
+    )
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from flows.pools import deployment_name
 from flows.practice import build_practice_set
 from flows.stages import StageName
 from mcts_core.errors import UserError
+from mcts_core.seeds import fingerprint
 
 TAG = "mcts-dpo"
 ZOMBIE_AUTOMATION = "mcts-dpo: mark silent flow runs as crashed"
@@ -49,7 +50,7 @@ def deploy(pools: Sequence[str], parameters: dict[str, Any], schedule: Schedule 
         (build_practice_set, "build", pools[0], {}),
     ]
     if schedule:  # one for each run, so that scheduling a second run leaves the first one's alone
-        name = "next-round-" + parameters["out"].rstrip("/").rpartition("/")[2]
+        name = f"next-round-{parameters['out'].rpartition('/')[2]}-{fingerprint(parameters['out'])[:4]}"
         wanted.append((next_round, name, pools[0], {"parameters": parameters, "schedules": [schedule]}))
     for pool in pools:
         wanted += [

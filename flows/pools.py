@@ -23,7 +23,7 @@ log = logging.getLogger("mcts_dpo")
 STAGE_FLOW = "mcts-dpo-stage"
 REFUSED, GAVE_UP = "Refused", "GaveUp"  # the names of the failed states of a child that must not be retried
 POLL_SECONDS = 1
-MIN_SILENCE_SECONDS = 30
+SILENCE_SECONDS = 30
 
 
 def deployment_name(stage: str, pool: str) -> str:
@@ -34,6 +34,7 @@ def deployment_name(stage: str, pool: str) -> str:
 class _Child:
     stage: Stage
     id: Any
+    state: Any = None
     last_seen: float = field(default_factory=time.monotonic)
 
 
@@ -75,7 +76,7 @@ def _start_or_rejoin(run: Run, stage: Stage, pool: str) -> Any:
             raise UserError(
                 f"there is no deployment {name}; register it with `mcts-dpo deploy --pool {pool}`"
             ) from None
-        if not child.state.is_final():
+        if not (child.state.is_final() or child.state.is_cancelling()):
             log.info("%s runs on the pool %s", stage.title.capitalize(), pool)
             return child.id
     raise AssertionError("unreachable")
@@ -94,12 +95,14 @@ def _has_finished(run: Run, child: _Child, client: Any) -> bool:
             else MctsDpoError
         )
         raise kind(f"{child.stage.title} ended as {state.name}: {state.message}")
-    # A run whose worker died with it stays Running for ever. Its lease tells the truth.
+    # A run whose worker died with it stays Pending or Running for ever. Its lease tells the truth.
     alive = True
     with suppress(StoreError):
-        alive = not state.is_running() or run.lease(child.stage.lease).is_held()
+        alive = state.is_scheduled() or state.type != child.state or run.lease(child.stage.lease).is_held()
+    child.state, limit = state.type, run.config.flow.pending_seconds if state.is_pending() else SILENCE_SECONDS
     if alive:
         child.last_seen = time.monotonic()
-    elif time.monotonic() - child.last_seen > MIN_SILENCE_SECONDS:
-        client.set_flow_run_state(child.id, Crashed(message="Its process stopped renewing its lease."), force=True)
+    elif time.monotonic() - child.last_seen > limit:
+        ending = Cancelled if state.is_cancelling() else Crashed
+        client.set_flow_run_state(child.id, ending(message="No process holds its lease."), force=True)
     return False

@@ -51,6 +51,7 @@ def perform(run: Run, stage: Stage) -> None:
     while run.lease(stage.lease).is_held():
         time.sleep(LEASE_POLL_SECONDS)
         run.confirm_leases()
+    run.files.cache.let_go()  # what this stage needs, it asks for again
     with run.holding(stage.lease):
         if stage.name == "prepare":
             prepare.prepare(run)

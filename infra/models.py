@@ -1,6 +1,7 @@
 """Finding, building and loading Transformers models. Heavy imports wait until they are needed."""
 
 import functools
+import hashlib
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 TINY_CONTEXT = 4096
+SAMPLES, SAMPLE_BYTES = 1024, 1 << 14
 
 
 def local_model(name: str) -> Path | None:
@@ -50,6 +52,18 @@ def _download(name: str, revision: str | None) -> Path:
 def find_model(name: str, revision: str | None = None) -> Path:
     """A local folder with the model, downloaded from the hub if need be."""
     return local_model(name) or _download(name, revision)
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """Tells one model's files from another's, on any machine, from samples spread through each of them."""
+    digest = hashlib.sha256()
+    for file in sorted(file for pattern in ("*.safetensors", "*.bin", "config.json") for file in folder.glob(pattern)):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+                stream.seek(start)
+                digest.update(stream.read(SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -113,4 +113,6 @@ def problems(
     for cause, place in first.items():
         log.warning("Left out %d rows in which %s; the first is %s", skipped[cause], cause, place)
     if not count:
-        raise UserError(f"{source.source} holds no problems")
+        raise UserError(
+            f"{source.source} holds no problems" + "".join(f"; in {n} rows {why}" for why, n in skipped.items())
+        )

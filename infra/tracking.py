@@ -114,11 +114,11 @@ class Tracker:
             self.client.set_tag(run.info.run_id, key, value)
             run.data.tags[key] = value
 
-    def versions(self, model: str) -> dict[str, Any]:
-        """A registered model's versions, by the id of the run that made each."""
+    def versions(self, model: str) -> dict[tuple[str, str], Any]:
+        """A registered model's versions, by run id and address: a round that is redone has a new address."""
         if not self.client.search_registered_models(f"name = '{model}'"):
             self.client.create_registered_model(model)
-        return {version.run_id: version for version in self.client.search_model_versions(f"name = '{model}'")}
+        return {(v.run_id, v.tags.get("address")): v for v in self.client.search_model_versions(f"name = '{model}'")}
 
     def register(self, model: str, run: Any, address: str) -> Any:
         """Weights stay in the store. A server refuses a local path as a source, so there it gets a pointer to it."""

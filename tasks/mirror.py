@@ -121,9 +121,11 @@ class _Mirror:
         name = re.sub(r"[^\w.-]", "-", f"{run.name}-{self.id[:6]}")
         versions = tracker.versions(name)
         for number in run.rounds:
-            if (child := self._child(number)).info.run_id not in versions:
-                versions[child.info.run_id] = tracker.register(name, child, run.model_address(number))
-        tracker.client.set_registered_model_alias(name, CHAMPION, versions[self._child(best).info.run_id].version)
+            if (key := (self._child(number).info.run_id, run.model_address(number))) not in versions:
+                versions[key] = tracker.register(name, self._child(number), key[1])
+        tracker.client.set_registered_model_alias(
+            name, CHAMPION, versions[self._child(best).info.run_id, run.model_address(best)].version
+        )
 
     def _log_report(self, number: int) -> None:
         from tasks.report import render_report

@@ -70,16 +70,17 @@ def load(given: Sequence[Source], use: Use, seed: int) -> list[Loaded]:
     return loaded
 
 
-def _pin_model(config: Config, tiny_folder: Path) -> tuple[Path, dict[str, Any]]:
+def _pin_model(config: Config, own_folder: Path) -> tuple[Path, dict[str, Any]]:
     """The model's folder, and an address that will mean the same weights on any machine and on any day."""
     if config.model == TINY_MODEL:
-        models.build_tiny_model(tiny_folder, config.tiny, config.seed)
-        return tiny_folder, {}
+        models.build_tiny_model(own_folder, config.tiny, config.seed)
+        return own_folder, {}
     if config.model.startswith("s3://") or find_run(config.model):
         record, number = open_round(config.model)
-        return record.model(number), {"model": f"{record.address}@{number}"}
+        # Copied, because that run may one day remove the round.
+        return Path(shutil.copytree(record.model(number), own_folder, copy_function=shutil.copyfile)), {}
     if folder := models.local_model(config.model):
-        return folder, {"model": str(folder)}
+        return folder, {"model": str(folder), "weights": models.weights_fingerprint(folder)}
     folder = models.find_model(config.model)
     return folder, {"model": config.model, "revision": folder.name}
 

@@ -177,7 +177,10 @@ class RunRecord:
     def starting_model(self) -> Path:
         prepared = self.require(0, "prepare")
         if name := prepared.details.get("model"):
-            return resolve_model(name, prepared.details.get("revision"))
+            folder = models.find_model(name, prepared.details.get("revision"))
+            if (weights := prepared.details.get("weights")) and weights != models.weights_fingerprint(folder):
+                raise UserError(f"the model in {folder} has changed since {self.address} began; restore it")
+            return folder
         return self.fetch(prepared, "model")
 
 
@@ -207,9 +210,9 @@ def open_round(address: str) -> tuple[RunRecord, int]:
     return record, number
 
 
-def resolve_model(address: str, revision: str | None = None) -> Path:
+def resolve_model(address: str) -> Path:
     """A local folder for a hub name, a folder, a run (its best round) or `RUN@ROUND`."""
     if address.startswith("s3://") or find_run(address):
         record, number = open_round(address)
         return record.model(number)
-    return models.find_model(address, revision)
+    return models.find_model(address)

@@ -15,17 +15,18 @@ from typing import Any, Self
 from infra import models
 from infra.home import home
 from infra.store import ConflictError
+from infra.store.files import patiently
 from infra.store.journal import Journal
 from infra.store.lease import Lease
 from infra.store.sealed import seal
 from mcts_core import records
-from mcts_core.config import Config
+from mcts_core.config import Config, validate
 from mcts_core.engine import Engine, Probe
 from mcts_core.errors import FinalError, LeaseError, UserError
 from mcts_core.prompts import Prompter
 from mcts_core.seeds import fingerprint
 from tasks.record import FORMAT, HEADER, Manifest, RunRecord, stage_name
-from tasks.settings import refuse_changes, stage_settings
+from tasks.settings import changed_settings, refuse_changes, stage_settings
 from tasks.workbench import Workbench
 
 OWN_FOLDERS = ("leases/", "scratch/")
@@ -171,16 +172,26 @@ class Draft:
             time.time(),
             details or {},
         )
-        run.confirm_leases()
-        try:
-            run.store.swap(f"commits/{name}.json", seal(records.dump(manifest)), None)
-        except ConflictError:
-            raise LeaseError(f"another process committed {name} of {run.address} first") from None
+        patiently(lambda: self._write(manifest))
         run.refresh()
         for attempt in {"/".join(key.split("/")[:4]) for key in run.store.keys(f"rounds/{name}")} - {folder}:
             run.store.delete(attempt)
         run.store.delete(f"partial/{name}")
         return run.manifests[name]
+
+    def _write(self, manifest: Manifest) -> None:
+        run = self.run
+        run.confirm_leases()
+        # A stage on a pool can outlive its parent, and the run may since have been restarted with other settings.
+        run.refresh()
+        if changes := changed_settings(manifest, validate(Config, run.header["config"])):
+            raise LeaseError(
+                f"{manifest.name} is not committed, because the run has changed {', '.join(changes.values())}"
+            )
+        try:
+            run.store.swap(f"commits/{manifest.name}.json", seal(records.dump(manifest)), None)
+        except ConflictError:
+            raise LeaseError(f"another process committed {manifest.name} of {run.address} first") from None
 
 
 def partial_folder(number: int, stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from mcts_core.config import TINY_MODEL, Config, flatten
 from mcts_core.config.method import PAIR_OBJECTIVES
 from mcts_core.errors import UserError
-from tasks.record import RunRecord
+from tasks.record import Manifest, RunRecord
 
 _GRADING = [
     "grading.seconds",
@@ -51,15 +51,18 @@ def evaluation_settings(config: Config, mode: str, judged: bool) -> dict[str, An
     return select(config, [*_GRADING, *sampling, *(["eval.judge"] if judged else [])])
 
 
+def changed_settings(manifest: Manifest, config: Config) -> dict[str, str]:
+    """Other evaluation modes than greedy are stored under their settings, side by side, and so never conflict."""
+    current = flatten(config.model_dump(mode="json")) if _dependencies(config, manifest.round, manifest.stage) else {}
+    differing = (key for key, before in manifest.settings.items() if current.get(key, before) != before)
+    return {key: f"{key} (was {manifest.settings[key]}, now {current[key]})" for key in differing}
+
+
 def refuse_changes(record: RunRecord, config: Config) -> None:
     """Raise `UserError` if continuing under `config` would not give the results that are stored."""
-    current = flatten(config.model_dump(mode="json"))
     changed: dict[str, str] = {}
     for manifest in record.manifests.values():
-        # Other evaluation modes are stored under their settings, side by side, so nothing about them conflicts.
-        for key, before in manifest.settings.items() if _dependencies(config, manifest.round, manifest.stage) else ():
-            if key in current and current[key] != before:
-                changed.setdefault(key, f"{key} (was {before}, now {current[key]})")
+        changed |= changed_settings(manifest, config)
         for name, expected in manifest.inputs.items():
             if name not in record.manifests or record.manifests[name].fingerprint != expected:
                 raise UserError(

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import secrets
+import shutil
 from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -12,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from infra.progress import progress
-from infra.store.files import StoredFile
+from infra.store.files import StoredFile, patiently
 from infra.store.sealed import read_sealed, seal
 from infra.trainer import launch
 from infra.trainer.job import ADAPTER, CRITIC, STATE, Job
 from mcts_core import records
 from mcts_core.config import TrainConfig
-from mcts_core.errors import DamagedFileError, UserError
+from mcts_core.errors import DamagedFileError, StoreError, UserError
 from mcts_core.learning.given import encode_solution
 from mcts_core.problems.splits import TRAIN
 from mcts_core.seeds import derive_seed
@@ -170,14 +171,14 @@ class _Checkpoints:
     def add(self, local: Path) -> None:
         folder = f"{self.folder}/{local.name}-{secrets.token_hex(4)}"
         files = {name: asdict(file) for name, file in self.run.files.put(local, folder).items()}
-        for file in (file for file in local.rglob("*") if file.is_file()):
-            file.unlink()
-        self.run.confirm_leases()
-        self.run.store.write(
-            self.pointer, seal(json.dumps({"folder": folder, "files": files, "layout": self.layout}).encode())
-        )
+        shutil.rmtree(local)
+        self.run.files.cache.let_go(f"{self.run.address}/{folder}")
+        pointer = seal(json.dumps({"folder": folder, "files": files, "layout": self.layout}).encode())
+        patiently(self.run.confirm_leases)
+        patiently(lambda: self.run.store.write(self.pointer, pointer))
         if self.current:
-            self.run.store.delete(self.current)
+            with suppress(StoreError):  # the round's commit removes it too
+                self.run.store.delete(self.current)
         self.current = folder
 
 

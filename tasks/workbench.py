@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import gc
+import sys
 import threading
 from collections.abc import Coroutine
 from contextlib import ExitStack
@@ -51,9 +53,13 @@ class Workbench:
         return self._engine
 
     def release(self) -> None:
-        if self._engine and self._serving:
-            self._serving = None
+        """Give the GPU to a trainer: the engine's memory, and what a reward model has left behind."""
+        self._serving = None
+        if self._engine:
             self.wait(self._engine.release())
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
 
     @functools.cached_property
     def sandbox(self) -> Bubblewrap:

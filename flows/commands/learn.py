@@ -4,7 +4,7 @@ import logging
 from argparse import Namespace
 
 from flows.configuring import load_config
-from flows.local import prefect_server
+from flows.local import prefect_server, require_api
 from flows.summary import print_status
 from infra.tracking import local_uri, tracking_uri
 from mcts_core.config import Config
@@ -28,6 +28,8 @@ def _checked(arguments: Namespace) -> Config:
     """Find mistakes now, before Prefect takes its time to start."""
     with Run(arguments.out, config_for(arguments)) as trial:
         preflight(trial)
+        if any(trial.config.flow.pools.model_dump().values()):
+            require_api()
         return trial.config
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from flows.configuring import load_config
 from flows.summary import print_status, print_table
-from infra import sources
+from infra import models, sources
 from infra.home import home
 from mcts_core.config import Config, Source
 from mcts_core.errors import UserError
@@ -21,7 +21,7 @@ from tasks.compare import compare as compare_rounds
 from tasks.evaluate import describe_score, evaluate_set
 from tasks.judge_check import judge_auc
 from tasks.prepare import prepare
-from tasks.record import RunRecord, find_run, open_round
+from tasks.record import RunRecord, find_run, open_round, stage_name
 from tasks.run import Run
 from tasks.status import status as run_status
 from tasks.train import train
@@ -54,12 +54,12 @@ def _evaluating(arguments: Namespace) -> Iterator[tuple[Run, int]]:
         if arguments.out:
             raise UserError("a run stores its own predictions; --out is for other models")
         record, number = open_round(arguments.target)
-        with Run(record.address, config) as run, run.holding(f"eval-{number}"):
+        with Run(record.address, config) as run, run.holding(stage_name(number, "evaluate")):
             run.check()
             yield run, number
         return
     # A folder's weights may be replaced, and predictions of the old ones must not be taken for the new ones'.
-    weights = [(file.name, file.stat().st_mtime) for file in sorted(Path(config.model).expanduser().glob("*"))]
+    weights = (folder := models.local_model(config.model)) and models.weights_fingerprint(folder)
     identity = fingerprint(config.model_dump(mode="json", include={"model", "prompt", "data", "tiny"}), weights)
     with Run(arguments.out or str(home() / "evals" / identity), config) as run, run.advancing():
         prepare(run)

@@ -5,25 +5,26 @@ import json
 import logging
 import os
 import shutil
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import aiohttp
+from filelock import FileLock
 
 from infra import models
 from infra.engines.sglang_server import Server
-from infra.processes import redact
+from infra.processes import answers, redact
 from mcts_core.config import EngineConfig
 from mcts_core.engine import Probe, Sample, Sampling, Tokens, Usage, check_probe, check_tokens, together
 from mcts_core.errors import EngineError, UserError
 from mcts_core.learning.examples import shared_length
-from mcts_core.seeds import derive_seed, fingerprint
+from mcts_core.seeds import derive_seed
 
 log = logging.getLogger("mcts_dpo")
 ATTEMPTS = 5
+COPY_PREFIX = "mcts-dpo-"
 KEEP_ALIVE_SECONDS = 3  # the server closes idle connections after five
 WORTH_WAITING = 16  # tokens that a request must stand to save before it waits for another's prefix
 
@@ -46,7 +47,6 @@ class SGLangEngine:
         self._session: aiohttp.ClientSession | None = None
         self._scoring: dict[str, list[tuple[Tokens, asyncio.Event]]] = {}
         self._version: str | None = None
-        self._copies: list[Path] = []
         self._vocabulary = 0
         self._end_tokens: set[int] = set()
         self._released = self._exact = False
@@ -108,7 +108,12 @@ class SGLangEngine:
         if not self.config.urls and (self.server is None or self.server.child.exit_code is not None):
             await self._start(folder)
         else:
-            await self._update(folder)
+            try:
+                await self._update(folder)
+            except EngineError:
+                if self.server:  # it may be hung, and the next attempt can start another
+                    self.server.child.stop()
+                raise
         await self._find_replicas()
         if probe:
             for replica in self._replicas:
@@ -128,22 +133,36 @@ class SGLangEngine:
         )
 
     async def _update(self, folder: Path) -> None:
-        version = fingerprint(str(folder), time.time())
-        path = await asyncio.to_thread(self._share, folder, version)
-        if self._released:
+        """The version follows from the weights, so that the shards of a search agree on it and load them once."""
+        version = await asyncio.to_thread(models.weights_fingerprint, folder)
+        if self.server and not await asyncio.to_thread(answers, f"{self.server.url}/ready", 60):
+            raise EngineError("SGLang has stopped answering")
+        resumed, self._released = self._released, False
+        if resumed:
             await self._request(self.urls[0], "/resume_memory_occupation", {}, admin=True)
-            self._released = False
-        body = {"model_path": str(path), "weight_version": version, "flush_cache": True, "abort_all_requests": True}
-        await together(self._request(url, "/update_weights_from_disk", body, admin=True) for url in self.urls)
+        stale = [
+            url
+            for url in self.urls
+            if resumed or (await self._request(url, "/model_info"))["weight_version"] != version
+        ]
+        if stale:
+            path = await asyncio.to_thread(self._share, folder, version)
+            body = {"model_path": str(path), "weight_version": version, "flush_cache": True}
+            await together(self._request(url, "/update_weights_from_disk", body, admin=True) for url in stale)
+            # A failed update rolls back from the previous copy, so that is kept until now.
+            for old in {*path.parent.glob(f"{COPY_PREFIX}*")} - {path} if path != folder else ():
+                shutil.rmtree(old, ignore_errors=True)
         self._version = version
-        while len(self._copies) > 1:  # a failed update rolls back from the previous copy, so it is kept until now
-            shutil.rmtree(self._copies.pop(0), ignore_errors=True)
 
     def _share(self, folder: Path, version: str) -> Path:
         if not self.config.weights_dir or not self.config.urls:
             return folder
-        self._copies.append(Path(self.config.weights_dir).absolute() / version)
-        return Path(shutil.copytree(folder, self._copies[-1]))
+        copy = Path(self.config.weights_dir).absolute() / f"{COPY_PREFIX}{version}"
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(copy.with_name(".lock")):
+            if not copy.exists():
+                shutil.copytree(folder, copy.with_name(".partial"), dirs_exist_ok=True).rename(copy)
+        return copy
 
     async def _find_replicas(self) -> None:
         self._replicas = []
@@ -206,8 +225,12 @@ class SGLangEngine:
             try:
                 async with self._session.request(method, url + route, json=body, headers=headers) as reply:
                     text = await reply.text()
-            except (aiohttp.ClientError, TimeoutError) as error:
+            except aiohttp.ClientError as error:
                 cause = type(error).__name__
+            except TimeoutError:
+                if self.server:  # it is hung, and the next attempt can start another
+                    self.server.child.stop()
+                raise EngineError(f"SGLang at {url} did not answer within engine.request_seconds") from None
             else:
                 if reply.status == 200:
                     return json.loads(text)

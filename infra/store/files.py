@@ -1,21 +1,23 @@
 """Checksummed files: putting a folder into a store, and getting it back."""
 
 import hashlib
-import os
+import logging
 import secrets
-import shutil
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from infra.home import home
 from infra.store.base import Store
-from mcts_core.errors import DamagedFileError
-from mcts_core.seeds import fingerprint
+from infra.store.cache import Cache
+from mcts_core.errors import DamagedFileError, StoreError
 
-CACHED_FOLDERS = 12  # a stage needs at most a few at once: data, trees, policy, reference, optimizer state
+log = logging.getLogger("mcts_dpo")
+PATIENCE = (1, 2, 4, 8, 16, 32, 60, 60, 60, 60)  # seconds between tries at storing finished work
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,19 +31,40 @@ def describe(file: Path) -> StoredFile:
         return StoredFile(hashlib.file_digest(stream, "sha256").hexdigest(), file.stat().st_size)
 
 
+def patiently(attempt: Callable[[], Result]) -> Result:
+    """Wait out an outage of some minutes. Retrying the whole stage instead would throw its result away."""
+    for seconds in PATIENCE:
+        try:
+            return attempt()
+        except StoreError as error:
+            log.warning("Storing failed, and will be tried again: %s", error)
+            time.sleep(seconds)
+    return attempt()
+
+
 class Files:
     """Reads in place where the store allows it, else through a cache on this machine."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.cache = Cache()
         self._verified: set[tuple[Path, int, int]] = set()
 
+    def _folder(self, prefix: str) -> Path:
+        return self.store.local(prefix) or self.cache.folder(f"{self.store.address}/{prefix}")
+
     def put(self, folder: Path, prefix: str) -> dict[str, StoredFile]:
+        """Move a folder's files into the store. What is uploaded stays in the cache, since it is soon read again."""
+        home = self._folder(prefix)
+
         def put_one(file: Path) -> tuple[str, StoredFile]:
             name, stored = file.relative_to(folder).as_posix(), describe(file)
-            self.store.upload(f"{prefix}/{name}", file)
-            if kept := self.store.local(f"{prefix}/{name}"):
-                self._verified.add(_identity(kept))
+            patiently(lambda: self.store.upload(f"{prefix}/{name}", file))
+            with suppress(OSError):  # the cache may be on another disk
+                if file.exists():
+                    (home / name).parent.mkdir(parents=True, exist_ok=True)
+                    file.rename(home / name)
+                self._verified.add(_identity(home / name))
             return name, stored
 
         with ThreadPoolExecutor(4) as threads:
@@ -49,8 +72,7 @@ class Files:
 
     def get(self, prefix: str, files: Mapping[str, StoredFile]) -> Path:
         """A local folder that holds these files, each checked against its checksum."""
-        in_place = self.store.local(prefix)
-        folder = in_place or self._cache_folder(prefix)
+        in_place, folder = self.store.local(prefix), self._folder(prefix)
 
         def get_one(name: str) -> None:
             file, address = folder / name, f"{self.store.address}/{prefix}/{name}"
@@ -77,16 +99,6 @@ class Files:
         if file.exists() and _identity(file) not in self._verified and describe(file) == expected:
             self._verified.add(_identity(file))
         return file.exists() and _identity(file) in self._verified
-
-    def _cache_folder(self, prefix: str) -> Path:
-        cache = home() / "cache"
-        folder = cache / fingerprint(self.store.address, prefix)
-        folder.mkdir(parents=True, exist_ok=True)
-        os.utime(folder)
-        with suppress(FileNotFoundError):  # another process may be tidying too
-            for old in sorted(cache.iterdir(), key=lambda entry: -entry.stat().st_mtime)[CACHED_FOLDERS:]:
-                shutil.rmtree(old, ignore_errors=True)
-        return folder
 
 
 def _identity(file: Path) -> tuple[Path, int, int]:

@@ -15,6 +15,8 @@ import psutil
 from infra.store.base import ConflictError, Store
 from mcts_core.errors import LeaseError, StoreError
 
+_abandoned: set[str] = set()  # leases that this process could not give back, because the store was away
+
 
 def _machine() -> str:
     """Equal for two processes only if each can see whether the other is alive."""
@@ -24,7 +26,7 @@ def _machine() -> str:
 
 
 def _is_alive(holder: dict[str, Any]) -> bool:
-    if holder["expires"] < time.time():
+    if holder["expires"] < time.time() or holder["token"] in _abandoned:
         return False
     try:
         return holder["machine"] != _machine() or psutil.Process(holder["pid"]).status() != psutil.STATUS_ZOMBIE
@@ -59,9 +61,7 @@ class Lease:
 
     def __enter__(self) -> Self:
         holder, version = self._read()
-        # A lease of this very process is one that it could not give back, because the store was away.
-        abandoned = holder is not None and holder["token"] in _abandoned
-        if holder and _is_alive(holder) and not abandoned:
+        if holder and _is_alive(holder):
             raise LeaseError(
                 f"process {holder['pid']} on {holder['host']} is advancing {self.store.address}. If it has died, "
                 f"its lease ends in {holder['expires'] - time.time():.0f} s"
@@ -96,6 +96,3 @@ class Lease:
             self.confirm()
         except (StoreError, OSError, LeaseError):
             _abandoned.add(self._token)
-
-
-_abandoned: set[str] = set()

@@ -39,7 +39,9 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
     ]
     # PyTorch's own AdamW, because each of DeepSpeed's is compiled on first use.
     optimizer = torch.optim.AdamW([g for g in groups if g["params"]], train.learning_rate, train.adam_betas, fused=True)
-    zero: dict[str, Any] = {"stage": trainer.zero}
+    half = models.dtype_of(trainer.precision) == torch.bfloat16
+    # Without ZeRO, DeepSpeed sends bfloat16 down an older path whose updates strayed from float32's in our tests.
+    zero: dict[str, Any] = {"stage": max(trainer.zero, int(half))}
     if trainer.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
     if device.type == "cpu":
@@ -48,13 +50,13 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,  # updates differ in their number of rows
         "gradient_clipping": train.max_grad_norm,
-        "bf16": {"enabled": models.dtype_of(trainer.precision) == torch.bfloat16},
+        "bf16": {"enabled": half},
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,
         "steps_per_print": 1 << 30,
     }
     engine = deepspeed.initialize(model=scorer.train(), optimizer=optimizer, config=settings)[0]
-    if dist.get_world_size() == 1 and trainer.zero == 0:
+    if dist.get_world_size() == 1 and zero["stage"] == 0:
         engine.enable_backward_allreduce = False  # with no peer, it would only copy every gradient twice
     return engine
 

@@ -151,7 +151,7 @@ class Trainer:
     def _diverged(self, what: str) -> FinalError:
         return FinalError(
             f"{what} became non-finite at update {len(self.curve) + 1} of the round; nothing of it was kept. "
-            "Lower train.learning_rate, or set trainer.precision=float32"
+            "Set trainer.precision=float32, or lower train.learning_rate (after round 1, in a new run with model=RUN)"
         )
 
     def _good_enough(self) -> bool:

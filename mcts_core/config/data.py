@@ -41,6 +41,8 @@ class Source(Section):
     """Columns whose names are not recognised, as `{question: Frage}`."""
     encoding: str | None = None
     """A text file's encoding, where it cannot be told."""
+    index_from: Literal[0, 1] | None = None
+    """Where multiple-choice answers are numbers: the number of the first option."""
     prefer: Literal["helpful", "safe"] = "helpful"
     """Which of PKU-SafeRLHF's two rankings gives the pairs."""
 

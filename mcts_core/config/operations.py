@@ -52,7 +52,7 @@ class TrainerConfig(Section):
     launcher_arguments: list[str] = []
     """More flags for DeepSpeed's launcher, such as `[--launcher, slurm]`."""
     zero: Literal[0, 1, 2, 3] = 0
-    """The ZeRO stage."""
+    """The ZeRO stage. In bfloat16, 0 runs as 1."""
     offload_optimizer: bool = False
     """Keep the optimizer's state in main memory (ZeRO 1 to 3)."""
     precision: Precision = "auto"
@@ -92,6 +92,8 @@ class FlowConfig(Section):
     """The wait before the first of them. It doubles each time."""
     lease_seconds: PositiveFloat = 120
     """How long a silent process keeps its right to advance the run."""
+    pending_seconds: PositiveFloat = 3600
+    """How long a stage may take to start once a worker has taken it, as when it waits for a node."""
     patience: PositiveInt | None = None
     """Stop when this many evaluations in a row have not beaten the best on validation."""
     keep_models: PositiveInt | None = None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from mcts_core.grading.extraction import ANSWER_PHRASE, MAX_RESPONSE_CHARS, last_box, statements
+from mcts_core.grading.extraction import ANSWER_PHRASE, MAX_RESPONSE_CHARS, last_box, statements, without_markup
 from mcts_core.grading.maths import tidy
 from mcts_core.problems.types import LETTERS
 
@@ -13,14 +13,20 @@ _PHRASE = re.compile(
     + r"|\b(?:I|we)(?: would| will|'d|'ll)? (?:choose|pick|select|go with)\b",
     ANSWER_PHRASE.flags,
 )
-_LEAD = re.compile(r"(?:[\s:*\"'$\-]|\\\(|\b(?:option|choice|letter|either|both|therefore|likely|clearly)s?\b)*+", re.I)
+_LEAD = re.compile(
+    r"(?:[\s:*\"'$]|-(?= )|\\\(|\b(?:option|choice|letter|either|both|therefore|likely|clearly)s?\b)*+", re.I
+)
 _BRACKETED = re.compile(r"[(\[]([A-Ja-j])[)\]]|([A-J])\)|([a-j])(?:\)|\.?$)")
 # "A" and "I" are also words: before another word they name an option only if that word could not follow them.
 _BARE = re.compile(
     r"([B-HJ])(?![\w'’]|[-.]\w)|([AI])(?![\w'’]|[-.]\w)(?! (?!(?:or|and|is|because|since|as|which)\b)[a-z])"
 )
-_LINK = re.compile(r"[\s*$\"']*+(?:,? ?(?:or|and|and/or)\b(?: maybe| perhaps| possibly)?|[,/&])", re.I)
-_MENTION = re.compile(r"\(([A-J])\)|\b(?:[Oo]ption|[Cc]hoice) ([A-J])\b|\bis ([A-J])\.?$|^([A-J]) is\b")
+_LINK = re.compile(r"[\s*$\"']*+(?:[,(]? ?(?:or|and|and/or)\b(?: maybe| perhaps| possibly)?|[,/&])", re.I)
+_MENTION = re.compile(
+    r"\(([A-J])\)|\b(?:[Oo]ption|[Cc]hoice) ([A-J])\b|(?:\bis|,|\b[Ss]o) ([A-J])$"
+    r"|\b([A-J]) is (?:the )?(?:correct|right|best|answer)"
+)
+_ITEM = re.compile(r"\s*(?:Option )?\(?[A-Ja-j][).:] ")
 _DISMISSED = re.compile(r"\W*(?:is|are|was|does|would|ignores|can)(?: not|n't| wrong| incorrect| false)\b")
 _NEGATION = re.compile(r"\b(?:not|never|cannot|incorrect|wrong)\b|n't\b")
 
@@ -34,34 +40,34 @@ def chosen_options(response: str, choices: Sequence[str]) -> set[str]:
     if box := last_box(text):
         conclusions = sorted([*conclusions, box], reverse=True)
     for _, sentence in conclusions:
-        sentence = tidy(sentence)
+        sentence = _plain(sentence)
         if named := _leading(sentence, letters, options) or _mentioned(sentence, letters, options):
             return named
     sentences = [s for s in re.split(r"\n|(?<=[a-z)][.!?]) +", text.strip()[-5000:]) if s.strip()]
     if not sentences:
         return set()
-    # With no conclusion, a response may open with its option, unless it goes on to list the others.
-    opening = _leading(tidy(sentences[0]), letters, {}) if len(text) <= 5000 else set()
-    if opening and not any(_BRACKETED.match(line) or re.match(r"[A-J]\. ", line) for line in sentences[1:]):
-        return opening
-    last = tidy(sentences[-1])
-    listing = len(sentences) > 1 and (_BRACKETED.match(last) or re.match(r"[A-J]\. ", last))
-    if listing and (_BRACKETED.match(sentences[-2]) or re.match(r"[A-J]\. ", sentences[-2])):
+    # With no conclusion, the last sentence decides, or else the first. Going through the options is not choosing.
+    listing = sum(bool(_ITEM.match(line)) for line in text[-5000:].splitlines()) > 1
+    last = re.sub(r",? (?:and )?not \(?[A-J]\)?$", "", _plain(sentences[-1]))
+    if listing and _ITEM.match(text[-5000:].strip().rpartition("\n")[2]):
         return set()
-    return _mentioned(last, letters, options) or ({last} if last in set(letters) else set())
+    if by_letter := _mentioned(last, letters, {}) or ({last} & set(letters)):
+        return by_letter
+    opening = set() if listing or len(text) > 5000 else _leading(_plain(sentences[0]), letters, {})
+    return opening or _mentioned(last, letters, options)
 
 
 def _plain(text: str) -> str:
-    return tidy(text).casefold()
+    return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", tidy(without_markup(text)))
 
 
 def _text_at(sentence: str, start: int, options: dict[str, str]) -> tuple[str, int] | None:
-    """The longest option whose text stands at `start`."""
-    rest = sentence[start:].casefold()
-    for letter, option in sorted(options.items(), key=lambda item: -len(item[1])):
-        if match := re.match(rf"(?:(?:an?|the) )?{re.escape(option)}(?!\w|[.,/]\d)", rest):
-            return letter, start + match.end()
-    return None
+    """The longest option whose text stands at `start`. Letter case only decides between options, as in Tt and tt."""
+    found = []
+    for letter, option in options.items():
+        if match := re.match(rf"(?:(?:an?|the) )?({re.escape(option)})(?!\w|[.,/]\d)", sentence[start:], re.IGNORECASE):
+            found.append((match.end(), match[1] == option, letter))
+    return (max(found)[2], start + max(found)[0]) if found else None
 
 
 def _leading(sentence: str, letters: str, options: dict[str, str]) -> set[str]:
@@ -83,7 +89,7 @@ def _leading(sentence: str, letters: str, options: dict[str, str]) -> set[str]:
             letter, place = by_text
         else:
             return named
-        if not (named and _DISMISSED.match(sentence, place)):
+        if not _DISMISSED.match(sentence, place):
             named.add(letter)
         if not (link := _LINK.match(sentence, place)):
             return named
@@ -92,8 +98,8 @@ def _leading(sentence: str, letters: str, options: dict[str, str]) -> set[str]:
 
 def _mentioned(sentence: str, letters: str, options: dict[str, str]) -> set[str]:
     """The options that an affirmative sentence names anywhere: by letter, or else by their whole text."""
-    lowered = sentence.casefold()
-    found = {k: text for k, text in options.items() if re.search(rf"(?<![\w.]){re.escape(text)}(?!\w|\.\d)", lowered)}
+    lowered, options = sentence.casefold(), {letter: text.casefold() for letter, text in options.items()}
+    found = {k: text for k, text in options.items() if re.search(rf"(?<![\w.-]){re.escape(text)}(?!\w|\.\d)", lowered)}
     for text in found.values():
         lowered = lowered.replace(text, " ")
     if _NEGATION.search(lowered):

@@ -6,9 +6,10 @@ MAX_RESPONSE_CHARS = 100_000  # only the end of a longer response is read
 MAX_ANSWER_CHARS = 1_000
 
 ANSWER_PHRASE = re.compile(
-    r"\banswer(?: (?:to|for|of) [^.\n]{1,60}?| choice| option)? (?:is|are|would be|will be|should be|must be)\b"
+    r"(?<!wrong )(?<!incorrect )\banswer(?: (?:to|for|of) [^.\n]{1,60}?| choice| option)?"
+    r" (?:is|are|would be|will be|should be|must be)\b"
     r"(?! (?:not|in|correct|incorrect|wrong|right)\b)[ *]{0,4}:?"
-    r"|\banswer[ *]{0,4}[:=]|^#{1,4} {0,2}(?:final )?answer\b:?|^(?-i:A):",
+    r"|\banswer[ *\"]{0,4}[:=]|<answer>|^#{1,4} {0,2}(?:final )?answer\b:?|^(?-i:A):",
     re.IGNORECASE | re.MULTILINE,
 )
 NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
@@ -23,13 +24,19 @@ MATHS = re.compile(
     re.DOTALL,
 )
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?])[ \t]+(?=[A-Z])")
-_AMOUNT = rf"(?:(?<![\w)])[-−])?(?:\\?\$)?-?(?:\d+ (?=\d+/\d))?(?:{NUMBER})(?:[eE][-+]?\d{{1,3}}\b|/\d+|:\d+)?"
+_AMOUNT = rf"(?:(?<![\w)])[-−])?(?:\\?\$-?)?(?:\d+ (?=\d+/\d))?(?:{NUMBER})(?:[eE][-+]?\d{{1,3}}\b|/\d+|:\d+)?"
 _QUANTITY = rf"{_AMOUNT}(?: ?(?:\\?%|percent\b|(?:hundred|thousand|million|billion|trillion)\b))?"
 _QUANTITIES = re.compile(rf"{_QUANTITY}(?:(?: [a-z]+)?,? or (?:maybe |perhaps |possibly )?{_QUANTITY}){{0,9}}")
-_LISTED = re.compile(r",? and |, ?| to ")
-_WORD = re.compile(r"(?<![\\A-Za-z])(?!(?:sqrt|sin|cos|tan|log|exp|and|inf)\b)[A-Za-z]{3,}")
+_LISTED = re.compile(r",? and |, ?| to | (?:hours?|feet|foot|pounds?|minutes?) (?:and )?")
+_CONNECTIVE = re.compile(r"[ ,]*(?:or|and)?[ ,]*")
+_WORD = re.compile(r"(?<![\\A-Za-z\d])(?!(?:sqrt|sin|cos|tan|log|exp|and|inf)\b)[A-Za-z]{3,}")
 _SHORT_WORD = re.compile(r"(?<![\\\w])(?:is|be|as|so|to|of|it|we|he) ", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\(?:text|mbox|mathrm|textbf|begin|end)\s?\{[^{}]*\}")
+_REASON = re.compile(r",? (?:since|because|when|as|which|where|after)\b| \((?=.*\)$)")
+_BOLD = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
+_ALGEBRA = re.compile(r"[\\^√π]|\d[a-z]\b|\d ?[-+] ?[a-z\d]")
+_MARKUP = re.compile(r"</?answer>|\*\*(?!\d)|(?<!\d)\*\*|__|[`\"“”≈。✅✔✓]|^\*|\*(?=\.?$)")
+_SIGNS = str.maketrans({"–": "-", "−": "-", "½": " 1/2", "⅓": " 1/3", "⅔": " 2/3", "¼": " 1/4", "¾": " 3/4"})
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]{0,200}>>")
 
 
@@ -38,7 +45,12 @@ def without_calculator_notes(text: str) -> str:
 
 
 def states_answer(text: str) -> bool:
-    return bool(ANSWER_PHRASE.search(text) or _HASHES.search(text) or _BOX.search(text))
+    hashes = _HASHES.search(text)
+    return bool(ANSWER_PHRASE.search(text) or _BOX.search(text) or (hashes and not _WORD.search(text, hashes.end())))
+
+
+def without_markup(text: str) -> str:
+    return _MARKUP.sub("", text.strip()).strip().removesuffix(".").strip()
 
 
 def last_box(text: str) -> tuple[int, str] | None:
@@ -76,6 +88,8 @@ def statements(text: str, phrase: re.Pattern[str] = ANSWER_PHRASE) -> list[tuple
     found = []
     for start in sorted(starts, reverse=True)[:20]:
         rest = text[start : start + MAX_ANSWER_CHARS].lstrip(" \t\r\n*:")
+        if re.match(r"1[.)] +[A-Z]", rest) and "\n" in text[start : start + 4]:
+            continue  # a heading, and then the first item of a list
         display = MATHS.match(rest)
         end = _SENTENCE_END.search(rest, display.end() if display else 0)
         if sentence := rest[: end.start() if end else None].strip(" \t\r*"):
@@ -85,16 +99,30 @@ def statements(text: str, phrase: re.Pattern[str] = ANSWER_PHRASE) -> list[tuple
 
 def final_answer(response: str) -> str | None:
     """The last boxed or stated answer; failing that, the last formula or number."""
-    text = without_calculator_notes(response[-MAX_RESPONSE_CHARS:])
-    box = last_box(text)
+    text = without_calculator_notes(response[-MAX_RESPONSE_CHARS:]).translate(_SIGNS)
+    text = re.sub(r"\bnegative (?=\d)", "-", text)
+    box, remarks = last_box(text), []
     for start, sentence in statements(text):
         if box and start < box[0]:
             break
-        answer = _stated(sentence)
-        # After a box, only a plain restatement counts; remarks about the answer do not.
-        if answer and not (box and _is_prose(sentence)):
+        if not _opens_with_value(sentence) or (box and _is_prose(sentence)):
+            remarks.append((start, sentence))  # about the answer, or before the working: "this answer is reasonable"
+        elif answer := _stated(sentence):
             return answer
-    return box[1] if box else _bare(text.strip())
+    if box:
+        return box[1]
+    for start, sentence in remarks[:1]:
+        working = text[start:].partition(sentence)[2]
+        if not re.search(r"\d", working):
+            return _stated(sentence)
+    return _bare(text.strip())
+
+
+def _opens_with_value(sentence: str) -> bool:
+    plain = re.sub(
+        r"^(?:about|approximately|exactly|either|therefore|then|just|simply|actually) ", "", without_markup(sentence)
+    )
+    return not _is_prose(plain.partition(" ")[0] + " ")
 
 
 def _is_prose(text: str) -> bool:
@@ -107,28 +135,35 @@ def _formula(match: re.Match[str]) -> str:
 
 
 def _stated(sentence: str) -> str | None:
-    sentence = sentence.removesuffix(".").replace("**", "").strip()
-    formulas, number = list(MATHS.finditer(sentence)), _QUANTITIES.search(sentence)
-    if formulas and not (number and number.end() < formulas[0].start()):
+    leads, bold = _opens_with_value(sentence), _BOLD.findall(sentence + "**" * (sentence.count("**") % 2))
+    sentence = without_markup(bold[-1] if bold and not leads else sentence)
+    if leads and (reason := _REASON.search(sentence)) and re.search(r"[\w$%]$", sentence[: reason.start()]):
+        sentence = sentence[: reason.start()]
+    formulas, numbers = list(MATHS.finditer(sentence)), list(_QUANTITIES.finditer(sentence))
+    if formulas and not (leads and numbers and numbers[0].end() < formulas[0].start()):
         listed = [formulas[0]]
         for formula in formulas[1:]:
-            if re.fullmatch(r"[ ,]*(?:or|and)?[ ,]*", sentence[listed[-1].end() : formula.start()]):
+            if _CONNECTIVE.fullmatch(sentence[listed[-1].end() : formula.start()]):
                 listed.append(formula)
+            elif not leads:
+                listed = [formula]
         scale = re.match(r" ?(?:%|thousand|million|billion)", sentence[listed[-1].end() :])
         return ", ".join(map(_formula, listed)) + (scale[0] if scale else "")
-    if not _is_prose(sentence) or not number:
+    sentence = sentence.removeprefix("either ")
+    if not _is_prose(sentence) or not numbers:
         return sentence or None
+    if not leads:  # a whole sentence, which builds up to its result: "After 3 days she has 18."
+        return numbers[-1][0]
     if "=" in sentence:
         return _stated(sentence.rpartition("=")[2])
     # Words follow the answer: "3\sqrt{2} inches", or "5 apples in 2 boxes".
     words = _WORD.search(sentence)
-    head = sentence[: words.start()].strip(" ,(") if words else ""
-    if "\\" in head or "^" in head:
+    if _ALGEBRA.search(head := sentence[: words.start()].strip(" ,(") if words else ""):
         return head
-    end = number.end()
+    end = numbers[0].end()
     while (link := _LISTED.match(sentence, end)) and (more := _QUANTITIES.match(sentence, link.end())):
         end = more.end()
-    return sentence[number.start() : end]
+    return sentence[numbers[0].start() : end]
 
 
 def _bare(text: str) -> str | None:

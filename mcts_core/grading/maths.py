@@ -13,14 +13,16 @@ _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10*
 _NAMES = "zero one two three four five six seven eight nine ten eleven twelve"
 _SMALL_NUMBERS = {name: str(value) for value, name in enumerate(_NAMES.split())}
 _WRAPPER = re.compile(r"\\(?:text|textbf|textit|textrm|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
-_DECORATION = re.compile(r"\\left\b|\\right\b|\\displaystyle|\\[!,;:]|\\?\$|[€£¥]|\^\{?\\circ\}?|°|\\degree")
-_SHORT_UNITS = "cm|mm|km|kg|mg|ml|ft|in|mi|lb|oz|hr|sq|cc|mL"
+_DECORATION = re.compile(
+    r"\\left\b|\\right\b|\\displaystyle|\\[!,;:]|\\?\$|[€£¥₹₩₽]|(?:\^\{?\\circ\}?|°)(?: ?[CF]\b)?|\\degree"
+)
+_SHORT_UNITS = "mph|min|sec|lbs|cm|mm|km|kg|mg|ml|ft|in|mi|lb|oz|hr|sq|cc|mL"
 _QUANTITY = re.compile(
     rf"(?:[a-zA-Z] ?= ?)?(?P<sign>[-+]?) ?"
     rf"(?:(?:(?P<whole>\d+)(?: |(?=\\)))?(?:\\frac ?\{{(?P<a>-?\d+)\}}\{{(?P<b>\d+)\}}|(?P<c>\d+) ?/ ?(?P<d>\d+))"
     rf"|(?P<number>{NUMBER})(?:[eE](?P<power>[-+]?\d{{1,3}}))?)"
     rf" ?(?P<percent>\\?%|percent\b)? ?(?P<scale>{'|'.join(_SCALES)})?"
-    rf"(?P<unit>(?: ?(?:(?!pi\b|sqrt|or\b|and\b|factorial)[a-zA-Z]{{3,}}+|(?:{_SHORT_UNITS})\b|(?<= )[mgsLh]\b)"
+    rf"(?P<unit>(?: ?(?:(?<= )(?!pi\b|sqrt|or\b|and\b|factorial)[a-zA-Z]{{3,}}+|(?:{_SHORT_UNITS})\b|(?<= )[mgsLh]\b)"
     rf"(?:/[a-z]+)?(?:\^\{{?[23]\}}?|[²³])?){{0,4}})"
 )
 
@@ -78,6 +80,8 @@ def compare_plainly(answer: str, gold: str) -> bool | None:
         return _same(share, plain) or _same(Quantity(share.value / 100, decimals=share.decimals + 2), plain)
     if canonical(answer) == canonical(gold):
         return True
+    if re.fullmatch(r"\d\d?:[0-5]\d(?: ?[ap]\.?m\.?)?", tidy(gold), re.IGNORECASE):  # a time of day is not a ratio
+        return tidy(gold).lstrip("0").startswith(tidy(answer).lstrip("0")) and ":" in answer
     if re.fullmatch(r"[A-Za-z]{3,}(?: [A-Za-z]+)*", tidy(gold)) and re.search(r"\\text|^[^\\]*$", gold):
         # As algebra, words would be products of letters, and anagrams would be equal.
         return bool(re.match(rf"{tidy(gold)}\b(?!.*\bor\b)", tidy(answer), re.IGNORECASE))

@@ -21,13 +21,13 @@ EVENTS = {
 def word_problem(rng: random.Random, steps: int = 2) -> Problem:
     name, things = rng.choice(NAMES), rng.choice(THINGS)
     operators = rng.choices("+-*", weights=(3, 3, 1), k=steps)
-    total = rng.randint(3, 12) if "*" in operators else rng.randint(8, 40)
+    total = rng.randint(3, 9) if "*" in operators else rng.randint(6, 20)
     story = [f"{name} has {total} {things}."]
     lines: list[str] = []
     for operator in operators:
         if operator == "-" and total < 4:
             operator = "+"
-        amount = rng.randint(2, {"+": 15, "-": min(15, total - 1), "*": 4}[operator])
+        amount = rng.randint(2, {"+": 9, "-": min(9, total - 1), "*": 3}[operator])
         result = {"+": total + amount, "-": total - amount, "*": total * amount}[operator]
         story.append(f"{'Then ' if lines else ''}{name} {rng.choice(EVENTS[operator]).format(n=amount)}.")
         lines.append(f"{name} now has {total} {operator} {amount} = {result} {things}.")

@@ -14,13 +14,19 @@ from mcts_core.errors import UserError
 from mcts_core.grading.extraction import ANSWER_PHRASE, final_answer, last_box, without_calculator_notes
 from mcts_core.problems import python_code
 from mcts_core.problems.dialogues import parse_dialogue
-from mcts_core.problems.files import Row
+from mcts_core.problems.files import Row, column_key
 from mcts_core.problems.schemas import Layout, recognise
 from mcts_core.problems.types import LETTERS, MAX_CHOICES, Problem, normalise
 from mcts_core.seeds import derive_seed
 
 _LABELLED = re.compile(r"\s*\(?([A-J])\s?[).:]\s*(.*)", re.DOTALL)
-_INLINE_OPTION = re.compile(r"(?:^|(?<=\s))(?:\(([A-J])\)|([A-J])[).])\s*", re.MULTILINE)
+# Marks at the starts of lines are tried first, since an option's own text may hold one: "A. Vitamin C."
+_OPTION_MARKS = [
+    re.compile(rf"{where}{mark}\s*", re.MULTILINE)
+    for where in ("^", r"(?<!\S)")
+    for mark in (r"\(([A-J])\)", r"([A-J])\)", r"([A-J])\.")
+]
+_MISSING = ("#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "NaN")
 
 
 class SkippedRow(Exception):
@@ -34,27 +40,31 @@ def to_problem(row: Row, source: Source, seed: int = 0) -> Problem:
     values = row.values | nested
     try:
         layout = recognise(frozenset(values), tuple(source.columns.items()))
-        problem = _Reading(values, layout, source.kind).problem(seed)
+        problem = _Reading(values, layout, source, row.original).problem(seed)
     except UserError as error:
         raise row.error(str(error)) from None
-    if row.decimal_comma and problem.kind == "math" and re.fullmatch(r"-?[\d.]+,(?:\d\d?|\d{4,})%?", problem.answer):
+    comma = r"-?[\d.]+,\d+%?" if row.decimal_comma else r"-?0,\d{3}"
+    if problem.kind == "math" and re.fullmatch(comma, problem.answer):
         raise row.error(
-            f"the answer `{problem.answer}` may have a decimal comma; write decimals with a point, and lists as `3, 5`"
+            f"the answer `{problem.answer}` may have a decimal comma; write `3.5`, `3500` or, for a list, `3, 5`"
         )
     return problem if problem.id else replace(problem, id=problem.key)
 
 
 class _Reading:
-    def __init__(self, values: dict[str, Any], layout: Layout, kind: Kind | None) -> None:
-        self.values, self.layout = values, layout
+    def __init__(self, values: dict[str, Any], layout: Layout, source: Source, original: dict[str, Any]) -> None:
+        self.values, self.layout, self.index_from = values, layout, source.index_from
+        self.numbers = {column_key(name) for name, value in original.items() if isinstance(value, int)}
         stated = str(values.get("kind")).strip().lower()
-        self.kind = kind or (stated if stated in get_args(Kind) else layout.kind)
+        self.kind = source.kind or (stated if stated in get_args(Kind) else layout.kind)
 
     def raw(self, role: str) -> Any:
         return self.values.get(self.layout.columns.get(role, ""))
 
     def text(self, role: str) -> str:
         value = self.raw(role)
+        if role == "question" and isinstance(value, list) and isinstance(self.raw("answer"), list):
+            raise UserError("the file holds a list for each column; save one object for each problem")
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             value = (", " if role == "answer" else "\n").join(value)
         if isinstance(value, list | dict):
@@ -75,7 +85,10 @@ class _Reading:
         if self.kind in (None, "choice"):
             question, labels, choices = self._options(problem, seed)
             if choices or self.kind == "choice":
-                return _multiple_choice(replace(problem, question=question), labels, choices)
+                asked = replace(problem, question=question)
+                return _multiple_choice(
+                    asked, labels, choices, self.index_from, self.layout.columns.get("answer") in self.numbers
+                )
         return _maths(replace(problem, kind="program" if self.kind == "program" else "math"))
 
     def _question(self) -> str:
@@ -88,8 +101,8 @@ class _Reading:
 
     def _options(self, problem: Problem, seed: int) -> tuple[str, list[str], list[str]]:
         """The question, and the options' labels and texts."""
-        if "distractor1" in self.values:
-            texts = [problem.answer, *(str(self.values.get(f"distractor{n}") or "").strip() for n in (1, 2, 3))]
+        if wrong := sorted(name for name in self.values if re.fullmatch(r"(?:distractor|incorrectanswer)\d", name)):
+            texts = [problem.answer, *(str(self.values[name] or "").strip() for name in wrong)]
             texts = list(filter(None, texts))
             random.Random(derive_seed(seed, problem.question)).shuffle(texts)
             return problem.question, [], texts
@@ -164,20 +177,25 @@ def _listed(cell: str) -> Any:
 
 def _inline_options(text: str) -> tuple[str, list[str]]:
     """Split `Why? (A) x (B) y` into the question and its options."""
-    marks: list[re.Match[str]] = []
-    for mark in _INLINE_OPTION.finditer(text):
-        if (letter := mark[1] or mark[2]) == "A" and len(marks) < 2:
-            marks = [mark]
-        elif len(marks) < MAX_CHOICES and letter == LETTERS[len(marks)]:
-            marks.append(mark)
-    if len(marks) < 2:
+    for style in _OPTION_MARKS:
+        marks: list[re.Match[str]] = []
+        for mark in style.finditer(text):
+            if mark[1] == "A" and len(marks) < 2:
+                marks = [mark]
+            elif len(marks) < MAX_CHOICES and mark[1] == LETTERS[len(marks)]:
+                marks.append(mark)
+        if len(marks) >= 2:
+            break
+    else:
         return text, []
     ends = [mark.start() for mark in marks[1:]] + [len(text)]
     stem = re.sub(r"(?i)(?:answer )?(?:choices|options):$", "", text[: marks[0].start()].strip()).strip()
     return stem, [text[mark.end() : end].strip().rstrip(",;|").strip() for mark, end in zip(marks, ends, strict=True)]
 
 
-def _multiple_choice(problem: Problem, labels: list[str], choices: list[str]) -> Problem:
+def _multiple_choice(
+    problem: Problem, labels: list[str], choices: list[str], index_from: int | None, is_number: bool
+) -> Problem:
     if not 2 <= len(choices) <= MAX_CHOICES:
         raise UserError(f"multiple choice needs 2 to {MAX_CHOICES} options, and this row has {len(choices)}")
     if not problem.answer:
@@ -187,14 +205,20 @@ def _multiple_choice(problem: Problem, labels: list[str], choices: list[str]) ->
     key = given.strip("().")
     if (both := _LABELLED.fullmatch(problem.answer)) and normalise(both[2]) in texts:
         key = both[1].lower()
-    if problem.answer in choices and (key not in keys or (not labels and not problem.answer.isupper())):
+    if not labels and key.isdigit() and index_from is not None and 0 <= int(key) - index_from < len(choices):
+        index = int(key) - index_from
+    elif is_number and not labels and key.isdigit() and int(key) <= len(choices):
+        raise UserError(
+            f"the answer {key} could count from 0 or from 1; set the source's index_from, or give its letter"
+        )
+    elif problem.answer in choices and (key not in keys or (not labels and not problem.answer.isupper())):
         index = choices.index(problem.answer)
     elif key in keys:
         index = keys.index(key)
     elif given in texts:
         index = texts.index(given)
     else:
-        hint = "a number could count from 0 or from 1, so " if key.isdigit() else ""
+        hint = "if it counts from 0 or from 1, set the source's index_from, or else " if key.isdigit() else ""
         raise UserError(f"the answer `{problem.answer[:60]}` is not an option; {hint}give its letter or its text")
     return replace(problem, kind="choice", choices=tuple(choices), answer=LETTERS[index])
 
@@ -203,7 +227,14 @@ def _maths(problem: Problem) -> Problem:
     answer, solution = problem.answer, problem.solution
     if re.search(r"^\s*print\(", answer, re.MULTILINE):
         raise SkippedRow("the answer is a program, whose result is not given")
-    if "####" in answer or ANSWER_PHRASE.search(answer) or "\\boxed" in answer:
+    if answer in _MISSING:
+        raise UserError(f"the answer is missing: it reads {answer}")
+    if (
+        "####" in answer
+        or ANSWER_PHRASE.search(answer)
+        or "\\boxed" in answer
+        or len(re.findall(r"\b[a-z]{3,} ", answer)) > 7
+    ):
         answer, solution = "", solution or without_calculator_notes(answer)
     if not answer and solution:
         worked, hashes, stated = solution.rpartition("####")

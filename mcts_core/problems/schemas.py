@@ -57,15 +57,15 @@ USUAL_NAMES = {
 }
 OPTION_COLUMNS = [
     [prefix + label for label in labels]
-    for prefix in ("option", "choice", "answer", "")
-    for labels in (LETTERS.lower(), [str(n) for n in range(1, 11)])
+    for prefix in ("option", "choice", "answer", "op", "ending", "")
+    for labels in (LETTERS.lower(), "0123456789", [str(n) for n in range(1, 11)])
     if prefix or labels[0] == "a"
 ]
 KNOWN_COLUMNS = frozenset(
     {name for names in USUAL_NAMES.values() for name in names.split() if name != "|"}
     | {name for schema in SCHEMAS.values() for name in [*schema.marks.split(), *schema.roles.values()] if name}
     | {name for names in OPTION_COLUMNS for name in names}
-    | {"kind", "distractor2", "distractor3"}
+    | {"kind", "distractor2", "distractor3", "incorrectanswer1", "incorrectanswer2", "incorrectanswer3"}
 )
 
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from mcts_core.config import Source
+from mcts_core.errors import UserError
+from mcts_core.grading.maths import canonical
 from mcts_core.problems.types import Problem, normalise
 from mcts_core.seeds import derive_seed
 
@@ -14,8 +16,6 @@ MAX_HELD_OUT_SHARE = 0.2
 
 
 def _gold(problem: Problem) -> object:
-    from mcts_core.grading.maths import canonical
-
     if problem.choices:
         return normalise(problem.choices[ord(problem.answer) - ord("A")])
     return canonical(problem.answer)
@@ -66,4 +66,8 @@ def set_aside(problems: Sequence[Problem], count: int, seed: int, purpose: str) 
     for name in sorted(groups, key=lambda name: derive_seed(seed, purpose, name)):
         fits = len(held) < count and len(held) + len(groups[name]) <= max(2 * count, len(problems) * MAX_HELD_OUT_SHARE)
         (held if fits else rest).extend(groups[name])
+    if not held:
+        raise UserError(
+            f"every `group` of problems is too large to set aside for {purpose}; give data.{purpose} a source"
+        )
     return held, rest

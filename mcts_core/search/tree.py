@@ -98,8 +98,8 @@ class Tree:
         return [token for step in self.path(node) for token in step.tokens]
 
     def copied(self, node: Node) -> bool:
-        """Whether any step on the way to `node` was injected."""
-        return any(step.injected for step in self.path(node))
+        """Whether a step on the way to `node` was injected, and not also sampled."""
+        return any(step.injected and step.count == 1 for step in self.path(node))
 
     def subtree(self, node: Node) -> Iterator[Node]:
         stack = [node]

@@ -53,6 +53,7 @@ FORMS = {
     "jsonl with a bare number": JSON_LINES.replace('"3.10"', "3.10"),
     "jsonl, utf-16": JSON_LINES.encode("utf-16"),
     "json": json.dumps(RECORDS, indent=2),
+    "json, fenced": f"// exported\n```json\n{json.dumps(RECORDS)}\n```",
     "json, wrapped": json.dumps({"version": 1, "data": RECORDS}),
     "gzip": gzip.compress(JSON_LINES.encode()),
     "csv": table(),
@@ -103,6 +104,10 @@ BROKEN = [
     ("question,answer\nOne, two?,3\n", "line 2: more cells"),
     ('question,answer\na,1\n"open,2\nb,3\n', "line 3: a quotation mark"),
     ("question;answer\nHalf of 7?;3,5\n", "decimal comma"),
+    ('{"question": "1+1?", "choices": ["1", "2"], "answer": 1}', "index_from"),
+    ('{"question": ["a", "b"], "answer": ["1", "2"]}', "a list for each column"),
+    ("question;answer\n9/8?;1,125\n", "decimal comma"),
+    ("question,answer\n1/0?,#DIV/0!\n", "answer is missing"),
     ("Frage,Antwort\na,1\n", "map the columns"),
     ("question,answer\nСколько?,1\n".encode("cp1251"), "encoding"),
     (gzip.compress(JSON_LINES.encode())[:-20], "cut short"),
@@ -127,6 +132,7 @@ def test_columns_and_encoding_can_be_given(read):
     [
         "Question,A,B,C,Answer\nWhich?,x,y,z,b",
         "question,option 1,option 2,option 3,correct answer\nWhich?,x,y,z,y",
+        "question,option0,option1,option2,answer\nWhich?,x,y,z,B",
         "question,choices,answer\nWhich?,x|y|z,(B)",
         "question,options,answer\nWhich?,\"['x', 'y', 'z']\",B) y",
         '{"question": "Which? (A) x (B) y (C) z", "answer": "B", "answer_content": "y"}',
@@ -142,6 +148,12 @@ def test_forms_of_multiple_choice(read, content):
         ("x", "y", "z"),
         "B",
     )
+
+
+def test_an_index_as_the_answer_and_marks_inside_options(read):
+    assert read('{"question": "1+1?", "choices": ["1", "2"], "answer": 1}', index_from=0)[0].answer == "B"
+    [problem] = read(json.dumps({"question": "Which?\nA. Vitamin A.\nB. Vitamin C.\nC. Vitamin D.", "answer": "C"}))
+    assert problem.choices == ("Vitamin A.", "Vitamin C.", "Vitamin D.")
 
 
 def test_arithmo_programs_are_counted_not_run(tmp_path, caplog):

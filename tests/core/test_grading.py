@@ -41,6 +41,22 @@ def maths(answer):
         ("That is on pages 10-13", "13"),
         ("The answer is 1.5 million.", "1500000"),
         ("007", "7"),
+        ("The answer is 18.\n\nI hope this answer is helpful!", "18"),
+        ("The answer is 18.\nCheck: the answer is divisible by 2.", "18"),
+        ("**Final Answer:** After 3 days, she has 18 eggs.", "18"),
+        ("Answer: It costs **$20** for 5 pens.", "20"),
+        ("The answer is 18, since 20 - 18 = 2.", "18"),
+        ("Answer:\nFirst, 16 - 7 = 9 eggs.\nSo she makes 9*2 = 18 dollars.", "18"),
+        ("Answer:\n1. She has 9 eggs.\n2. She makes 18 dollars.", "18"),
+        *(
+            (f"The answer is {form}", "18")
+            for form in ("*18*.", "__18__.", "`18`", "18 ✅", "18 (9 × 2).", "18°C.", "≈ ₹18")
+        ),
+        ('"The answer is 18."', "18"),
+        ("<answer>18</answer>", "18"),
+        ("The answer is 1½.", "1.5"),
+        ("The answer is negative 5 degrees.", "-5"),
+        ("The answer is 2π square units.", "2\\pi"),
         ("The answer is 0.5", "1/2"),
         ("\\boxed{1\\frac{1}{2}}", "1.5"),
         ("The answer is 0.3333", "\\frac{1}{3}"),
@@ -68,6 +84,12 @@ def test_right_maths(grader, response, answer):
     [
         ("\\boxed{\\frac{1}{3^{40}}}", "\\frac{1}{3^{41}}"),  # pitfall 2
         ("700", "7"),
+        *(
+            (f"The answer is {more}.", "2")
+            for more in ("2√3 cm long", "2x + 3 dollars", "–2 degrees", "2 hours 30 minutes", "2abc")
+        ),
+        ("The answer is either x = 2 or x = 3.", "3"),
+        ("The answer is 6:45.", "2:15"),
         ("18 or 20", "18"),
         ("It is 20 or 18", "18"),
         ("The answer is 18 apples or 20 apples.", "18"),
@@ -102,6 +124,16 @@ def test_wrong_maths(grader, response, answer):
         ("So it must be water.", "D"),
         ("The answer is 7.", "E"),
         ("c", "C"),
+        ("Option A is wrong since it is dry. Option B is correct.", "B"),
+        ("(A) is incorrect because of that. That leaves (B).", "B"),
+        ("The answer is B. A common wrong answer is A.", "B"),
+        ("A: no.\nB: yes.\nC: no.\nSo B is correct.", "B"),
+        *(
+            (f"Let me think.\n{end}", "B")
+            for end in ("Therefore, B.", "**B**", "<answer>B</answer>", '{"answer": "B"}')
+        ),
+        ("Hm, so (B) is correct, not (A).", "B"),
+        ("The answer is B (or possibly C).", None),
         ("B. Bob\nHe was there.", "B"),
         ("I think the answer is (A). On reflection, the answer is (F).", "F"),
         ("The answer is (A) or (B).", None),
@@ -119,6 +151,13 @@ def test_exactly_one_option_is_right(grader, response, letter):
         if grader.grade_now(Problem("", "choice", "", gold, OPTIONS), response) == "correct"
     ]
     assert right == ([letter] if letter else [])
+
+
+@pytest.mark.parametrize(
+    ("options", "text"), [(("5", "-5"), "-5"), (("200", "1,200"), "1200"), (("TT", "Tt", "tt"), "Tt")]
+)
+def test_options_that_differ_by_a_sign_a_separator_or_case(grader, options, text):
+    assert grader.grade_now(Problem("", "choice", "", "B", options), f"The answer is {text}.") == "correct"
 
 
 def test_a_name_is_not_a_letter(grader):

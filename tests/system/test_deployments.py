@@ -123,9 +123,8 @@ def test_a_deployment_runs_two_rounds_over_two_pools_in_s3_and_a_schedule_adds_o
     assert "every pool has a worker" in cluster.command("doctor", "--out", out).stdout
 
     schedule = ["deploy", "smoke", "--pool", "parents", "--out", out, "--interval", "20", "rounds=4"]
-    cluster.command(*schedule)
-    cluster.command(*schedule)
-    deployment = cluster.call("/deployments/name/mcts-dpo/next-round-pooled")
+    [name] = {re.search(r"\S+pooled\S+", cluster.command(*schedule).stdout)[0] for _ in range(2)}
+    deployment = cluster.call(f"/deployments/name/{name}")
     assert len(deployment["schedules"]) == 1
 
     def ticks():

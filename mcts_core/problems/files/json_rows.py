@@ -8,13 +8,14 @@ from typing import IO, Any
 from mcts_core.errors import UserError
 from mcts_core.problems.files.rows import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, make_row
 
-OPENING = re.compile(r"[\s\ufeff]*(?:\{\s*(?:[\"'}]|$)|\[\s*(?:[\[{\]\"]|$))")
+_REMARK = r"(?://|#|```)[^\n]*"  # a comment or a Markdown fence, between rows
+OPENING = re.compile(rf"(?:[\s\ufeff]|{_REMARK})*+" r"(?:\{\s*(?:[\"'}]|$)|\[\s*(?:[\[{\]\"]|$))")
 _WRAPPER = re.compile(
     r'\s*\{(?:\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.]+)\s*,){0,20}'
     r'\s*"(?:data|rows|records|items|examples|problems|questions|train)"\s*:\s*\[(?=\s*\{)',
     re.IGNORECASE,
 )
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
+_GAP = re.compile(rf"(?:[\s,\ufeff\x1a]+|{_REMARK})*+")
 
 
 class _Decimal(float):
