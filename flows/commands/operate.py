@@ -64,7 +64,7 @@ def deploy(arguments: Namespace) -> None:
         raise UserError("a schedule needs a recipe, --out, and --cron or --interval; settings need a recipe")
     parameters = {}
     if recipe:
-        pools += filter(None, load_config(recipe, arguments.overrides).flow.pools.model_dump().values())
+        pools.extend(filter(None, load_config(recipe, arguments.overrides).flow.pools.model_dump().values()))
         parameters = {
             "recipe": recipe if recipe in recipe_names() else str(Path(recipe).absolute()),
             "overrides": arguments.overrides,

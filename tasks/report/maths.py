@@ -19,7 +19,7 @@ _ATTRIBUTES = ("stretchy", "linethickness", "mathvariant")
 def _plain(element: Element) -> list[Any]:
     """[tag, attributes, children], with nothing that could link, load or style."""
     attributes = {name: value for name, value in element.attrib.items() if name in _ATTRIBUTES}
-    children = [_plain(child) for child in element] or [html.unescape(element.text or "")]
+    children: list[Any] = [_plain(child) for child in element] or [html.unescape(element.text or "")]
     return [element.tag if element.tag in _ELEMENTS else "mrow", attributes, children]
 
 

@@ -13,7 +13,7 @@ const [h, svg, mathml] = ["1999/xhtml", "2000/svg", "1998/Math/MathML"].map(buil
 const formula = (part) => (typeof part === "string" ? part : mathml(part[0], part[1], part[2].map(formula)));
 const text = (parts) => h("span", { class: "text" }, parts.map(formula));
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
-const short = (value) => String(Number(value.toPrecision(3)));
+const short = (value) => Number(value.toPrecision(3))[value && Math.abs(value) < 1e-3 ? "toExponential" : "toString"]();
 const valueOf = (score) => score.accuracy ?? score.judge_score;
 const describe = (score) =>
   "accuracy" in score
@@ -95,7 +95,7 @@ function training() {
   const panels = {
     Loss: { loss: "" },
     "Pairs ranked right": { accuracy: "" },
-    "Log-prob. a token": { chosen_logprob: "chosen", rejected_logprob: "rejected", logprob: "" },
+    "Log-prob.": { chosen_logprob: "chosen", rejected_logprob: "rejected", logprob: "" },
     "KL to the reference": { kl: "" },
     "Learning rate": { learning_rate: "" },
   };
