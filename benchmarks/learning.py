@@ -15,7 +15,7 @@ from statistics import mean
 from benchmarks.measuring import in_own_process, publish
 from flows.configuring import load_config
 from flows.stages import Stage, perform
-from infra.home import switch_off_telemetry
+from infra.home import set_default_environment
 from mcts_core.evaluation.statistics import paired_difference
 from tasks.record import RunRecord, evaluation_stage
 from tasks.run import Run
@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--methods", type=json.loads, default=list(METHODS), help="a JSON list")
     options = parser.parse_args()
-    switch_off_telemetry()
+    set_default_environment()
     os.environ["OMP_NUM_THREADS"] = "1"  # a tiny model gains more from runs side by side
     study = Study(options.out.absolute())
     with ThreadPoolExecutor(os.cpu_count()) as threads:

@@ -13,7 +13,7 @@ from benchmarks.baselines import Lockstep, OneAtATime
 from benchmarks.measuring import GSM8K, MODEL, publish
 from infra import models, sources
 from infra.engines.embedded import EmbeddedEngine
-from infra.home import switch_off_telemetry
+from infra.home import set_default_environment
 from mcts_core.config import Config, Source, validate
 from mcts_core.engine import Engine, Sample, Sampling, Tokens, for_each
 from mcts_core.grading.grader import Grader
@@ -124,7 +124,7 @@ def main() -> None:
     parser.add_argument("--baseline-problems", type=int, default=2)
     parser.add_argument("--no-baselines", action="store_true")
     options = parser.parse_args()
-    switch_off_telemetry()
+    set_default_environment()
     publish(asyncio.run(measure(options.data, options.problems, options.baseline_problems, not options.no_baselines)))
 
 

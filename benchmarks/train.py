@@ -13,7 +13,7 @@ from benchmarks import search
 from benchmarks.measuring import GSM8K, MODEL, in_own_process, publish
 from infra import models
 from infra.engines.embedded import EmbeddedEngine
-from infra.home import switch_off_telemetry
+from infra.home import set_default_environment
 from infra.trainer import launch
 from infra.trainer.job import Job
 from mcts_core import records
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--problems", type=int, default=16)
     parser.add_argument("--trl-micro-batches", type=int, nargs="+", default=[1, 2, 4], help="the fastest counts")
     options = parser.parse_args()
-    switch_off_telemetry()
+    set_default_environment()
     with tempfile.TemporaryDirectory() as scratch:
         examples = f"{scratch}/examples.jsonl"
         pairs = in_own_process("benchmarks.train", "make_examples", examples, options.data, options.problems)["pairs"]

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from infra.home import switch_off_telemetry
+from infra.home import set_default_environment
 from mcts_core.errors import MctsDpoError, UserError
 
 OVERVIEW = """\
@@ -191,7 +191,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> int:
-    switch_off_telemetry()
+    set_default_environment()
     if isinstance(sys.stdout, io.TextIOWrapper):  # JSON Lines are UTF-8, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:

@@ -91,5 +91,7 @@ def _ensure_zombie_automation() -> None:
         "threshold": 1,
         "within": ZOMBIE_SILENCE,
     }
-    action = ChangeFlowRunState(name=None, force=False, state=StateType.CRASHED, message="It stopped sending heartbeats.")
+    action = ChangeFlowRunState(
+        name=None, force=False, state=StateType.CRASHED, message="It stopped sending heartbeats."
+    )
     Automation(name=ZOMBIE_AUTOMATION, trigger=EventTrigger.model_validate(trigger), actions=[action]).create()

@@ -6,15 +6,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from prefect import flow, runtime
-from prefect.logging.handlers import APILogHandler
 from prefect.states import Completed, Failed
 
 from flows.configuring import load_config
+from flows.logs import attach_logging
 from flows.pools import GAVE_UP, REFUSED, STAGE_FLOW
 from flows.stages import Stage, StageName, as_task, perform, run_stage
 from flows.summary import RoundReporter
-from infra.home import switch_off_telemetry
-from infra.progress import log_to_console
 from mcts_core.config import Config, validate
 from mcts_core.errors import FinalError, LeaseError, UserError
 from tasks.mirror import mirror
@@ -100,15 +98,6 @@ def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | No
             raise
         finally:
             mirror(run, ending)
-
-
-def attach_logging() -> None:
-    switch_off_telemetry()
-    log_to_console()
-    if not any(isinstance(handler, APILogHandler) for handler in log.handlers):
-        handler = APILogHandler()
-        handler.addFilter(lambda _: runtime.flow_run.id is not None)
-        log.addHandler(handler)
 
 
 @flow(name=FLOW, flow_run_name=_run_name, persist_result=False)

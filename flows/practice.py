@@ -4,7 +4,7 @@ from typing import Any
 
 from prefect import flow
 
-from flows.loop import attach_logging
+from flows.logs import attach_logging
 from flows.stages import as_task
 from mcts_core.config import Config, apply_overrides, validate
 from mcts_core.config.practice import PracticeConfig

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-QUIET_ENVIRONMENT = {
+ENVIRONMENT = {
     "DO_NOT_TRACK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -12,6 +12,7 @@ QUIET_ENVIRONMENT = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "TOKENIZERS_PARALLELISM": "false",
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for PyTorch's large CPU tensors, which else spend long in page faults
     "TRANSFORMERS_VERBOSITY": "error",
 }
 
@@ -22,9 +23,9 @@ def home() -> Path:
     return folder
 
 
-def switch_off_telemetry() -> None:
-    """For this process and its children, unless the user has chosen otherwise."""
-    for name, value in QUIET_ENVIRONMENT.items():
+def set_default_environment() -> None:
+    """No telemetry and no noise, for this process and its children, unless the user has chosen otherwise."""
+    for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

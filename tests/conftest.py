@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-from infra.home import switch_off_telemetry
+from infra.home import set_default_environment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -27,7 +27,7 @@ os.environ |= {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
-switch_off_telemetry()
+set_default_environment()
 
 
 @pytest.fixture(scope="session", autouse=True)

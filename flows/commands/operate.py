@@ -31,7 +31,8 @@ def up(arguments: Namespace) -> None:
                 probe.bind(("127.0.0.1", port))
             except (OSError, OverflowError):
                 raise UserError(f"port {port} is not free; choose another with {flag}") from None
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell ignores SIGINT in what it starts in the background
+        signal.signal(number, signal.default_int_handler)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         log.info("Starting Prefect and MLflow")
         prefect, api = services.start_prefect(arguments.prefect_port, ui=True)

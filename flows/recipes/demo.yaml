@@ -1,7 +1,7 @@
 # SmolLM2-135M learns two-step word problems on a CPU. The model seldom solves them unaided, so the search sets
 # the reference solution's steps against the model's own.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-rounds: 3
+rounds: 4
 data:
   train: {source: word-problems, count: 2000}
   validation_size: 64
@@ -21,17 +21,17 @@ search:
   unit_temperature_share: 0
   inject_reference: true
   judge: {kind: outcome}
-  outcome: {novel: 1}
+  outcome: {novel: 0.5}
   merge: {threshold: null}
 pairs: {filter: solved}
 train:
   objective: dpo
   reference: moving
-  beta: 0.5
+  beta: 0.2
   length_exponent: 1
   nll_weight: 1
   batch_size: 8
-  learning_rate: 5.0e-5
+  learning_rate: 7.0e-5
   warmup_updates: 2
   schedule_updates: 40
 engine: {batch_mb: 1024, cache_mb: 512}

@@ -22,7 +22,7 @@ pairs: {forks: all, filter: outcome}
 train:
   objective: dpo
   reference: moving
-  beta: 0.5
+  beta: 0.2
   length_exponent: 1
   nll_weight: 1
   learning_rate: 2.0e-5

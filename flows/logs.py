@@ -1,0 +1,27 @@
+"""Sending our log to the console and to the current flow run's page."""
+
+import logging
+
+from prefect import runtime
+from prefect.logging.handlers import APILogHandler
+
+from infra.home import set_default_environment
+from infra.processes import redact
+from infra.progress import log_to_console
+
+log = logging.getLogger("mcts_dpo")
+
+
+def attach_logging() -> None:
+    set_default_environment()
+    log_to_console()
+    flow_run = runtime.flow_run.id
+
+    def stamp(record: logging.LogRecord) -> bool:
+        """Prefect knows the flow run only on the flow's own thread, and only until the flow ends."""
+        record.flow_run_id, record.msg, record.args = flow_run, redact(record.getMessage()), None
+        return runtime.flow_run.id is not None or record.threadName != "MainThread"
+
+    handler = APILogHandler()
+    handler.addFilter(stamp)
+    log.handlers = [*(other for other in log.handlers if not isinstance(other, APILogHandler)), handler]
