@@ -10,13 +10,14 @@ from pathlib import Path
 
 from flows.local import configured_api
 from infra import models, sources
+from infra.devices import gpu_count
 from infra.engines import uses_sglang
 from infra.engines.sglang_server import launch_command
 from infra.home import home
 from infra.processes import answers
 from infra.store import ConflictError
 from infra.tracking import Tracker
-from infra.trainer.launch import gpu_count, rank_count
+from infra.trainer.launch import rank_count
 from mcts_core.config import TINY_MODEL
 from mcts_core.errors import UserError
 from mcts_core.problems.catalogue import Use

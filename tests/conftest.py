@@ -18,6 +18,7 @@ for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_",
 os.environ |= {
     "MCTS_DPO_HOME": HOME,
     "PREFECT_HOME": f"{HOME}/prefect",
+    "HF_DATASETS_CACHE": f"{HOME}/datasets",
     "AWS_ACCESS_KEY_ID": "dummy",
     "AWS_SECRET_ACCESS_KEY": "planted-s3-secret-4711",
     "AWS_DEFAULT_REGION": "us-east-1",

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+from infra.devices import gpu_count
 from mcts_core.config import EngineConfig
 from mcts_core.engine import Engine
 
@@ -10,7 +11,7 @@ from mcts_core.engine import Engine
 def uses_sglang(config: EngineConfig) -> bool:
     if config.kind != "auto":
         return config.kind == "sglang"
-    return bool(config.urls or config.command or (os.environ.get("SGLANG_PYTHON") and shutil.which("nvidia-smi")))
+    return bool(config.urls or config.command or (os.environ.get("SGLANG_PYTHON") and gpu_count()))
 
 
 def create_engine(config: EngineConfig) -> Engine:

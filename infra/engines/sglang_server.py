@@ -5,6 +5,7 @@ import secrets
 import shlex
 from pathlib import Path
 
+from infra.devices import gpu_count
 from infra.home import home
 from infra.processes import Child, free_port
 from mcts_core.config import EngineConfig
@@ -30,7 +31,7 @@ class Server:
         flags = ["--model-path", str(model), "--host", "127.0.0.1", "--port", str(port)]
         if config.precision != "auto":
             flags += ["--dtype", config.precision]
-        if config.share_gpu:
+        if config.share_gpu and gpu_count():
             flags.append("--enable-memory-saver")
         if config.deterministic:
             flags.append("--enable-deterministic-inference")

@@ -4,13 +4,13 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from infra.devices import gpu_count
 from infra.home import home
 from infra.processes import Child, free_port, python_module
 from infra.trainer.job import Job, Result
@@ -20,16 +20,6 @@ from mcts_core.errors import FinalError, TrainerError, UserError
 
 WORKER = "infra.trainer.worker"
 FULL_DISK_BYTES = 1 << 20
-
-
-def gpu_count() -> int:
-    """Asked of the driver, so that this process need not import torch or touch CUDA."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return len([device for device in visible.split(",") if device.strip() not in ("", "-1")])
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
-    return len(re.findall("^GPU ", listing, re.MULTILINE))
 
 
 def rank_count(config: TrainerConfig) -> int:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from infra.store import ConflictError, open_store
+from infra.store import ConflictError, cache, open_store
 from infra.store.files import Files
 from infra.store.journal import Journal
 from infra.store.lease import Lease
@@ -56,6 +56,18 @@ def test_files_come_back_whole_or_are_named_as_damaged(store, tmp_path):
         Files(store).get("y", files)
     with pytest.raises(DamagedFileError, match="is missing"):
         Files(store).get("z", files)
+
+
+def test_the_cache_evicts_only_what_no_one_uses(monkeypatch, tmp_path):
+    monkeypatch.setenv("MCTS_DPO_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "DISK_SHARE", 0)
+    mine, theirs = cache.Cache(), cache.Cache()
+    files = [mine.folder(name) / "weights" for name in ("used", "done")]
+    for file in files:
+        file.write_text("x")
+    mine.let_go("done")
+    theirs.folder("new")
+    assert [file.exists() for file in files] == [True, False]
 
 
 def test_a_damaged_record_counts_as_unfinished(store):

@@ -59,6 +59,13 @@ def test_data_show_and_grade(cli, tmp_path):
     ]
 
 
+def test_a_hub_style_data_set_loads_through_datasets(cli, tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.jsonl").write_text(json.dumps({"question": split, "answer": "1+1=<<1+1=2>>2\n#### 2"}))
+    [shown] = lines(cli("data", "show", f"hf:{tmp_path}", "split=test").out)
+    assert (shown["question"], shown["answer"], shown["solution"]) == ("test", "2", "1+1=2")
+
+
 def test_doctor_finds_what_would_fail(cli, tmp_path):
     assert "FAIL" not in cli("doctor", "smoke", "--out", tmp_path, "tracking.enabled=false").out
     found = cli(

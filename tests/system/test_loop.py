@@ -166,6 +166,13 @@ def test_damage_is_named_and_the_last_good_round_stays_usable(finished, cli, tmp
     assert "which is gone or has changed" in cli("run", "smoke", "--out", finished, code=2).err
 
 
+def test_a_stage_that_outlived_its_parent_does_not_commit_under_old_settings(warmed):
+    with opened(warmed, "search.problems=2") as orphan:
+        pass
+    with opened(warmed, "search.problems=3"), orphan, pytest.raises(LeaseError, match=r"has changed search\.problems"):
+        do(orphan, 1, "search")
+
+
 def test_a_holder_that_lost_its_lease_commits_nothing(warmed):
     with opened(warmed, "search.problems=2") as run:
         (warmed / "leases/run.json").unlink()

@@ -174,7 +174,7 @@ def test_the_builder_end_to_end(tmp_path, prefect_url, monkeypatch):
 
 @pytest.mark.slow
 def test_sglang_takes_the_builders_request(sglang_url):
-    """The tiny model has no chat template and knows no Python, so only the reply's form is checked."""
+    """The tiny model knows no Python, so only the reply's form is checked."""
     config = PracticeConfig(
         pool="x", base="x", endpoint=f"{sglang_url}/v1", model="default", count=1, reply_tokens=64, retries=0
     )

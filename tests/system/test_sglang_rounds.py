@@ -8,6 +8,7 @@ import pytest
 from infra.engines.sglang import SGLangEngine
 from mcts_core.config import EngineConfig, GradingConfig
 from mcts_core.engine import for_each
+from mcts_core.errors import EngineError
 from mcts_core.grading.grader import Grader
 from mcts_core.learning.examples import shared_length
 from mcts_core.problems.generators import generate
@@ -18,6 +19,7 @@ from tests.support.scripted import searcher_for
 from tests.support.services import sglang_command, wait_for
 
 pytestmark = pytest.mark.slow
+TREES = "partial/0001/search/*/trees/[0-9]*"
 
 
 def test_two_rounds_through_a_server_of_our_own_that_dies_once_mid_search(warmed, prefect_url, monkeypatch):
@@ -28,9 +30,9 @@ def test_two_rounds_through_a_server_of_our_own_that_dies_once_mid_search(warmed
     with psutil.Popen(
         [BIN / "mcts-dpo", "run", "smoke", "--out", warmed, *settings], stderr=subprocess.PIPE, text=True
     ) as run:
-        [first, *_] = wait_for(
-            lambda: run.poll() is not None or list(warmed.glob("partial/0001/search/*/trees/[0-9]*")), 600
-        )
+        wait_for(lambda: run.poll() is not None or any(warmed.glob(TREES)), 600)
+        assert run.poll() is None, run.stderr.read()
+        first = next(warmed.glob(TREES))
         finished = json.loads(first.read_text())["content"]
         for process in run.children(recursive=True):
             if any("serve_cpu.py" in word for word in process.cmdline()):
@@ -84,3 +86,19 @@ def test_at_least_90_percent_of_seen_prefix_tokens_are_cache_hits(sglang_url, ti
 
     print(f"cache hits: {(share := asyncio.run(work())):.1%} of seen prefix tokens")
     assert 0.9 <= share <= 1
+
+
+def test_engines_that_share_a_server_load_a_model_once_and_leave_one_copy(sglang_url, tiny, other_tiny, tmp_path):
+    async def work():
+        first, second = (SGLangEngine(EngineConfig(urls=[sglang_url], weights_dir=str(tmp_path))) for _ in range(2))
+        for folder in (other_tiny, tiny):
+            await first.load_weights(folder)
+        await second.load_weights(tiny)
+        assert await first.score([0], [5]) == pytest.approx(plain_logprobs(tiny, [0], [5]), abs=1e-4)
+        await second.load_weights(other_tiny)
+        with pytest.raises(EngineError, match="one run at a time"):
+            await first.score([0], [5])
+        await asyncio.gather(first.close(), second.close())
+
+    asyncio.run(work())
+    assert len(list(tmp_path.glob("*/model.safetensors"))) == 1
