@@ -21,17 +21,22 @@ from tasks.record import RunRecord, evaluation_stage
 from tasks.run import Run
 
 SEEDS = (0, 1, 2)
-RATES = (3e-4, 1e-3)
+RATES = (1e-4, 3e-4)
 PILOT_PROBLEMS = 100
 STEPS = "online step pairs"
-ANSWERS = ["search.step=answer", "search.root_breadth=6", "search.judge={kind: outcome}"]
+ANSWERS = [
+    "search.step=answer",
+    "search.root_breadth=6",
+    "search.judge={kind: outcome}",
+    "search.stop_when_settled=false",
+]
 METHODS = {
     STEPS: [],
     "offline step pairs": ["search.sampling=offline"],
     "online whole-answer pairs": ANSWERS,
     "fine-tuning on right answers": [*ANSWERS, "train.objective=sft"],
-    "grpo": [*ANSWERS, "train.objective=grpo", "train.kl_weight=0", "train.batch_size=128"],
-    "ppo": [*ANSWERS, "train.objective=ppo", "train.batch_size=128"],
+    "grpo": [*ANSWERS, "train.objective=grpo", "train.kl_weight=0", "train.batch_size=64"],
+    "ppo": [*ANSWERS, "train.objective=ppo", "train.batch_size=64"],
 }
 CONTROL = "warm start continued"
 
@@ -105,11 +110,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--methods", type=json.loads, default=list(METHODS), help="a JSON list")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs side by side")
     options = parser.parse_args()
     set_default_environment()
     os.environ["OMP_NUM_THREADS"] = "1"  # a tiny model gains more from runs side by side
     study = Study(options.out.absolute())
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
+    with ThreadPoolExecutor(options.jobs) as threads:
         starts = list(threads.map(lambda seed: study.branch("start", seed, ["rounds=0"]), SEEDS))
         budget = load_config("testbed").search.problems * study.tokens_a_problem(STEPS)
         names = list(dict.fromkeys([STEPS, *options.methods]))

@@ -88,6 +88,8 @@ class Run(RunRecord):
             identity = {"id": secrets.token_hex(8), "created": time.time()} | self.header
             self.header = identity | {"format": FORMAT, "config": self.config.model_dump(mode="json")}
             self.store.write(HEADER, seal(json.dumps(self.header, indent=1).encode()))
+            if self.manifests:  # the last process may have been killed right after its last commit
+                self.tidy(max(self.manifests.values(), key=lambda manifest: manifest.time))
             yield
 
     @contextmanager
@@ -104,6 +106,22 @@ class Run(RunRecord):
                 raise UserError(f"cannot write {place}: {error.strerror}") from None
             raise
 
+    def _scratch(self, name: str) -> Path:
+        base = self.config.flow.scratch_dir
+        root = Path(base).absolute() / self.header["id"] if base else self.store.local("scratch")
+        return (root or home() / "scratch" / self.header["id"]) / name.replace("/", "-")
+
+    def tidy(self, manifest: Manifest) -> None:
+        """Remove what a committed stage no longer needs: its work in progress, and other attempts' files."""
+        stage = f"rounds/{manifest.name}"
+        attempts = {key.split("/")[3] for key in self.store.keys(stage)}
+        if (local := self.store.local(stage)) and local.is_dir():  # where a killed attempt may have only hidden files
+            attempts = {entry.name for entry in local.iterdir()}
+        for attempt in {f"{stage}/{name}" for name in attempts} - {manifest.folder}:
+            self.store.delete(attempt)
+        self.store.delete(f"partial/{manifest.name}")
+        shutil.rmtree(self._scratch(manifest.name), ignore_errors=True)
+
     def confirm_leases(self) -> None:
         for lease in self._leases:
             lease.confirm()
@@ -113,10 +131,7 @@ class Run(RunRecord):
         self, number: int, stage: str, inputs: Iterable[Manifest] = (), settings: dict[str, Any] | None = None
     ) -> Iterator["Draft"]:
         """A stage in the making. Nothing of it counts until `commit`."""
-        own = stage_name(number, stage).replace("/", "-")
-        base = self.config.flow.scratch_dir
-        root = Path(base).absolute() / self.header["id"] if base else self.store.local("scratch")
-        parent = (root or home() / "scratch" / self.header["id"]) / own
+        parent = self._scratch(stage_name(number, stage))
         shutil.rmtree(parent, ignore_errors=True)  # what a killed attempt left
         scratch = parent / secrets.token_hex(4)
         (scratch / "output").mkdir(parents=True)
@@ -174,9 +189,7 @@ class Draft:
         )
         patiently(lambda: self._write(manifest))
         run.refresh()
-        for attempt in {"/".join(key.split("/")[:4]) for key in run.store.keys(f"rounds/{name}")} - {folder}:
-            run.store.delete(attempt)
-        run.store.delete(f"partial/{name}")
+        run.tidy(manifest)
         return run.manifests[name]
 
     def _write(self, manifest: Manifest) -> None:

@@ -1,7 +1,7 @@
 # A tiny model is warm-started to partial skill at three-step arithmetic, and then learns from its own samples alone.
 model: tiny
 tiny: {layers: 3, heads: 4, head_width: 16}
-rounds: 3
+rounds: 4
 data:
   train: {source: arithmetic, count: 60000}
   validation_size: 500
@@ -12,25 +12,26 @@ prompt:
   answer_format: "####{answer}"
   stop: []
   response_tokens: 48
-warm_start: {problems: 48000, epochs: 2, batch_size: 32, learning_rate: 3.0e-3, stop_loss: 0.075}
+warm_start: {problems: 48000, epochs: 2, batch_size: 32, learning_rate: 3.0e-3, stop_loss: 0.08}
 search:
   problems: 600
   step: line
-  root_breadth: 3
-  breadth: 3
+  root_breadth: 4
+  breadth: 4
   depth: 3
   iterations: 2
-  judge: {kind: outcome}
+  stop_when_settled: true
+  judge: {kind: rollout, rollouts: 2}
   outcome: {novel: 1}
   merge: {threshold: null}
 pairs: {forks: all, filter: outcome}
 train:
   objective: dpo
   reference: moving
-  beta: 0.5
+  beta: 0.2
   length_exponent: 1
   nll_weight: 1
-  batch_size: 32
+  batch_size: 16
   learning_rate: 3.0e-4
   schedule: constant
 engine: {precision: float32, problems_in_flight: 512, max_requests: 512, batch_tokens: 4096}

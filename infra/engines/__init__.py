@@ -1,7 +1,6 @@
 """The engines that implement `mcts_core.engine.Engine`."""
 
 import os
-import shutil
 
 from infra.devices import gpu_count
 from mcts_core.config import EngineConfig
