@@ -1,7 +1,7 @@
 # SmolLM2-135M learns two-step word problems on a CPU. The model seldom solves them unaided, so the search sets
 # the reference solution's steps against the model's own.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-rounds: 4
+rounds: 3
 data:
   train: {source: word-problems, count: 2000}
   validation_size: 64

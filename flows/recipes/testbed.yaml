@@ -12,7 +12,7 @@ prompt:
   answer_format: "####{answer}"
   stop: []
   response_tokens: 48
-warm_start: {problems: 48000, epochs: 2, batch_size: 32, learning_rate: 3.0e-3, stop_loss: 0.08}
+warm_start: {problems: 48000, epochs: 2, batch_size: 32, learning_rate: 3.0e-3, stop_loss: 0.105}
 search:
   problems: 600
   step: line

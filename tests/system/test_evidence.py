@@ -124,7 +124,8 @@ def test_the_report_works_offline_and_in_a_sandboxed_frame_and_model_text_stays_
         page.on("request", lambda request: requests.append(request.url))
         page.goto(file.as_uri())
         assert requests == [file.as_uri()]
-        page.set_content("<iframe sandbox='allow-scripts' width=1200 height=900></iframe>")
+        (host := tmp_path / "host.html").write_text("<iframe sandbox='allow-scripts' width=1200 height=900></iframe>")
+        page.goto(host.as_uri())
         page.evaluate(
             "html => document.querySelector('iframe').src = URL.createObjectURL(new Blob([html], {type: 'text/html'}))",
             file.read_text(),
