@@ -15,7 +15,6 @@ from statistics import mean
 from benchmarks.measuring import in_own_process, publish
 from flows.configuring import load_config
 from flows.stages import Stage, perform
-from infra.home import set_default_environment
 from mcts_core.evaluation.statistics import paired_difference
 from tasks.record import RunRecord, evaluation_stage
 from tasks.run import Run
@@ -112,7 +111,6 @@ def main() -> None:
     parser.add_argument("--methods", type=json.loads, default=list(METHODS), help="a JSON list")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs side by side")
     options = parser.parse_args()
-    set_default_environment()
     os.environ["OMP_NUM_THREADS"] = "1"  # a tiny model gains more from runs side by side
     study = Study(options.out.absolute())
     with ThreadPoolExecutor(options.jobs) as threads:

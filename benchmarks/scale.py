@@ -13,7 +13,6 @@ from benchmarks.measuring import in_own_process, publish
 from benchmarks.scripted import InstantEngine
 from flows.configuring import load_config
 from infra import models
-from infra.home import set_default_environment
 from mcts_core.problems.generators import word_problem
 from tasks.pairs import make_pairs
 from tasks.prepare import prepare
@@ -85,7 +84,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["overheads", "round", "prepare"])
     only = parser.parse_args().only
-    set_default_environment()
     figures: dict[str, object] = {}
     with tempfile.TemporaryDirectory() as scratch:
         if only in (None, "overheads"):

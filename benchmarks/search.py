@@ -13,7 +13,6 @@ from benchmarks.baselines import Lockstep, OneAtATime
 from benchmarks.measuring import GSM8K, MODEL, publish
 from infra import models, sources
 from infra.engines.embedded import EmbeddedEngine
-from infra.home import set_default_environment
 from mcts_core.config import Config, Source, validate
 from mcts_core.engine import Engine, Sample, Sampling, Tokens, for_each
 from mcts_core.grading.grader import Grader
@@ -35,6 +34,7 @@ CONFIG = validate(
         "engine": {"precision": "float32"},
     },
 )
+MERGER = Merger(CONFIG.search.merge)
 
 
 class Recording:
@@ -62,7 +62,7 @@ def load_problems(data: str, count: int) -> list[Problem]:
 async def grow(engine: Engine, folder: Path, problems: list[Problem], in_flight: int) -> tuple[list[Tree], float]:
     prompter, trees = models.load_prompter(folder, CONFIG.prompt), {}
     judge = SelfJudge(engine, prompter, CONFIG.search.judge)
-    searcher = Searcher(engine, prompter, judge, Merger(CONFIG.search.merge), CONFIG.search)
+    searcher = Searcher(engine, prompter, judge, MERGER, CONFIG.search)
     with Grader(CONFIG.grading) as grader:
 
         async def search(problem: Problem) -> None:
@@ -89,6 +89,7 @@ def matrix_limit() -> float:
 
 async def measure(data: str, count: int, baseline_count: int, baselines: bool) -> dict[str, object]:
     folder, problems, limit = models.find_model(MODEL), load_problems(data, count), matrix_limit()
+    MERGER.similarity("Load the encoder", "before any side is timed.")
     engine = EmbeddedEngine(CONFIG.engine)
     await engine.load_weights(folder)
     trees, seconds = await grow(recording := Recording(engine), folder, problems, len(problems))
@@ -124,7 +125,6 @@ def main() -> None:
     parser.add_argument("--baseline-problems", type=int, default=2)
     parser.add_argument("--no-baselines", action="store_true")
     options = parser.parse_args()
-    set_default_environment()
     publish(asyncio.run(measure(options.data, options.problems, options.baseline_problems, not options.no_baselines)))
 
 

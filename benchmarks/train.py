@@ -13,7 +13,6 @@ from benchmarks import search
 from benchmarks.measuring import GSM8K, MODEL, in_own_process, publish
 from infra import models
 from infra.engines.embedded import EmbeddedEngine
-from infra.home import set_default_environment
 from infra.trainer import launch
 from infra.trainer.job import Job
 from mcts_core import records
@@ -106,10 +105,9 @@ def trl(examples: str, pairs: int, micro_batch: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default=GSM8K)
-    parser.add_argument("--problems", type=int, default=16)
+    parser.add_argument("--problems", type=int, default=12)
     parser.add_argument("--trl-micro-batches", type=int, nargs="+", default=[1, 2, 4], help="the fastest counts")
     options = parser.parse_args()
-    set_default_environment()
     with tempfile.TemporaryDirectory() as scratch:
         examples = f"{scratch}/examples.jsonl"
         pairs = in_own_process("benchmarks.train", "make_examples", examples, options.data, options.problems)["pairs"]

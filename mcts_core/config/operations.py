@@ -40,7 +40,7 @@ class EngineConfig(Section):
     """Prompt tokens that the embedded engine admits to one step."""
     batch_mb: PositiveInt = 2048
     """The embedded engine's memory for the keys and values of running sequences."""
-    cache_mb: NonNegativeInt = 1024
+    cache_mb: NonNegativeInt = 2048
     """Its memory for cached prefixes."""
 
 
