@@ -20,7 +20,7 @@ from tasks.record import RunRecord, evaluation_stage
 from tasks.run import Run
 
 SEEDS = (0, 1, 2)
-RATES = (1e-4, 3e-4)
+RATES = (3e-4, 1e-3)
 PILOT_PROBLEMS = 100
 STEPS = "online step pairs"
 ANSWERS = [

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import signal
 import subprocess
 
 import psutil
@@ -14,7 +15,8 @@ from mcts_core.learning.examples import shared_length
 from mcts_core.problems.generators import generate
 from tasks.record import RunRecord
 from tests.support.models import plain_logprobs
-from tests.support.runs import BIN, MARK, marked_processes
+from tests.support.needs import ROOT
+from tests.support.runs import BIN, MARK, command, marked_processes
 from tests.support.scripted import searcher_for
 from tests.support.services import sglang_command, wait_for
 
@@ -55,6 +57,15 @@ def test_two_rounds_through_a_server_of_our_own_that_dies_once_mid_search(warmed
     ]
     assert errors[1] < 1e-3 < 0.02 < errors[0]
     wait_for(lambda: not marked_processes(warmed), 20, "every child process to end")
+
+
+def test_our_server_dies_with_us(warmed, prefect_url, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    monkeypatch.setenv(MARK, str(warmed))
+    words = ["write:/trees/:1", "run", "smoke", "--out", warmed, f"engine.command={json.dumps(sglang_command())}"]
+    killed = command(ROOT / "tests/support/crash.py", *words, program="python", code=-signal.SIGKILL)
+    assert "Starting SGLang" in killed.stderr
+    wait_for(lambda: not marked_processes(warmed), 20, "SGLang's processes to end")
 
 
 def test_at_least_90_percent_of_seen_prefix_tokens_are_cache_hits(sglang_url, tiny, prompter):
