@@ -1,7 +1,7 @@
 # SmolLM2-135M learns two-step word problems on a CPU. The model seldom solves them unaided, so the search sets
 # the reference solution's steps against the model's own.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-rounds: 3
+rounds: 2
 data:
   train: {source: word-problems, count: 2000}
   validation_size: 64
@@ -31,7 +31,7 @@ train:
   length_exponent: 1
   nll_weight: 1
   batch_size: 8
-  learning_rate: 7.0e-5
+  learning_rate: 3.0e-5
   warmup_updates: 2
   schedule_updates: 40
 engine: {batch_mb: 1024, cache_mb: 512}
