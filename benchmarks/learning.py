@@ -5,6 +5,7 @@ validation is then tested. Everything is stored under --out, so the same command
 """
 
 import argparse
+import functools
 import json
 import os
 import shutil
@@ -20,8 +21,8 @@ from tasks.record import RunRecord, evaluation_stage
 from tasks.run import Run
 
 SEEDS = (0, 1, 2)
-RATES = (3e-4, 1e-3)
-PILOT_PROBLEMS = 100
+RATES = (1.5e-4, 4e-4)
+PILOT_PROBLEMS = 200
 STEPS = "online step pairs"
 ANSWERS = [
     "search.step=answer",
@@ -66,13 +67,22 @@ class Study:
         in_own_process("benchmarks.learning", "run", str(out), [f"seed={seed}", *overrides], stages)
         return RunRecord(str(out))
 
-    def tokens_a_problem(self, method: str) -> float:
+    @functools.cache  # noqa: B019 (one study a process)
+    def pilot(self, method: str) -> tuple[float, float]:
+        """The tokens that a method samples for a problem, and the updates that it gets from one."""
         settings = [*METHODS[method], f"search.problems={PILOT_PROBLEMS}"]
-        pilot = self.branch(f"pilot {method}", 0, settings, [("search", 1)])
-        return pilot.summary(1, "search")["sampled_tokens"] / PILOT_PROBLEMS
+        pilot = self.branch(f"pilot {method}", 0, settings, [("search", 1), ("pairs", 1)])
+        examples = pilot.summary(1, "pairs")["pairs"] + pilot.summary(1, "pairs")["traces"]
+        updates = examples / pilot.header["config"]["train"]["batch_size"]
+        return pilot.summary(1, "search")["sampled_tokens"] / PILOT_PROBLEMS, updates / PILOT_PROBLEMS
 
-    def method(self, method: str, budget: float) -> list[RunRecord]:
-        settings = [*METHODS[method], f"search.problems={round(budget / self.tokens_a_problem(method))}"]
+    def method(self, method: str) -> list[RunRecord]:
+        """With as many problems as spend the recipe's tokens, and a rate that decays as far as the recipe's does."""
+        recipe = load_config("testbed")
+        (tokens, updates), (own_tokens, own_updates) = self.pilot(STEPS), self.pilot(method)
+        problems = recipe.search.problems * tokens / own_tokens
+        schedule = recipe.train.schedule_updates * (problems * own_updates) / (recipe.search.problems * updates)
+        settings = [*METHODS[method], f"search.problems={round(problems)}", f"train.schedule_updates={round(schedule)}"]
 
         def attempt(rate: float, seed: int) -> RunRecord:
             return self.branch(f"{method} {rate}", seed, [*settings, f"train.learning_rate={rate}"])
@@ -115,9 +125,9 @@ def main() -> None:
     study = Study(options.out.absolute())
     with ThreadPoolExecutor(options.jobs) as threads:
         starts = list(threads.map(lambda seed: study.branch("start", seed, ["rounds=0"]), SEEDS))
-        budget = load_config("testbed").search.problems * study.tokens_a_problem(STEPS)
+        study.pilot(STEPS)  # before the threads, which all need it
         names = list(dict.fromkeys([STEPS, *options.methods]))
-        results = dict(zip(names, threads.map(lambda name: study.method(name, budget), names), strict=True))
+        results = dict(zip(names, threads.map(study.method, names), strict=True))
         results[CONTROL] = list(threads.map(study.control, SEEDS, results[STEPS]))
 
     print(

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from infra.store import ConflictError, cache, open_store
-from infra.store.files import Files
+from infra.store.files import Files, patiently
 from infra.store.journal import Journal
 from infra.store.lease import Lease
 from mcts_core.errors import DamagedFileError, LeaseError, UserError
@@ -24,8 +24,8 @@ def store(request, tmp_path):
 
 def test_a_race_has_one_winner(store):
     def attempt(number):
-        with suppress(ConflictError):
-            return store.swap("commit", b"%d" % number, None)
+        with suppress(ConflictError):  # as a commit does; a new SeaweedFS answers its first races with errors
+            return patiently(lambda: store.swap("commit", b"%d" % number, None))
 
     with ThreadPoolExecutor(6) as threads:
         [version] = filter(None, threads.map(attempt, range(6)))
