@@ -32,7 +32,7 @@ train:
   length_exponent: 1
   nll_weight: 1
   batch_size: 16
-  learning_rate: 1.5e-4
+  learning_rate: 4.0e-4
   warmup_updates: 4
   schedule: linear
   schedule_updates: 120
