@@ -50,8 +50,11 @@ async def decode(question: Question, mode: EvalMode, searcher: Searcher, config:
     samples = [cut_at_new_question(sample, prompter) or sample for sample in drawn]
     scores: list[float | None] = [None] * count
     if mode == "best_of_n" or question.kind == "open":
-        judged = await together(searcher.judge.assess(Attempt(question, prompt, s.tokens, True)) for s in samples)
-        scores = [assessment.score if assessment else None for assessment in judged]
+        # Equal responses are judged once: it is cheaper, and rounding cannot then rank one above its twin.
+        distinct = list(dict.fromkeys(tuple(sample.tokens) for sample in samples))
+        judged = await together(searcher.judge.assess(Attempt(question, prompt, list(t), True)) for t in distinct)
+        score_of = {t: assessment.score for t, assessment in zip(distinct, judged, strict=True) if assessment}
+        scores = [score_of.get(tuple(sample.tokens)) for sample in samples]
     responses = [
         Response(prompter.decode(sample.tokens), len(sample.tokens), sample.finish == "length", score)
         for sample, score in zip(samples, scores, strict=True)
