@@ -92,7 +92,7 @@ class Doctor:
             raise UserError(
                 f"the models need about {needed:.0f} GB, and {place} has {free:.0f} GB; set flow.keep_models"
             )
-        return f"the models need about {needed:.1f} GB, and {free:.0f} GB are free"
+        return f"{free:.0f} GB are free" + (f", and the models need about {needed:.1f} GB" if needed else "")
 
     def devices(self) -> str:
         trainer, gpus = self.config.trainer, gpu_count()

@@ -14,7 +14,7 @@ from mcts_core import records
 from mcts_core.config import TINY_MODEL, Config, Source
 from mcts_core.errors import UserError
 from mcts_core.problems.catalogue import Use
-from mcts_core.problems.splits import TRAIN, Loaded, make_splits
+from mcts_core.problems.splits import TEST, TRAIN, VALIDATION, Loaded, make_splits
 from mcts_core.problems.types import LETTERS, Problem, Question
 from mcts_core.prompts import Prompter
 from mcts_core.seeds import fingerprint
@@ -55,6 +55,9 @@ def prepare(run: Run) -> None:
     for source in card["sources"]:
         if removed := {why: count for why, count in source["removed"].items() if not why.startswith("set aside")}:
             log.info("  left out of %s: %s", source["name"], "; ".join(f"{n}, {why}" for why, n in removed.items()))
+    for name, size in ((VALIDATION, config.data.validation_size), (TEST, config.data.test_size)):
+        if size and TRAIN in card["sets"] and name not in card["sets"]:
+            log.warning("There is no %s set, so no %s accuracy; add problems, or set data.%s", name, name, name)
 
 
 def load(given: Sequence[Source], use: Use, seed: int) -> list[Loaded]:

@@ -1,5 +1,5 @@
-# A starting point for a current open model on one 80 GB GPU. Its choices of method follow docs/results.md; its
-# sizes and rates have not been tuned on this model.
+# A starting point for a current open model on one 80 GB GPU. It pairs whole answers, which beat step pairs at equal
+# tokens in docs/results.md; `recommended-steps` is the same with a tree. Sizes and rates are not tuned on this model.
 model: Qwen/Qwen3-4B-Instruct-2507
 rounds: 6
 data:
@@ -9,14 +9,9 @@ data:
 prompt: {max_tokens: 4096, response_tokens: 3072}
 search:
   problems: 1024
-  root_breadth: 4
-  breadth: 3
-  depth: 3
-  iterations: 2
-  step_tokens: 256
-  min_step_share: 1
-  stop_when_settled: true
-  judge: {kind: rollout, rollouts: 4}
+  step: answer
+  root_breadth: 8
+  judge: {kind: outcome}
   outcome: {novel: 1}
 pairs: {forks: all, filter: outcome}
 train:

@@ -96,6 +96,13 @@ def test_a_round_on_a_users_csv(tmp_path, smoke):
         assert_trained(run)
 
 
+def test_too_few_problems_to_hold_any_out_earn_a_warning(tmp_path, caplog):
+    (file := tmp_path / "two.csv").write_text("question,answer\n1+1,2\n1+2,3\n")
+    with opened(tmp_path / "run", f"data.train={file}") as run:
+        do(run, 0, "prepare")
+    assert "There is no validation set" in caplog.text and "There is no test set" in caplog.text
+
+
 REAL_ROUNDS = {
     "gsm8k/train.jsonl": [
         "search.problems=16",
