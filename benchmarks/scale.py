@@ -35,7 +35,7 @@ def help_seconds() -> float:
 def round_seconds(folder: Path) -> float:
     """From one round's last commit to the next one's, with next to no work in a round: so tracking counts too."""
     little = ["rounds=3", "warm_start.problems=0", "search.problems=2", "search.inject_reference=true"]
-    little += ["pairs.filter=none", "data.validation_size=2", "data.test_size=0"]
+    little += ["search.judge={kind: self}", "pairs.filter=none", "data.validation_size=2", "data.test_size=0"]
     subprocess.run([COMMAND, "run", "smoke", "--out", folder, *little], check=True, capture_output=True)
     record = RunRecord(str(folder))
     assert all(record.summary(number, "train")["updates"] for number in (2, 3)), "a round skipped its trainer"
