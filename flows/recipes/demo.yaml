@@ -8,7 +8,7 @@ data:
   test_size: 200
 prompt: {max_tokens: 512, response_tokens: 256}
 search:
-  problems: 48
+  problems: 40
   step: line
   step_tokens: 32
   step_slack: 0
@@ -34,5 +34,5 @@ train:
   learning_rate: 3.0e-5
   warmup_updates: 2
   schedule_updates: 40
-engine: {batch_mb: 1024, cache_mb: 512}
+engine: {cache_mb: 512}
 flow: {keep_models: 1}
