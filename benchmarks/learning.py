@@ -23,6 +23,8 @@ from tasks.run import Run
 SEEDS = (0, 1, 2)
 RATES = (1.5e-4, 4e-4)
 PILOT_PROBLEMS = 200
+# A quarter of the recipe's problems, because the study makes 27 runs.
+BUDGET = ["rounds=3", "search.problems=1000", "train.schedule_updates=120"]
 STEPS = "online step pairs"
 ANSWERS = [
     "search.step=answer",
@@ -43,7 +45,7 @@ CONTROL = "warm start continued"
 
 def run(out: str, overrides: list[str], stages: list[tuple[str, int]] | None = None) -> dict[str, float]:
     """The test bed's loop without Prefect and MLflow; or only the given stages."""
-    with Run(out, load_config("testbed", overrides)) as opened, opened.advancing():
+    with Run(out, load_config("testbed", [*BUDGET, *overrides])) as opened, opened.advancing():
         names = ["search"] * opened.config.searches + ["pairs", "train", "evaluate"]
         everything = [("prepare", 0), ("train", 0), ("evaluate", 0)]
         everything += [(name, number) for number in range(1, opened.config.rounds + 1) for name in names]
@@ -77,8 +79,8 @@ class Study:
         return pilot.summary(1, "search")["sampled_tokens"] / PILOT_PROBLEMS, updates / PILOT_PROBLEMS
 
     def method(self, method: str) -> list[RunRecord]:
-        """With as many problems as spend the recipe's tokens, and a rate that decays as far as the recipe's does."""
-        recipe = load_config("testbed")
+        """With as many problems as spend the tokens of step pairs, and a rate that decays as far as theirs does."""
+        recipe = load_config("testbed", BUDGET)
         (tokens, updates), (own_tokens, own_updates) = self.pilot(STEPS), self.pilot(method)
         problems = recipe.search.problems * tokens / own_tokens
         schedule = recipe.train.schedule_updates * (problems * own_updates) / (recipe.search.problems * updates)
