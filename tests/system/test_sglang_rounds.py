@@ -2,6 +2,7 @@ import asyncio
 import json
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -37,8 +38,9 @@ def test_two_rounds_through_a_server_of_our_own_that_dies_once_mid_search(warmed
         first = next(warmed.glob(TREES))
         finished = json.loads(first.read_text())["content"]
         for process in run.children(recursive=True):
-            if any("serve_cpu.py" in word for word in process.cmdline()):
-                process.kill()
+            with suppress(psutil.NoSuchProcess):  # the server's children may already have died with it
+                if any("serve_cpu.py" in word for word in process.cmdline()):
+                    process.kill()
         log = run.communicate()[1]
     assert run.returncode == 0, log
     assert "will be tried again" in log and log.count("Starting SGLang") == 2  # so it stayed warm across rounds
