@@ -28,12 +28,12 @@ ZOMBIE_SILENCE = timedelta(minutes=10)  # three missed heartbeats, at Prefect's 
 
 
 def make_schedule(cron: str | None, interval: float | None) -> Schedule | None:
-    if cron and interval:
+    if cron is not None and interval is not None:
         raise UserError("give --cron or --interval, not both")
     if interval is not None and interval <= 0:
         raise UserError("--interval must be a positive number of seconds")
     try:
-        return Cron(cron) if cron else Interval(timedelta(seconds=interval)) if interval else None
+        return Cron(cron) if cron is not None else Interval(timedelta(seconds=interval)) if interval else None
     except ValueError:
         raise UserError(f"`{cron}` is not a cron expression; write five fields, as in '0 2 * * *'") from None
 

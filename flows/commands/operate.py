@@ -60,7 +60,7 @@ def up(arguments: Namespace) -> None:
 def deploy(arguments: Namespace) -> None:
     require_api()
     recipe, pools = arguments.recipe, arguments.pool or ["cpu"]
-    scheduled = arguments.cron or arguments.interval is not None
+    scheduled = arguments.cron is not None or arguments.interval is not None
     if scheduled != bool(arguments.out) or (not recipe and (scheduled or arguments.overrides)):
         raise UserError("a schedule needs a recipe, --out, and --cron or --interval; settings need a recipe")
     parameters = {}
