@@ -1,17 +1,16 @@
 """The embedded engine: a Transformers model in this process, on the CPU or one GPU."""
 
 import asyncio
-import ctypes
 import gc
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from infra import models
+from infra import memory, models, processor
 from infra.engines.batcher import Batcher, Request
 from infra.engines.runner import Runner
 from mcts_core.config import EngineConfig
@@ -54,12 +53,15 @@ class EmbeddedEngine:
         except (UserError, OSError) as error:
             raise (EngineError(str(error)) if probe else error) from None
         if probe:
-            exact = models.dtype_of(self.config.precision) == torch.float32
+            exact = self.batcher is not None and self.batcher.runner.model.dtype == torch.float32
             served = await self.score(probe.tokens[:1], probe.tokens[1:])
             check_probe(probe, served, folder, exact=exact, tolerance=self.config.probe_tolerance)
 
     def _load(self, folder: Path) -> None:
-        model = models.load_model(folder, self.config.precision).to(models.default_device())
+        memory.keep_freed_memory()
+        torch.set_num_threads(processor.thread_count(folder))
+        precision = processor.with_cpu_precision(self.config, folder).precision
+        model = models.load_model(folder, precision).to(models.default_device())
         self._tokenizer, self._pieces = models.load_tokenizer(folder), {}
         self._end_tokens = models.end_tokens(folder) | {self._tokenizer.eos_token_id}
         self.batcher = Batcher(Runner(model, self.config.batch_mb << 20), self.config, self.usage, self._finish_of)
@@ -68,11 +70,13 @@ class EmbeddedEngine:
         if self._pump:
             await self._pump
         if self.batcher:
+            model = weakref.ref(self.batcher.runner.model)
+            self.batcher.cache.clear()
             self.batcher = None
-            gc.collect()
+            if model() is not None:  # some models hold cycles
+                gc.collect()
             torch.cuda.empty_cache()
-            with suppress(AttributeError):  # glibc would keep what was freed, while the trainer needs it
-                ctypes.CDLL(None).malloc_trim(0)
+            memory.return_freed_memory()
 
     async def close(self) -> None:
         for request in self._futures:

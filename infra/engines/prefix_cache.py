@@ -43,6 +43,12 @@ class PrefixCache:
             self._by_age.move_to_end(edge)
             edge = edge.parent
 
+    def clear(self) -> None:
+        """Free the memory now. Edges refer to each other, and would else wait for the collector."""
+        for edge in self._by_age:
+            edge.children.clear()
+        self._roots, self._by_age, self.used_bytes = {}, OrderedDict(), 0
+
     def known(self, tokens: Tokens) -> int:
         return sum(length for _, length in self._walk(tokens))
 

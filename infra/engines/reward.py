@@ -15,6 +15,7 @@ from mcts_core.learning.packing import Completion
 from mcts_core.learning.scoring import Scorer
 from mcts_core.prompts import Prompter
 from mcts_core.search.judges import Attempt
+from mcts_core.threads import on_passing_thread
 
 
 class RewardModel:
@@ -22,7 +23,9 @@ class RewardModel:
         if not models.is_reward_model(folder):
             raise UserError(f"{folder} is not a reward model; train one with train.objective=reward")
         self.policy, self.budget = policy, 4 * config.batch_tokens
-        self.scorer = Scorer(models.load_model(folder, config.precision, reward=True).to(models.default_device()))
+        self.scorer = on_passing_thread(
+            lambda: Scorer(models.load_model(folder, config.precision, reward=True).to(models.default_device()))
+        )
         settings = models.read_config(folder)
         self.context = settings.get("max_position_embeddings") or policy.config.max_tokens
         saved = settings.get(CONFIG_KEY) or {"config": {"transform": "identity"}}
@@ -50,7 +53,7 @@ class RewardModel:
                 while self._waiting and size < self.budget:
                     batch.append(self._waiting.pop(0))
                     size += len(batch[-1][0])
-                scores = await asyncio.to_thread(self._run, [tokens for tokens, _ in batch])
+                scores = await asyncio.to_thread(on_passing_thread, self._run, [tokens for tokens, _ in batch])
                 for (_, waiter), score in zip(batch, scores, strict=True):
                     waiter.set_result(score)
         return self.normalise(future.result())

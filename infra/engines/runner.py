@@ -4,21 +4,24 @@ New tokens of all sequences go through the model as one flat row. Each sequence 
 attention writes and reads in place.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from infra.engines.last_token import PaddedAttention, SparseAttention, position_mask
+from mcts_core import onednn
 from mcts_core.engine import Tokens
 from mcts_core.errors import UserError
-from mcts_core.learning.scoring import rounding_tolerance
+from mcts_core.learning.scoring import rounding_tolerance, trial_tokens
 
 NAME = "mcts_dpo_slots"
-SLOT_GROUP = 16  # on a CPU, slots attend in groups of this many, each only as far as its longest sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,34 +46,25 @@ class _Step:
         )
         ends = counts.cumsum(0).tolist()
         self.outputs = [i for feed, end in zip(feeds, ends, strict=True) for i in range(end - feed.outputs, end)]
-        self.last = torch.tensor(ends, device=device) - 1
         self.prompts = [
             (slot, slice(end - len(feed.tokens), end), feed.start + len(feed.tokens))
             for slot, (feed, end) in enumerate(zip(feeds, ends, strict=True))
             if len(feed.tokens) > 1
         ]
-        size = SLOT_GROUP if device.type == "cpu" and states.shape[0] > SLOT_GROUP else len(feeds)
-        self.groups = []
-        for first in range(0, len(feeds), size):
-            group = feeds[first : first + size]
-            if reach := max((feed.start + 1 for feed in group if len(feed.tokens) == 1), default=0):
-                self.groups.append((slice(first, first + len(group)), reach))
-        self._masks: dict[int | None, tuple[list[Tensor], list[Tensor]]] = {}
+        self.decoding = {slot: feed.start for slot, feed in enumerate(feeds) if len(feed.tokens) == 1}
+        self.last = torch.tensor([ends[slot] - 1 for slot in self.decoding], device=device, dtype=torch.long)
+        self._plans: dict[tuple[int | None, int], tuple[Any, list[Tensor]]] = {}
 
-    def masks(self, window: int | None) -> tuple[list[Tensor], list[Tensor]]:
-        """Additive masks for the groups and for the prompts. All layers share them."""
-
-        def mask(positions: Tensor, reach: int) -> Tensor:
-            back = positions.clamp(max=reach - 1)[:, None] - torch.arange(reach, device=positions.device)
-            hidden = (back < 0) | (back >= (window or reach))
-            return torch.zeros_like(back, dtype=self.states.dtype).masked_fill_(hidden, -torch.inf)
-
-        if window not in self._masks:
-            self._masks[window] = (
-                [mask(self.positions[self.last[slots]], reach)[:, None, None] for slots, reach in self.groups],
-                [mask(self.positions[span], reach) for _, span, reach in self.prompts],
+    def plan(self, window: int | None, heads: int) -> tuple[Any, list[Tensor]]:
+        """The attention of the decoding sequences, if any, and the prompts' masks. Layers share them."""
+        if (window, heads) not in self._plans:
+            keys, slots, positions = self.states[0, 0], list(self.decoding), list(self.decoding.values())
+            kind = SparseAttention if keys.is_cpu else PaddedAttention
+            self._plans[window, heads] = (
+                kind(slots, positions, window, heads, keys) if slots else None,
+                [position_mask(self.positions[span], reach, window, keys.dtype) for _, span, reach in self.prompts],
             )
-        return self._masks[window]
+        return self._plans[window, heads]
 
 
 def _attend(
@@ -87,36 +81,32 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width] and returns [1, tokens, heads, width]."""
     step, (keys, values) = slot_step, slot_step.states[module.layer_idx]
-    keys[step.slots, :, step.positions] = key[0].transpose(0, 1)
-    values[step.slots, :, step.positions] = value[0].transpose(0, 1)
-    group_masks, prompt_masks = step.masks(sliding_window)
-    flat = query[0].transpose(0, 1)
+    keys[step.slots, :, step.positions] = key[0].transpose(0, 1).to(keys.dtype)
+    values[step.slots, :, step.positions] = value[0].transpose(0, 1).to(keys.dtype)
+    attend_last, prompt_masks = step.plan(sliding_window, query.shape[1])
+    queries, scale = query.to(keys.dtype), scaling or query.shape[-1] ** -0.5
+    flat = queries[0].transpose(0, 1)
+    if not step.prompts:
+        return attend_last(flat, keys, values, scale).to(query.dtype)[None], None
     output = torch.empty_like(flat, memory_format=torch.contiguous_format)
-    # Heads that share keys act as several queries of one head, so that the keys are read once.
-    last = flat[step.last].unflatten(1, (keys.shape[1], -1))
-    for (slots, reach), mask in zip(step.groups, group_masks, strict=True):
-        known = (keys[slots, :, :reach], values[slots, :, :reach])
-        output[step.last[slots]] = scaled_dot_product_attention(last[slots], *known, mask, scale=scaling).flatten(1, 2)
+    if attend_last:
+        output[step.last] = attend_last(flat[step.last], keys, values, scale)
     for (slot, span, reach), mask in zip(step.prompts, prompt_masks, strict=True):
         known = (keys[slot, None, :, :reach], values[slot, None, :, :reach])
-        attended = scaled_dot_product_attention(query[:, :, span], *known, mask, scale=scaling, enable_gqa=True)
+        attended = scaled_dot_product_attention(queries[:, :, span], *known, mask, scale=scale, enable_gqa=True)
         output[span] = attended[0].transpose(0, 1)
-    return output[None], None
+    return output.to(query.dtype)[None], None
 
 
 AttentionInterface.register(NAME, _attend)
 
 
-class _PrepackedLinear(nn.Module):
-    """A CPU matrix product repacks its weights at every call, which at small batches takes longer than the product."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 64), linear.bias
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
-        return result
+def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Zeros, because attention multiplies unused positions by zero, which would keep a stray NaN."""
+    if like.device.type != "cpu":
+        return like.new_zeros(shape)
+    untouched = numpy.zeros(math.prod(shape) * like.element_size(), numpy.uint8)  # takes no memory until it is written
+    return torch.from_numpy(untouched).view(like.dtype).view(shape)
 
 
 class Runner:
@@ -129,14 +119,16 @@ class Runner:
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         shape = (config.num_hidden_layers, 2, 0, heads, 0, width)  # layer, key or value, slot, head, position, width
-        self.states = torch.zeros(shape, dtype=model.dtype, device=model.device)
+        dtype = torch.float32 if model.device.type == "cpu" else model.dtype  # as `SparseAttention` needs
+        self.states = torch.zeros(shape, dtype=dtype, device=model.device)
+        self._memory = self.states.flatten(2)
         self.token_bytes = config.num_hidden_layers * 2 * heads * width * self.states.element_size()
 
-        trial = [3, 4, 5, 6, 7, 8]
+        trial = trial_tokens(model, 6)
         expected = model(torch.tensor([trial], device=model.device)).logits[0].float().log_softmax(-1)
         model.set_attn_implementation(NAME)
-        if model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            self._prepack()
+        if model.device.type == "cpu" and onednn.supports(model.dtype):
+            onednn.prepack(model)
         try:
             self.make_room(1, len(trial), 0)
             found = torch.cat([self.forward([Feed(trial[:5], 0, 5)]), self.forward([Feed(trial[5:], 5, 1)])])
@@ -146,12 +138,6 @@ class Runner:
         if not faithful or getattr(config, "attn_logit_softcapping", None):
             raise UserError(f"the embedded engine cannot run {config.model_type} models; set engine.kind=sglang")
         self.positions_run = self.logits_run = 0
-
-    def _prepack(self) -> None:
-        for parent in list(self.model.modules()):
-            for name, child in list(parent.named_children()):
-                if type(child) is nn.Linear and child.weight.numel() >= 1 << 16:
-                    setattr(parent, name, _PrepackedLinear(child))
 
     def make_room(self, slots: int, length: int, live: int) -> bool:
         """Whether `slots` sequences of `length` fit the budget; if so, they now have room. One always does."""
@@ -164,9 +150,12 @@ class Runner:
         slots = max(slots, min(max(2 * slots, self.states.shape[2]), affordable // length))
         old, shape = self.states, list(self.states.shape)
         shape[2], shape[4] = slots, length
-        # Zeros, because attention multiplies unused positions by zero, which would keep a stray NaN.
-        self.states, kept = old.new_zeros(shape), min(length, old.shape[4])
-        self.states[:, :, :live, :, :kept] = old[:, :, :live, :, :kept]
+        if (size := math.prod(shape[2:])) > self._memory.shape[2]:
+            self._memory = _zeros((*shape[:2], max(size, affordable * shape[3] * shape[5])), old)
+        # The new layout lies over the old, since fresh memory costs far more in page faults than a copy does.
+        self.states, kept = self._memory[:, :, :size].unflatten(2, shape[2:]), min(length, old.shape[4])
+        for new_layer, old_layer in zip(self.states, old, strict=True):
+            new_layer[:, :live, :, :kept] = old_layer[:, :live, :, :kept].clone()
         return True
 
     def slot(self, index: int) -> Tensor:

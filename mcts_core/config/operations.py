@@ -31,7 +31,9 @@ class EngineConfig(Section):
     probe_tolerance: PositiveFloat | None = None
     """The mean error allowed in a probe's log-probabilities. By default 0.002 in float32, else 0.15."""
     precision: Precision = "auto"
-    """`auto` is bfloat16 on a GPU and float32 on a CPU."""
+    """`auto` is bfloat16 on a GPU, and follows `cpu_precision` on a CPU."""
+    cpu_precision: Literal["auto", "float32"] = "auto"
+    """`auto` is bfloat16 if the CPU has instructions for it and the model is more than 128 wide, else float32."""
     problems_in_flight: PositiveInt = 128
     """Problems searched or evaluated at once."""
     max_requests: PositiveInt = 128
@@ -56,7 +58,9 @@ class TrainerConfig(Section):
     offload_optimizer: bool = False
     """Keep the optimizer's state in main memory (ZeRO 1 to 3)."""
     precision: Precision = "auto"
-    """`auto` is bfloat16 on a GPU and float32 on a CPU."""
+    """`auto` is bfloat16 on a GPU, and follows `cpu_precision` on a CPU."""
+    cpu_precision: Literal["auto", "float32"] = "auto"
+    """`auto` is bfloat16 if the CPU has instructions for it and the model is more than 128 wide, else float32."""
     packing: bool = True
     """Train trees as packed rows. The loss is the same without."""
     row_tokens: PositiveInt = 1024

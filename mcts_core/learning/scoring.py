@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from mcts_core import onednn
 from mcts_core.engine import BFLOAT16_TOLERANCE, FLOAT32_TOLERANCE
 from mcts_core.learning import tree_attention
 from mcts_core.learning.packing import Completion, pack
@@ -17,12 +18,35 @@ def rounding_tolerance(dtype: torch.dtype) -> float:
     return FLOAT32_TOLERANCE if dtype == torch.float32 else BFLOAT16_TOLERANCE
 
 
+def trial_tokens(model: Any, count: int) -> list[int]:
+    """Ordinary tokens for a self-check. The lowest ids are often untrained, and in bfloat16 they amplify rounding."""
+    vocabulary = model.get_input_embeddings().num_embeddings
+    return [(vocabulary // 50 + 3 + step) % vocabulary for step in range(count)]
+
+
 class Scores(NamedTuple):
     """[completions, longest] tensors that are zero where `mask` is false. A reward model fills only column 0."""
 
     scores: Tensor
     mask: Tensor
     values: Tensor | None = None
+
+
+class _LogSoftmaxAt(torch.autograd.Function):
+    """`logits.log_softmax(-1)[rows, targets]`, in the logits' own memory. Autograd would take four times as much."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        shifted = logits.detach().sub_(logits.amax(-1, keepdim=True))
+        picked, totals = shifted[rows, targets], shifted.exp_().sum(-1)
+        context.save_for_backward(shifted, totals, rows, targets)
+        return picked - totals.log()[rows]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weights, totals, rows, targets = context.saved_tensors
+        weights *= (torch.zeros_like(totals).index_add_(0, rows, -gradient) / totals)[:, None]
+        return weights.index_put_((rows, targets), gradient, accumulate=True), None, None
 
 
 class _ChunkedHead(nn.Module):
@@ -47,7 +71,8 @@ class _ChunkedHead(nn.Module):
         return torch.cat(parts)
 
     def _pick(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.linear(hidden, self.weight, self.bias).float().log_softmax(-1)[rows, targets]
+        picked: Tensor = _LogSoftmaxAt.apply(onednn.linear(hidden, self.weight, self.bias).float(), rows, targets)
+        return picked
 
 
 class Scorer(nn.Module):
@@ -93,7 +118,8 @@ class Scorer(nn.Module):
             return
         if getattr(inner.config, "attn_logit_softcapping", None) or getattr(inner.config, "attention_chunk_size", None):
             return
-        trial = [Completion([3, 4, 5, 6, 7, 8], 2), Completion([3, 4, 5, 9, 10], 3), Completion([11, 12, 13], 1)]
+        ids = trial_tokens(inner, 11)
+        trial = [Completion(ids[:6], 2), Completion(ids[:3] + ids[6:8], 3), Completion(ids[8:], 1)]
         plain_attention = inner.config._attn_implementation
         with torch.no_grad():
             expected = self(trial).scores

@@ -9,6 +9,7 @@ from typing import Any
 from mcts_core.config import MergeConfig
 from mcts_core.config.data import Kind
 from mcts_core.search.tree import Node
+from mcts_core.threads import on_passing_thread
 
 Similarity = Callable[[str, str], float]
 _WORDS = (
@@ -83,4 +84,4 @@ class Merger:
             return False
         if substance(first.text, choices) != substance(second.text, choices):
             return False
-        return await asyncio.to_thread(self.similarity, first.text, second.text) > self.threshold
+        return await asyncio.to_thread(on_passing_thread, self.similarity, first.text, second.text) > self.threshold

@@ -34,7 +34,7 @@ PREFIXES = [[*range(2, 50), *RNG.sample(range(50, 250), RNG.randint(1, 90))] for
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("llama", {"hidden_size": 256}),
+        ("llama", {"hidden_size": 256, "intermediate_size": 256}),
         ("mistral", {"sliding_window": 9}),
         ("qwen3", {}),
         ("gpt2", {}),

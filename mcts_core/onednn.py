@@ -1,0 +1,97 @@
+"""Linear layers on oneDNN, which PyTorch ships. By default it multiplies with MKL, which is slower on many CPUs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+MIN_WEIGHTS = 1 << 16  # below this, oneDNN's cost a call outweighs its speed
+GATED_MLPS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP")  # known to compute what `_FusedMlp` does
+
+
+def supports(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, then, [], "")
+    return result
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
+        return _product(inputs, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        inputs, weight = context.saved_tensors
+        to_inputs = _product(gradient, weight.T) if context.needs_input_grad[0] else None
+        if inputs is None:
+            return to_inputs, None
+        inputs, gradient = inputs.flatten(0, -2), gradient.flatten(0, -2)
+        # oneDNN copies a transposed left side, so the narrower one goes there.
+        if inputs.shape[1] < gradient.shape[1]:
+            return to_inputs, _product(inputs.T, gradient.T).T
+        return to_inputs, _product(gradient.T, inputs.T)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, with gradients. bfloat16 goes to oneDNN by itself."""
+    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS and inputs.numel()
+    if not (suits and supports(weight.dtype)):
+        return nn.functional.linear(inputs, weight, bias)
+    product: Tensor = _Product.apply(inputs, weight)
+    return product if bias is None else product + bias
+
+
+class _TrainableLinear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.weight, self.bias)
+
+
+class _PrepackedLinear(nn.Module):
+    """A CPU matrix product repacks its weights at every call, which at small batches takes longer than the product."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 64), layer.bias
+
+    def forward(self, inputs: Tensor, then: str = "none") -> Tensor:
+        return _product(inputs, self.packed, self.bias, then)
+
+
+class _FusedMlp(nn.Module):
+    """down(silu(gate(x)) * up(x)), in two wide tensors where the plain form makes four."""
+
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.gate, self.up, self.down = map(_PrepackedLinear, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        result: Tensor = self.down(self.gate(inputs, "swish").mul_(self.up(inputs)))
+        return result
+
+
+def _is_large_linear(layer: object) -> bool:
+    return type(layer) is nn.Linear and layer.weight.numel() >= MIN_WEIGHTS
+
+
+def accelerate(model: nn.Module) -> None:
+    """For training: the layers keep their parameters and their names."""
+    for layer in filter(_is_large_linear, model.modules()):
+        layer.__class__ = _TrainableLinear
+
+
+def prepack(module: Any) -> None:
+    """For inference only: the layers no longer follow their weights."""
+    for name, child in list(module.named_children()):
+        if type(child).__name__ in GATED_MLPS and child.config.hidden_act == "silu" and _is_large_linear(child.up_proj):
+            setattr(module, name, _FusedMlp(child))
+        elif _is_large_linear(child):
+            setattr(module, name, _PrepackedLinear(child))
+        else:
+            prepack(child)
