@@ -13,7 +13,7 @@ ENVIRONMENT = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
-    "TOKENIZERS_PARALLELISM": "false",
+    "TOKENIZERS_PARALLELISM": "true",  # when it is unset, every child process earns a warning
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for PyTorch's large CPU tensors, which else spend long in page faults
     "TRANSFORMERS_VERBOSITY": "error",
 }

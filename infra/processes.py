@@ -8,8 +8,9 @@ import sys
 import time
 import urllib.request
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 from mcts_core.errors import MctsDpoError
 
@@ -46,23 +47,49 @@ def answers(url: str, seconds: float = 5) -> bool:
         return False
 
 
+def child_environment(changes: Mapping[str, str]) -> dict[str, str]:
+    environment = {**os.environ, **changes}
+    # An environment that was never activated still needs its own programs, such as `prefect` and `ninja`.
+    return environment | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{environment.get('PATH', '')}"}
+
+
+def open_log(log: Path) -> BinaryIO:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    return os.fdopen(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb")
+
+
+@dataclass(frozen=True)
+class Command:
+    """What a process runs, where its output goes, and its whole environment."""
+
+    words: Sequence[str]
+    log: Path
+    environment: Mapping[str, str]
+
+    def tail(self, lines: int = 15) -> str:
+        return redact("\n".join(self.log.read_text(errors="replace").splitlines()[-lines:]), self.environment)
+
+
 class Child:
     """Its output goes to a file: a child that inherits our pipes keeps a crashed Prefect run in Running."""
 
-    def __init__(self, command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None) -> None:
-        self.log = log
-        self._environment = {**os.environ, **(environment or {})}
-        # An environment that was never activated still needs its own programs, such as `prefect` and `ninja`.
-        self._environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{self._environment.get('PATH', '')}"
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as output:
+    def __init__(
+        self,
+        command: Sequence[str],
+        log: Path,
+        environment: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        self.log, self.command = log, Command(command, log, child_environment(environment or {}))
+        with open_log(log) as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-I", "-S", str(SUPERVISOR), *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=self._environment,
+                env=self.command.environment,
                 start_new_session=True,
+                pass_fds=descriptors,
             )
 
     @property
@@ -70,7 +97,7 @@ class Child:
         return self.process.poll()
 
     def tail(self, lines: int = 15) -> str:
-        return redact("\n".join(self.log.read_text(errors="replace").splitlines()[-lines:]), self._environment)
+        return self.command.tail(lines)
 
     def wait_until_answers(self, url: str, name: str, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -1,5 +1,7 @@
 """Prefect and MLflow servers on this machine, bound to loopback, with their data in the home folder."""
 
+from collections.abc import Callable
+
 from filelock import FileLock
 
 from infra.home import home
@@ -9,8 +11,8 @@ from infra.tracking import local_uri
 START_SECONDS = 300
 
 
-def start_prefect(port: int, ui: bool = False) -> tuple[Child, str]:
-    """The server, and its API's address."""
+def start_prefect(port: int, ui: bool = False, meanwhile: Callable[[], None] = lambda: None) -> tuple[Child, str]:
+    """The server, and its API's address. `meanwhile` runs while it starts."""
     url = f"http://127.0.0.1:{port}/api"
     environment = {
         "PREFECT_HOME": str(home() / "prefect"),
@@ -23,6 +25,7 @@ def start_prefect(port: int, ui: bool = False) -> tuple[Child, str]:
     command = [*python_module("prefect"), "server", "start", "--host", "127.0.0.1", "--port", str(port)]
     with FileLock(home() / "prefect.lock"):  # two servers must not migrate one database at once
         server = Child(command, home() / "logs" / f"prefect-{port}.log", environment)
+        meanwhile()
         server.wait_until_answers(f"{url}/ready", "Prefect", START_SECONDS)
     return server, url
 

@@ -16,7 +16,7 @@ GRACE_SECONDS = 3
 
 def main() -> None:
     try:
-        child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, process_group=0)
+        child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, process_group=0, close_fds=False)
     except OSError as error:
         sys.exit(f"cannot start {sys.argv[1]}: {error.strerror}")
 

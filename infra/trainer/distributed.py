@@ -19,7 +19,8 @@ CPU_BUCKET = 20_000_000  # DeepSpeed's default communication buffers take gigaby
 def join() -> torch.device:
     """Join the other ranks, and return this one's device."""
     # Else the first start on a CPU compiles a shared-memory operator for minutes, and needs a compiler for it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # The table is replaced, not changed, because its first reading probes every operator, which takes a second.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     device = torch.device("cpu")
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))

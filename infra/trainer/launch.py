@@ -1,25 +1,31 @@
 """Starting the trainer's processes and following them to the end."""
 
+import atexit
 import json
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from infra.devices import gpu_count
+from infra.forks import ForkServer
 from infra.home import home
-from infra.processes import Child, free_port, python_module
+from infra.processes import Child, Command, child_environment, free_port, python_module
 from infra.trainer.job import Job, Result
 from mcts_core import records
 from mcts_core.config import TrainerConfig
 from mcts_core.errors import FinalError, TrainerError, UserError
 
-WORKER = "infra.trainer.worker"
+PRELOADED, WORKER = "infra.trainer.preloaded", "infra.trainer.worker"
 FULL_DISK_BYTES = 1 << 20
+POLL_SECONDS = 0.05
+_idle: list[ForkServer] = []  # kept for the life of this process, so that only its first round pays for imports
+_numbers = count()
 
 
 def rank_count(config: TrainerConfig) -> int:
@@ -42,29 +48,91 @@ def state_layout(config: TrainerConfig) -> dict[str, Any]:
     }
 
 
-def _commands(job: Job, file: Path) -> list[tuple[list[str], dict[str, str]]]:
-    port = str(free_port())
-    if job.trainer.hostfile:
-        launcher = [
-            *python_module("deepspeed.launcher.runner"),
-            "--hostfile",
-            job.trainer.hostfile,
-            "--master_port",
-            port,
-        ]
-        return [([*launcher, *job.trainer.launcher_arguments, "--module", WORKER, str(file)], {"PYTHONSAFEPATH": "1"})]
+def warm_up(config: TrainerConfig) -> None:
+    """Let the trainer's imports begin now, beside whatever comes before the first training."""
+    if not config.hostfile:
+        _idle.append(_take_server())
+
+
+@atexit.register
+def shut_down() -> None:
+    """Free the memory of idle trainers. They end with this process anyway, however it ends."""
+    while _idle:
+        (server := _idle.pop()).stop()
+        server.child.log.unlink(missing_ok=True)
+
+
+def _log(name: str) -> Path:
+    return home() / "logs" / f"trainer-{os.getpid()}-{name}.log"
+
+
+def _take_server() -> ForkServer:
+    while _idle:
+        if (server := _idle.pop()).child.exit_code is None:
+            return server
+        server.stop()
+    # The usual check for a GPU starts the CUDA driver, which a fork could then not use.
+    return ForkServer([PRELOADED, WORKER], _log(f"server-{next(_numbers)}"), {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
+
+
+@contextmanager
+def _local_ranks(job: Job, file: Path) -> Iterator[Callable[[], bool]]:
+    """Yields a function that waits a moment, and tells whether all have ended. It raises if one has failed."""
     ranks = rank_count(job.trainer)
     shared = {
         "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": port,
+        "MASTER_PORT": str(free_port()),
         "MCTS_DPO_RENDEZVOUS": (job.work / "rendezvous").as_uri(),  # a TCP one would listen on every interface
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    if ranks > 1:
-        shared["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // ranks))
-    command = [*python_module(WORKER), str(file)]
-    return [(command, shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(ranks)]
+    commands = [
+        Command([str(file)], _log(rank), child_environment(shared | {"RANK": rank, "LOCAL_RANK": rank}))
+        for rank in map(str, range(ranks))
+    ]
+    server, running = _take_server(), set(range(ranks))
+
+    def have_ended() -> bool:
+        try:
+            ended = server.next_exit(POLL_SECONDS)
+        except EOFError:
+            raise _failure(job, server.child.command, server.child.process.wait()) from None
+        if ended:
+            rank, code = ended
+            running.remove(rank)
+            if code:
+                raise _failure(job, commands[rank], code)
+        return not running
+
+    try:
+        with suppress(ConnectionError):  # a server that has just died is found out, and explained, above
+            server.start(commands)
+        yield have_ended
+    finally:
+        if running:
+            server.stop()
+        else:
+            _idle.append(server)
+    for command in commands:
+        command.log.unlink()
+
+
+@contextmanager
+def _hostfile_ranks(job: Job, file: Path) -> Iterator[Callable[[], bool]]:
+    """Likewise, through DeepSpeed's launcher."""
+    words = [*python_module("deepspeed.launcher.runner"), "--hostfile", str(job.trainer.hostfile)]
+    words += ["--master_port", str(free_port()), *job.trainer.launcher_arguments, "--module", WORKER, str(file)]
+
+    def have_ended() -> bool:
+        time.sleep(POLL_SECONDS)
+        if code := launcher.exit_code:
+            raise _failure(job, launcher.command, code)
+        return code == 0
+
+    with Child(words, _log("launcher"), {"PYTHONSAFEPATH": "1"}) as launcher:
+        yield have_ended
+    launcher.log.unlink()
 
 
 def train(job: Job, on_event: Callable[[dict[str, Any]], None] = lambda _: None) -> Result:
@@ -72,33 +140,23 @@ def train(job: Job, on_event: Callable[[dict[str, Any]], None] = lambda _: None)
     file = job.work / "job.json"
     file.write_bytes(records.dump(job))
     job.events.touch()
-    with ExitStack() as stack, job.events.open() as events:
-        logs = home() / "logs"
-        children = [
-            stack.enter_context(Child(command, logs / f"trainer-{os.getpid()}-{rank}.log", environment))
-            for rank, (command, environment) in enumerate(_commands(job, file))
-        ]
-        pending = ""
-        while True:
-            codes = [child.exit_code for child in children]
-            *lines, pending = (pending + events.read()).split("\n")
-            for event in map(json.loads, lines):
-                if "error" in event:
-                    raise (UserError if event.get("mistake") else FinalError)(event["error"])
-                on_event(event)
-            for child, code in zip(children, codes, strict=True):
-                if code:
-                    raise _failure(job, child)
-            if None not in codes:
-                break
-            time.sleep(0.05)
-    for child in children:
-        child.log.unlink()
+    start_ranks = _hostfile_ranks if job.trainer.hostfile else _local_ranks
+    with start_ranks(job, file) as have_ended, job.events.open() as events:
+        ended, pending = False, ""
+        while not ended:
+            try:
+                ended = have_ended()
+            finally:  # a rank's own account of its failure says more than its exit code
+                *lines, pending = (pending + events.read()).split("\n")
+                for event in map(json.loads, lines):
+                    if "error" in event:
+                        raise (UserError if event.get("mistake") else FinalError)(event["error"])
+                    on_event(event)
     return records.load(Result, (job.work / "result.json").read_bytes())
 
 
-def _failure(job: Job, child: Child) -> Exception:
-    if "No space left on device" in child.tail(60) or shutil.disk_usage(job.work).free < FULL_DISK_BYTES:
+def _failure(job: Job, command: Command, code: int) -> Exception:
+    if "No space left on device" in command.tail(60) or shutil.disk_usage(job.work).free < FULL_DISK_BYTES:
         return FinalError(f"the disk that holds {job.work} is full. Free some space, and run the same command again")
-    cause = "was killed, perhaps for want of memory" if child.exit_code == 137 else f"exited with {child.exit_code}"
-    return TrainerError(f"the trainer {cause}. The end of {child.log}:\n{child.tail()}")
+    cause = "was killed, perhaps for want of memory" if code == 137 else f"exited with {code}"
+    return TrainerError(f"the trainer {cause}. The end of {command.log}:\n{command.tail()}")

@@ -9,6 +9,7 @@ import torch
 
 from infra import models
 from infra.trainer.job import ADAPTER, CRITIC, MODEL, Job
+from mcts_core import onednn
 from mcts_core.learning.normaliser import CONFIG_KEY
 from mcts_core.learning.scoring import Scorer
 
@@ -42,6 +43,8 @@ def _load(job: Job) -> Any:
 def build_scorer(job: Job, device: torch.device, reference: Path | None = None) -> Scorer:
     """The policy, or the given reference."""
     model = models.load_model(reference, job.trainer.precision) if reference else _load(job)
+    if device.type == "cpu":
+        onednn.accelerate(model)
     critic = job.train.objective == "ppo" and not reference
     scorer = Scorer(model.to(device), packing=job.trainer.packing, logit_chunk=job.trainer.logit_chunk, critic=critic)
     if scorer.critic is not None and job.critic:

@@ -1,4 +1,4 @@
-"""One rank of the trainer, and the only training loop. Started as `python -m infra.trainer.worker JOB.json`."""
+"""One rank of the trainer, and the only training loop. `main` takes the path of a job as its argument."""
 
 import gc
 import math
@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from infra import models
+from infra import memory, models, processor
+from infra.processes import python_module
 from infra.trainer import distributed, policy
 from infra.trainer.batches import Batch, Batches
 from infra.trainer.job import STATE, Job, Result
@@ -188,8 +189,21 @@ class Trainer:
             self.job.emit(**event)
 
 
+def _restart_if_cuda_is_lost() -> None:
+    """A fork cannot use CUDA if any import of its parent has started the driver. A new interpreter can."""
+    try:
+        if torch.cuda.device_count():
+            torch.cuda.init()
+    except RuntimeError:
+        os.execv(sys.executable, [*python_module(__name__), *sys.argv[1:]])
+
+
 def main() -> None:
+    if __name__ != "__main__":
+        _restart_if_cuda_is_lost()
     job = records.load(Job, Path(sys.argv[-1]).read_bytes())  # DeepSpeed's launcher puts its own arguments first
+    memory.keep_freed_memory()
+    torch.set_num_threads(processor.thread_count(job.model, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     try:
         Trainer(job).run()
     except torch.OutOfMemoryError:

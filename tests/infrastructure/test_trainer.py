@@ -4,15 +4,17 @@ import math
 from dataclasses import replace
 from itertools import count
 
+import psutil
 import pytest
 
 from infra.trainer import launch
 from infra.trainer.job import Job
 from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
-from mcts_core.errors import FinalError
+from mcts_core.errors import FinalError, TrainerError
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from tests.support.models import architecture, plain_logprobs, saved, weight_gap
+from tests.support.services import wait_for
 
 pytestmark = pytest.mark.slow
 PAIRS = [Bundle(str(n), [0, 10 + n], [Pair([], [*range(20, 25 + 3 * n), 1], [30 + n, 31, 1])]) for n in range(3)]
@@ -115,6 +117,55 @@ def test_lora_is_merged_for_serving_and_continues_next_round(train):
     )
     tokens = two.probe.tokens
     assert plain_logprobs(second / "model", tokens[:1], tokens[1:]) == pytest.approx(two.probe.logprobs, abs=1e-4)
+
+
+def fork_servers():
+    children = psutil.Process().children()
+    return [
+        child.children()[0] for child in children if child.status() != "zombie" and "infra.forks" in child.cmdline()
+    ]
+
+
+def test_jobs_share_one_server_and_a_killed_rank_or_server_costs_one_attempt(train, alone):
+    train()
+    [server] = fork_servers()
+
+    def killing(victims):
+        return lambda event: event["done"] == 1 and [victim.kill() for victim in victims()]
+
+    with pytest.raises(TrainerError, match="was killed"):
+        train(epochs=10_000, on_event=killing(server.children))
+    assert weight_gap(train()[0] / "model", alone[0] / "model") == 0 and fork_servers() == [server]
+    ranks = []
+    with pytest.raises(TrainerError, match="was killed"):
+        train(epochs=10_000, on_event=killing(lambda: ranks.extend(server.children()) or [server]))
+    wait_for(lambda: ranks and not any(rank.is_running() and rank.status() != "zombie" for rank in ranks), 20)
+    assert weight_gap(train()[0] / "model", alone[0] / "model") == 0
+
+
+def test_a_fork_that_cannot_use_cuda_trains_in_a_new_interpreter(train, alone, tmp_path, monkeypatch):
+    (tmp_path / "spoilt.py").write_text(
+        "import pathlib, torch\n"
+        "def fail():\n"
+        f"    pathlib.Path({str(tmp_path / 'tried')!r}).touch()\n"
+        "    raise RuntimeError('Cannot re-initialize CUDA in forked subprocess')\n"
+        "import infra.trainer.worker\n"
+        "torch.cuda.device_count, torch.cuda.init = lambda: 1, fail\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(launch, "PRELOADED", "spoilt")
+    monkeypatch.setattr(launch, "_idle", [])
+    output, _ = train()
+    launch.shut_down()
+    assert (tmp_path / "tried").exists() and weight_gap(output / "model", alone[0] / "model") == 0
+
+
+def test_a_wide_model_on_the_fast_linear_layers_trains_alike_under_zero_3(train, tiny, tmp_path):
+    wide = saved(architecture("llama", hidden_size=256, intermediate_size=320), tiny, tmp_path)
+    layouts = ({}, {"ranks": 2, "zero": 3, "gradient_checkpointing": True})
+    one, two = (train(trainer=layout, job={"model": wide, "reference": wide})[1].curve for layout in layouts)
+    assert [figures["loss"] for figures in two] == pytest.approx([figures["loss"] for figures in one], abs=1e-4)
+    assert one[-1]["loss"] < 0.3
 
 
 def test_a_non_finite_loss_is_named(train):
