@@ -101,11 +101,11 @@ def problems(
     kinds: set[str] = set()
     for row in rows(source, use):
         try:
-            problem = to_problem(row, source, seed)
+            problem = to_problem(row, source, seed, name)
             kinds.add(problem.kind)
             if "open" in kinds and len(kinds) > 1 and "kind" not in row.values:
                 raise row.error("some rows have an answer and some do not; add the missing ones, or set kind=open")
-            yield replace(problem, origin=name)
+            yield problem
             count += 1
         except SkippedRow as reason:
             skipped[str(reason)] += 1

@@ -48,11 +48,20 @@ class Prompter:
         return self.decode([*anchor, token])[len(self.decode(anchor)) :]
 
     def prompt(self, question: Question, hint: str = "") -> Tokens:
+        return self.conversation(self._messages(question, hint))
+
+    def prompts(self, questions: Sequence[Question]) -> list[Tokens]:
+        """`prompt` for many questions, which the tokenizer takes as one batch, on all cores."""
+        texts = [self._render(self._messages(question)) for question in questions]
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False) if texts else {}
+        return [self._with_bos(tokens) for tokens in encoded.get("input_ids", ())]
+
+    def _messages(self, question: Question, hint: str = "") -> list[Message]:
         shots = []
         for example in self.config.examples:
             shots.append({"role": "user", "content": self._ask(Question("", question.kind, example.question))})
             shots.append({"role": "assistant", "content": example.solution})
-        return self.conversation([*shots, {"role": "user", "content": self._ask(question, hint)}])
+        return [*shots, {"role": "user", "content": self._ask(question, hint)}]
 
     def conversation(self, messages: Sequence[Message]) -> Tokens:
         """The ids up to where the assistant's next turn begins."""
@@ -60,7 +69,9 @@ class Prompter:
 
     def begin(self, text: str) -> Tokens:
         """Ids that start a sequence: one BOS if the template or the tokenizer wants one, else none."""
-        tokens = self.encode(text)
+        return self._with_bos(self.encode(text))
+
+    def _with_bos(self, tokens: Tokens) -> Tokens:
         return tokens if tokens[:1] == self._bos else self._bos + tokens
 
     def around(self, before: str, after: str) -> tuple[Tokens, Tokens]:

@@ -1,17 +1,21 @@
 """Prepare: pin the model, and freeze disjoint train, validation and test sets."""
 
+import functools
 import json
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
 from infra import models, sources
+from infra.memory import collector_paused
 from infra.store.files import describe
 from mcts_core import records
 from mcts_core.config import TINY_MODEL, Config, Source
+from mcts_core.config.data import Kind
 from mcts_core.errors import UserError
 from mcts_core.problems.catalogue import Use
 from mcts_core.problems.splits import TEST, TRAIN, VALIDATION, Loaded, make_splits
@@ -23,13 +27,14 @@ from tasks.run import Run
 
 log = logging.getLogger("mcts_dpo")
 MIN_RESPONSE_TOKENS = 16
+TOKENISED_TOGETHER = 1024
 
 
 def prepare(run: Run) -> None:
     if run.get(0, "prepare"):
         return
     config = run.config
-    with run.draft(0, "prepare") as draft:
+    with run.draft(0, "prepare") as draft, collector_paused():
         # Data is read first, so that a mistake in it is found before any model is downloaded.
         uses: dict[Use, list[Source]] = {
             "train": config.data.train,
@@ -41,7 +46,9 @@ def prepare(run: Run) -> None:
         if config.data.frozen:
             card = copy_frozen(RunRecord.existing(config.data.frozen), draft.output / "data")
         else:
-            fits = length_check(models.load_prompter(folder, config.prompt))
+            fits = length_check(
+                models.load_prompter(folder, config.prompt), (p for entry in loaded["train"] for p in entry.problems)
+            )
             sets, card = make_splits(loaded["train"], loaded["validation"], loaded["test"], config.data, fits)
             for name, problems in sets.items():
                 records.write_lines(draft.output / "data" / f"{name}.jsonl", problems)
@@ -88,16 +95,29 @@ def _pin_model(config: Config, own_folder: Path) -> tuple[Path, dict[str, Any]]:
     return folder, {"model": config.model, "revision": folder.name}
 
 
-def length_check(prompter: Prompter) -> Callable[[Problem], bool]:
+def length_check(prompter: Prompter, expected: Iterable[Problem] = ()) -> Callable[[Problem], bool]:
+    """Whether a problem's prompt leaves room to respond. The `expected` ones are tokenised now, in batches."""
     limit = prompter.config.max_tokens - min(MIN_RESPONSE_TOKENS, prompter.config.response_tokens)
-    frames: dict[str, int] = {}
+
+    @functools.cache
+    def frame(kind: Kind) -> int:
+        return len(prompter.prompt(Question("", kind, "?", ("?",) * len(LETTERS))))
+
+    def surely_fits(problem: Problem) -> bool:
+        """No text has more tokens than bytes, which settles most problems without the tokenizer."""
+        return frame(problem.kind) + len("".join((problem.question, *problem.choices)).encode()) <= limit
+
+    # By identity, which costs no copy of the text. Holding each problem keeps its identity from passing to another.
+    measured: dict[int, tuple[Problem, bool]] = {}
+    doubtful = filterfalse(surely_fits, expected)
+    while batch := list(islice(doubtful, TOKENISED_TOGETHER)):
+        prompts = prompter.prompts([problem.without_labels() for problem in batch])
+        measured |= {id(p): (p, len(prompt) <= limit) for p, prompt in zip(batch, prompts, strict=True)}
 
     def fits(problem: Problem) -> bool:
-        if problem.kind not in frames:
-            frames[problem.kind] = len(prompter.prompt(Question("", problem.kind, "?", ("?",) * len(LETTERS))))
-        # No text has more tokens than bytes, which settles most problems without the tokenizer.
-        size = len(problem.question.encode()) + sum(len(choice.encode()) for choice in problem.choices)
-        return frames[problem.kind] + size <= limit or len(prompter.prompt(problem.without_labels())) <= limit
+        if found := measured.get(id(problem)):
+            return found[1]
+        return surely_fits(problem) or len(prompter.prompt(problem.without_labels())) <= limit
 
     return fits
 

@@ -6,6 +6,7 @@ import random
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 from mcts_core.config import Source
@@ -26,6 +27,9 @@ _OPTION_MARKS = [
     for where in ("^", r"(?<!\S)")
     for mark in (r"\(([A-J])\)", r"([A-J])\)", r"([A-J])\.")
 ]
+_DISTRACTOR = re.compile(r"(?:distractor|incorrectanswer)\d")
+_LETTER = re.compile(r"\(?[A-J]\)?")
+_KINDS = get_args(Kind)
 _MISSING = ("#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "NaN")
 
 
@@ -33,36 +37,38 @@ class SkippedRow(Exception):
     """A row that is sound but cannot be a problem. The message says why; such rows are counted and reported."""
 
 
-def to_problem(row: Row, source: Source, seed: int = 0) -> Problem:
+def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "") -> Problem:
     nested = {
         f"{key}.{sub}": v for key, item in row.values.items() if isinstance(item, dict) for sub, v in item.items()
     }
     values = row.values | nested
     try:
         layout = recognise(frozenset(values), tuple(source.columns.items()))
-        problem = _Reading(values, layout, source, row.original).problem(seed)
+        problem = _Reading(values, layout, source, row.original).problem(seed, origin)
     except UserError as error:
         raise row.error(str(error)) from None
     comma = r"-?[\d.]+,\d+%?" if row.decimal_comma else r"-?0,\d{3}"
-    if problem.kind == "math" and re.fullmatch(comma, problem.answer):
+    if problem.kind == "math" and "," in problem.answer and re.fullmatch(comma, problem.answer):
         raise row.error(
             f"the answer `{problem.answer}` may have a decimal comma; write `3.5`, `3500` or, for a list, `3, 5`"
         )
-    return problem if problem.id else replace(problem, id=problem.key)
+    return problem.identified()
 
 
 class _Reading:
     def __init__(self, values: dict[str, Any], layout: Layout, source: Source, original: dict[str, Any]) -> None:
         self.values, self.layout, self.index_from = values, layout, source.index_from
-        self.numbers = {column_key(name) for name, value in original.items() if isinstance(value, int)}
+        self.original = original
         stated = str(values.get("kind")).strip().lower()
-        self.kind = source.kind or (stated if stated in get_args(Kind) else layout.kind)
+        self.kind = source.kind or (stated if stated in _KINDS else layout.kind)
 
     def raw(self, role: str) -> Any:
         return self.values.get(self.layout.columns.get(role, ""))
 
     def text(self, role: str) -> str:
         value = self.raw(role)
+        if value is None or isinstance(value, str):
+            return value.strip() if value else ""
         if role == "question" and isinstance(value, list) and isinstance(self.raw("answer"), list):
             raise UserError("the file holds a list for each column; save one object for each problem")
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -71,25 +77,25 @@ class _Reading:
             if role in ("question", "answer"):
                 raise UserError(f"the {role} must be text or a number, not a nested {type(value).__name__}")
             return ""
-        return "" if value is None else str(value).strip()
+        return str(value).strip()
 
-    def problem(self, seed: int) -> Problem:
-        question = self._question()
-        facets = {role: self.text(role) for role in ("group", "subject", "level")}
-        problem = Problem(self.text("id"), "open", question, **facets)  # type: ignore[arg-type]
+    def problem(self, seed: int, origin: str) -> Problem:
+        question, facets = self._question(), {role: self.text(role) for role in ("id", "group", "subject", "level")}
+        asked = partial(Problem, kind="open", question=question, origin=origin, **facets)  # type: ignore[arg-type]
         if self.kind == "open":
-            return replace(problem, solution=self.text("solution"))
+            return asked(solution=self.text("solution"))
         if self.kind == "code" or (self.kind is None and self.raw("tests")):
-            return self._code(problem)
-        problem = replace(problem, answer=self.text("answer"), solution=without_calculator_notes(self.text("solution")))
+            return self._code(asked())
+        answer, solution = self.text("answer"), without_calculator_notes(self.text("solution"))
         if self.kind in (None, "choice"):
-            question, labels, choices = self._options(problem, seed)
+            stem, labels, choices = self._options(question, answer, seed)
             if choices or self.kind == "choice":
-                asked = replace(problem, question=question)
-                return _multiple_choice(
-                    asked, labels, choices, self.index_from, self.layout.columns.get("answer") in self.numbers
-                )
-        return _maths(replace(problem, kind="program" if self.kind == "program" else "math"))
+                numbers = {column_key(name) for name, value in self.original.items() if isinstance(value, int)}
+                problem = asked(question=stem, answer=answer, solution=solution)
+                is_number = self.layout.columns.get("answer") in numbers
+                return _multiple_choice(problem, labels, choices, self.index_from, is_number)
+        answer, solution = _maths(answer, solution)
+        return asked(kind="program" if self.kind == "program" else "math", answer=answer, solution=solution)
 
     def _question(self) -> str:
         asked = self.raw("question")
@@ -99,35 +105,37 @@ class _Reading:
             raise UserError("the question is empty")
         return "\n".join(filter(None, [f"{self.text('context')} {question}".strip(), self.text("detail")]))
 
-    def _options(self, problem: Problem, seed: int) -> tuple[str, list[str], list[str]]:
+    def _options(self, question: str, answer: str, seed: int) -> tuple[str, list[str], list[str]]:
         """The question, and the options' labels and texts."""
-        if wrong := sorted(name for name in self.values if re.fullmatch(r"(?:distractor|incorrectanswer)\d", name)):
-            texts = [problem.answer, *(str(self.values[name] or "").strip() for name in wrong)]
+        if wrong := sorted(filter(_DISTRACTOR.fullmatch, self.values)):
+            texts = [answer, *(str(self.values[name] or "").strip() for name in wrong)]
             texts = list(filter(None, texts))
-            random.Random(derive_seed(seed, problem.question)).shuffle(texts)
-            return problem.question, [], texts
+            random.Random(derive_seed(seed, question)).shuffle(texts)
+            return question, [], texts
         options = self.raw("choices") or [self.values[name] for name in self.layout.option_columns]
+        if not options and not _LETTER.fullmatch(answer):
+            return question, [], []
         if isinstance(options, str):
             options = _listed(options)
         if isinstance(options, dict):
             if isinstance(options.get("text"), list):
                 labels = options.get("label") if isinstance(options.get("label"), list) else []
-                return problem.question, [str(label) for label in labels or ()], _texts(options["text"])
-            return problem.question, list(options), _texts(list(options.values()))
+                return question, [str(label) for label in labels or ()], _texts(options["text"])
+            return question, list(options), _texts(list(options.values()))
         if not isinstance(options, list):
             raise UserError("the options must be a list")
         if options and all(isinstance(option, dict) for option in options):
-            return problem.question, [str(o.get("label")) for o in options], _texts([o.get("text") for o in options])
+            return question, [str(o.get("label")) for o in options], _texts([o.get("text") for o in options])
         texts = _texts(options)
-        if not texts and re.fullmatch(r"\(?[A-J]\)?", problem.answer):
-            stem, texts = _inline_options(problem.question)
-            if LETTERS.index(problem.answer.strip("()")) < len(texts):
+        if not texts and _LETTER.fullmatch(answer):
+            stem, texts = _inline_options(question)
+            if LETTERS.index(answer.strip("()")) < len(texts):
                 return stem, [], texts
             texts = []
         labelled = [_LABELLED.fullmatch(text) for text in texts]
         if all(match and match[1] == letter for match, letter in zip(labelled, LETTERS, strict=False)):
             texts = [match[2] if match else text for match, text in zip(labelled, texts, strict=True)]
-        return problem.question, [], texts
+        return question, [], texts
 
     def _code(self, problem: Problem) -> Problem:
         tests, solution, setup = self.raw("tests"), self.text("solution") or self.text("answer"), self.text("setup")
@@ -223,9 +231,9 @@ def _multiple_choice(
     return replace(problem, kind="choice", choices=tuple(choices), answer=LETTERS[index])
 
 
-def _maths(problem: Problem) -> Problem:
-    answer, solution = problem.answer, problem.solution
-    if re.search(r"^\s*print\(", answer, re.MULTILINE):
+def _maths(answer: str, solution: str) -> tuple[str, str]:
+    """The final answer and the worked solution, whichever of the two columns holds them."""
+    if "print(" in answer and re.search(r"^\s*print\(", answer, re.MULTILINE):
         raise SkippedRow("the answer is a program, whose result is not given")
     if answer in _MISSING:
         raise UserError(f"the answer is missing: it reads {answer}")
@@ -250,4 +258,4 @@ def _maths(problem: Problem) -> Problem:
         raise UserError(
             "there is no answer; map it with columns={answer: NAME}, or set kind=open for open-ended prompts"
         )
-    return replace(problem, answer=answer, solution="" if solution == answer else solution)
+    return answer, "" if solution == answer else solution

@@ -1,6 +1,6 @@
 """Choosing and splitting problems by seeded hash rank, so that adding or reordering rows moves few of them."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -58,14 +58,19 @@ def set_aside(problems: Sequence[Problem], count: int, seed: int, purpose: str) 
     count = min(count, int(len(problems) * MAX_HELD_OUT_SHARE))
     if not count:
         return [], list(problems)
-    groups = defaultdict(list)
-    for problem in problems:
-        groups[problem.group or problem.key].append(problem)
+    sizes = Counter(problem.group or problem.key for problem in problems)
+    places: dict[str, int] = {}  # of the groups that are set aside, in the order that they were drawn
+    taken, most = 0, max(2 * count, len(problems) * MAX_HELD_OUT_SHARE)
+    for name in sorted(sizes, key=lambda name: derive_seed(seed, purpose, name)):
+        if taken >= count:
+            break
+        if taken + sizes[name] <= most:
+            places[name], taken = taken, taken + sizes[name]
     held: list[Problem] = []
     rest: list[Problem] = []
-    for name in sorted(groups, key=lambda name: derive_seed(seed, purpose, name)):
-        fits = len(held) < count and len(held) + len(groups[name]) <= max(2 * count, len(problems) * MAX_HELD_OUT_SHARE)
-        (held if fits else rest).extend(groups[name])
+    for problem in problems:
+        (held if (problem.group or problem.key) in places else rest).append(problem)
+    held.sort(key=lambda problem: places[problem.group or problem.key])
     if not held:
         raise UserError(
             f"every `group` of problems is too large to set aside for {purpose}; give data.{purpose} a source"

@@ -40,12 +40,12 @@ def make_splits(
             card["sources"].append({"use": use, "name": loaded.name, "source": loaded.source.source, "rows": rows})
             loaded.problems = merge_duplicates(loaded.problems, loaded.removed)
 
-    def keep(loaded: Loaded, against: HeldOut | None, seen: set[str]) -> list[Problem]:
+    def keep(loaded: Loaded, against: HeldOut, seen: set[str]) -> list[Problem]:
         kept = []
-        for problem in loaded.problems:
+        for problem, match in zip(loaded.problems, against.matches(loaded.problems), strict=True):
             if (key := problem.key) in seen:
                 loaded.removed["duplicate"] += 1
-            elif against and (match := against.match(problem)):
+            elif match:
                 loaded.removed[match[0]] += 1
                 if len(card["overlaps"]) < MAX_LISTED_OVERLAPS:
                     card["overlaps"].append({"removed": problem.id, "because": match[0], "held_out": match[1].id})
@@ -57,7 +57,8 @@ def make_splits(
         return kept
 
     def select(loaded: Loaded, problems: list[Problem]) -> list[Problem]:
-        return take_problems(problems, loaded.source, config.seed)
+        source = loaded.source
+        return take_problems(problems, source, config.seed) if source.count or source.proportion else problems
 
     # Held-out problems that are too long stay in their sets and count as wrong, so that scores remain comparable.
     sets: dict[str, list[Problem]] = defaultdict(list)
@@ -71,13 +72,12 @@ def make_splits(
     pool = [problem for loaded in train for problem in loaded.problems] if not (test and validation) else []
     pool = [problem for problem in merge_duplicates(pool, Counter()) if problem.key not in seen]
     if not test:
-        others = HeldOut(sets[VALIDATION], config.near_match) if validation else None
         drawn, pool = set_aside(pool, config.test_size, config.seed, TEST)
-        held = sets[TEST] = [problem for problem in drawn if not (others and others.match(problem))]
+        held = sets[TEST] = HeldOut(sets.get(VALIDATION, []), config.near_match).apart(drawn)
         tests = HeldOut(held, config.near_match)
     if not validation:
         drawn, _ = set_aside(pool, config.validation_size, config.seed, VALIDATION)
-        sets[VALIDATION] = [problem for problem in drawn if not tests.match(problem)]
+        sets[VALIDATION] = tests.apart(drawn)
     aside = {p.key for name, given in ((TEST, test), (VALIDATION, validation)) if not given for p in sets[name]}
 
     held_out, seen = HeldOut(held + sets[VALIDATION], config.near_match), set()

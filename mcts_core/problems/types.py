@@ -3,7 +3,7 @@
 import hashlib
 import string
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mcts_core.config.data import Kind
 
@@ -21,8 +21,15 @@ class Question:
     choices: tuple[str, ...] = ()
 
 
+class _KeyMemo:
+    """Room for a problem's key that is no field, and so is never stored, compared or copied to a changed problem."""
+
+    __slots__ = ("_key",)
+    _key: str
+
+
 @dataclass(frozen=True, slots=True)
-class Problem:
+class Problem(_KeyMemo):
     """`answer` is a letter for multiple choice. Problems of one `group` stay on one side of a split."""
 
     id: str
@@ -43,9 +50,19 @@ class Problem:
     @property
     def key(self) -> str:
         """Identifies the question by its content, whatever its id, spacing, letter case or order of options."""
-        text = "\x1f".join([normalise(self.question), *sorted(map(normalise, self.choices))])
-        digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
-        return f"{digest}-{self.copy}" if self.copy else digest
+        if not hasattr(self, "_key"):
+            text = "\x1f".join([normalise(self.question), *sorted(map(normalise, self.choices))])
+            digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+            object.__setattr__(self, "_key", f"{digest}-{self.copy}" if self.copy else digest)
+        return self._key
+
+    def identified(self) -> "Problem":
+        """The same problem, with its key for an id if it has none."""
+        if self.id:
+            return self
+        named = replace(self, id=self.key)
+        object.__setattr__(named, "_key", named.id)
+        return named
 
     def without_labels(self) -> Question:
         return Question(self.key, self.kind, self.question, self.choices)

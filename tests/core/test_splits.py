@@ -5,11 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcts_core.config import DataConfig, Source
+from infra import models
+from mcts_core import records
+from mcts_core.config import DataConfig, PromptConfig, Source
 from mcts_core.problems.generators import GENERATORS, generate
 from mcts_core.problems.overlap import HeldOut, _trigrams
 from mcts_core.problems.splits import Loaded, make_splits
 from mcts_core.problems.types import Problem
+from tasks.prepare import length_check
 
 POOL = [Problem(str(n), "math", f"What is {n} plus {n * 7}?", str(n * 8)) for n in range(200)]
 STORY = (
@@ -81,11 +84,26 @@ SENTENCES = st.lists(st.sampled_from("abc"), min_size=1, max_size=12).map(
 )
 
 
-@given(st.lists(SENTENCES, max_size=8), SENTENCES, st.sampled_from([0.3, 0.6, 0.8]))
-def test_the_index_finds_what_comparing_all_pairs_finds(held, problem, threshold):
-    mine = _trigrams(problem)
-    expected = any(len(mine & _trigrams(other)) >= threshold * len(mine | _trigrams(other)) for other in held)
-    assert bool(HeldOut(held, threshold).match(problem)) == expected
+@given(st.lists(SENTENCES, max_size=8), st.lists(SENTENCES, max_size=5), st.sampled_from([0.3, 0.6, 0.8, 1]))
+def test_the_index_finds_what_comparing_all_pairs_finds(held, problems, threshold):
+    for problem, match in zip(problems, HeldOut(held, threshold).matches(problems), strict=True):
+        mine = _trigrams(problem)
+        similar = [other for other in held if len(mine & _trigrams(other)) >= threshold * len(mine | _trigrams(other))]
+        assert (match and match[1]) == (problem if problem in held else similar[0] if similar else None)
+
+
+def test_a_changed_problem_has_a_key_of_its_own():
+    problem = replace(POOL[0], id="").identified()
+    assert problem.id == problem.key == POOL[0].key != replace(problem, question="Why?").key
+    assert replace(problem, copy=1).key == f"{problem.key}-1" and b'key"' not in records.dump(problem)
+
+
+def test_lengths_measured_in_batches_equal_those_measured_singly(tiny):
+    prompter = models.load_prompter(tiny, PromptConfig(max_tokens=170))
+    problems = [Problem("", "math", "é" * n) for n in range(1, 60)]
+    expected = [len(prompter.prompt(problem.without_labels())) <= 170 - 16 for problem in problems]
+    for fits in (length_check(prompter, problems), length_check(prompter)):
+        assert list(map(fits, problems)) == expected and 0 < sum(expected) < len(problems)
 
 
 @pytest.mark.parametrize("name", GENERATORS)

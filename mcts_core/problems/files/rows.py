@@ -34,30 +34,34 @@ class Row:
         return UserError(f"{self.place}: {cause}")
 
 
-def make_row(place: str, values: Any, decimal_comma: bool = False) -> Row:
-    """Check a row against the limits, and give its columns their keys and its numbers their text."""
-    size = 0
+class _Cleaner:
+    """Not a closure: one that calls itself is a cycle, and every row would leave one to the collector."""
 
-    def clean(value: Any, depth: int) -> Any:
-        nonlocal size
-        size += len(value) if isinstance(value, str) else 1
-        if size > MAX_ROW_CHARS or depth > MAX_NESTING:
-            raise UserError(f"{place}: {TOO_LARGE if size > MAX_ROW_CHARS else TOO_DEEP}")
+    def __init__(self, place: str) -> None:
+        self.place, self.size = place, 0
+
+    def clean(self, value: Any, depth: int) -> Any:
+        self.size += len(value) if isinstance(value, str) else 1
+        if self.size > MAX_ROW_CHARS or depth > MAX_NESTING:
+            raise UserError(f"{self.place}: {TOO_LARGE if self.size > MAX_ROW_CHARS else TOO_DEEP}")
         if isinstance(value, str):
             if not value.isascii() and re.search("[\ud800-\udfff]", value):
-                raise UserError(f"{place}: the text holds half of a surrogate pair, which is not a character")
-            return value.replace("\r\n", "\n").replace("\r", "\n")
+                raise UserError(f"{self.place}: the text holds half of a surrogate pair, which is not a character")
+            return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
         if isinstance(value, dict):
-            cleaned = {column_key(str(key)): clean(item, depth + 1) for key, item in value.items()}
+            cleaned = {column_key(str(key)): self.clean(item, depth + 1) for key, item in value.items()}
             if len(cleaned) < len(value):
-                raise UserError(f"{place}: two fields have the same name, letter case and spacing aside")
+                raise UserError(f"{self.place}: two fields have the same name, letter case and spacing aside")
             return cleaned
         if isinstance(value, list | tuple):
-            return [clean(item, depth + 1) for item in value]
+            return [self.clean(item, depth + 1) for item in value]
         if isinstance(value, bytes):
             return value.decode(errors="replace")
         return value if value is None or isinstance(value, bool) else None if value != value else str(value)
 
+
+def make_row(place: str, values: Any, decimal_comma: bool = False) -> Row:
+    """Check a row against the limits, and give its columns their keys and its numbers their text."""
     if not isinstance(values, dict):
         raise UserError(f"{place}: a row must be an object with named fields")
-    return Row(place, clean(values, 0), values, decimal_comma)
+    return Row(place, _Cleaner(place).clean(values, 0), values, decimal_comma)
