@@ -1,9 +1,13 @@
 """Running a flow from the command line: on the Prefect server that is configured, or on one of our own."""
 
+import atexit
+import gc
+import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from infra.memory import lasting_objects
 from infra.processes import answers, free_port
 from infra.services import start_prefect
 from mcts_core.errors import UserError
@@ -22,18 +26,27 @@ def require_api() -> str:
 
 
 @contextmanager
-def prefect_server() -> Iterator[None]:
+def prefect_server(imports: Sequence[str] = ()) -> Iterator[None]:
+    """The caller is about to need `imports`, which take about as long as a server takes to start."""
+
+    def preload() -> None:
+        with lasting_objects():
+            for name in imports:
+                importlib.import_module(name)
+
     # Our own messages say what happens. Prefect's, with their tracebacks, go to its UI only.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    atexit.register(gc.freeze)  # else the interpreter's last collections take most of a second
     from prefect.settings import temporary_settings
 
     with ExitStack() as stack:
         if url := configured_api():
             if url.startswith("http://127.0.0.1") and not answers(f"{url}/health", 30):
                 raise UserError(f"the Prefect server at {url} does not answer; start it, or unset PREFECT_API_URL")
+            preload()
             yield
             return
-        server, url = start_prefect(free_port())
+        server, url = start_prefect(free_port(), meanwhile=preload)
         stack.callback(server.log.unlink, missing_ok=True)
         stack.enter_context(server)
         stack.enter_context(temporary_settings({"api.url": url}))

@@ -8,11 +8,12 @@ from typing import Any
 from prefect import flow, runtime
 from prefect.states import Completed, Failed
 
-from flows.configuring import load_config
+from flows.configuring import config_for_run
 from flows.logs import attach_logging
 from flows.pools import GAVE_UP, REFUSED, STAGE_FLOW
+from flows.reporting import BackgroundReports
 from flows.stages import Stage, StageName, as_task, perform, run_stage
-from flows.summary import RoundReporter
+from flows.summary import log_warnings
 from mcts_core.config import Config, validate
 from mcts_core.errors import FinalError, LeaseError, UserError
 from tasks.mirror import mirror
@@ -20,7 +21,7 @@ from tasks.preflight import preflight
 from tasks.record import RunRecord
 from tasks.rounds import has_stalled, has_unseen_problems
 from tasks.run import Run
-from tasks.train import retire_old_models
+from tasks.train import retire_old_models, warm_up_trainer
 
 log = logging.getLogger("mcts_dpo")
 FLOW = "mcts-dpo"
@@ -41,23 +42,28 @@ def _stages_of(run: Run, number: int) -> list[Stage]:
 
 def _advance(run: Run, one_round: bool) -> int:
     """Run the rounds that are still to do, or only the next one. Returns how many it worked on."""
-    reporter, advanced = RoundReporter(run), 0
-    for number in range(run.config.rounds + 1):
-        stages = _stages_of(run, number)
-        if all(stage.is_done(run) for stage in stages):
-            continue
-        if number and (reason := _reason_to_stop(run, number, one_round)):
-            log.info("Stopping before round %d: %s", number, reason)
-            break
-        for stage in stages:
-            run_stage(run, stage)
-        as_task(lambda: retire_old_models(run), "tidy", f"round {number} tidy", run.config.flow)
-        reporter.finish_round(number, mirror(run))
-        advanced += number > 0
-        if one_round and advanced:
-            break
-    run_stage(run, Stage("evaluate", run.rounds[-1]))
-    run_stage(run, Stage("evaluate", run.best() or 0, test=True))
+    advanced = 0
+    with BackgroundReports(run) as reports:
+        for number in range(run.config.rounds + 1):
+            stages = _stages_of(run, number)
+            if all(stage.is_done(run) for stage in stages):
+                continue
+            if number and (reason := _reason_to_stop(run, number, one_round)):
+                log.info("Stopping before round %d: %s", number, reason)
+                break
+            for stage in stages:
+                run_stage(run, stage)
+                if stage.name == "prepare":
+                    reports.add(run)
+            if run.config.flow.keep_models:
+                as_task(lambda: retire_old_models(run), "tidy", f"round {number} tidy", run.config.flow)
+            log_warnings(run, number)
+            reports.add(run, number)
+            advanced += number > 0
+            if one_round and advanced:
+                break
+        run_stage(run, Stage("evaluate", run.rounds[-1]))
+        run_stage(run, Stage("evaluate", run.best() or 0, test=True))
     return advanced
 
 
@@ -80,13 +86,14 @@ def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | No
     if runtime.deployment.id and not out.startswith(("/", "~", "s3://")):
         raise UserError(f"a worker runs in a temporary folder, so `out` must be absolute or s3://, not {out}")
     changes = [*(overrides or []), *([] if rounds is None else [f"rounds={rounds}"])]
-    config = load_config(recipe or None, changes, None if recipe else RunRecord(out).header.get("config"))
+    config, recipes = config_for_run(RunRecord(out).header, recipe, changes)
     with ExitStack() as stack:
 
         def open_run() -> Run:
             run = stack.enter_context(Run(out, config))
             preflight(run)
-            stack.enter_context(run.advancing())
+            stack.enter_context(run.advancing(recipes))
+            warm_up_trainer(run)
             return run
 
         run, ending = as_task(open_run, "open", "open the run", config.flow), "KILLED"

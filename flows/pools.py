@@ -14,6 +14,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Cancelling, Crashed
 
 from flows.stages import Stage
+from mcts_core.config.history import as_first_released
 from mcts_core.errors import FinalError, MctsDpoError, StoreError, UserError
 from mcts_core.seeds import fingerprint
 from tasks.run import Run
@@ -60,7 +61,8 @@ def delegate(run: Run, stages: list[Stage], pool: str) -> None:
 
 def _start_or_rejoin(run: Run, stage: Stage, pool: str) -> Any:
     """One key always gives one flow run, even a failed one. So take the first key whose run has not ended."""
-    identity = fingerprint(run.header["id"], asdict(stage), stage_settings(run.config, stage.round, stage.name))
+    settings = as_first_released(run.with_grader(stage_settings(run.config, stage.round, stage.name)))
+    identity = fingerprint(run.header["id"], asdict(stage), settings)
     name = f"{STAGE_FLOW}/{deployment_name(stage.name, pool)}"
     parameters = {"out": run.address, "stage": stage.name} | {k: v for k, v in asdict(stage).items() if k != "name"}
     for attempt in count():

@@ -53,6 +53,7 @@ def perform(run: Run, stage: Stage) -> None:
         run.confirm_leases()
     run.files.cache.let_go()  # what this stage needs, it asks for again
     with run.holding(stage.lease):
+        run.check_grader()
         if stage.name == "prepare":
             prepare.prepare(run)
         elif stage.name == "search" and stage.shard is not None:

@@ -52,6 +52,11 @@ def print_status(state: dict[str, Any]) -> None:
         print(f"Round {begun['round']} is unfinished; it has done: {', '.join(begun['seconds'])}")
 
 
+def log_warnings(run: Run, number: int) -> None:
+    for warning in round_status(run, number)["warnings"]:
+        log.warning("Round %d: %s", number, warning)
+
+
 class RoundReporter:
     """Warnings in the log; a progress bar and a summary on the flow run's page."""
 
@@ -59,10 +64,12 @@ class RoundReporter:
         self.run, self._bar = run, None
 
     def finish_round(self, number: int, link: str | None) -> None:
+        log_warnings(self.run, number)
+        self.show_round(number, link)
+
+    def show_round(self, number: int, link: str | None) -> None:
         from prefect import artifacts
 
-        for warning in round_status(self.run, number)["warnings"]:
-            log.warning("Round %d: %s", number, warning)
         header, *rows = rounds_table(status(self.run))
         table = "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
         tracked = f"[Open in MLflow]({link})" if link else ""

@@ -8,6 +8,7 @@ from typing import Any
 from infra.progress import progress
 from mcts_core import records
 from mcts_core.config import JudgeConfig
+from mcts_core.config.history import as_first_released
 from mcts_core.config.method import EvalMode
 from mcts_core.engine import for_each, together
 from mcts_core.evaluation.decoding import decode
@@ -48,13 +49,13 @@ def _identify(
     """The stage's name and settings. All but a run's own greedy evaluations carry their settings in the name."""
     kinds = {problem.kind for problem in problems} if problems else run.summary(0, "prepare")["kinds"][name]
     judged = mode in ("best_of_n", "search") or "open" in kinds
-    settings, stage = evaluation_settings(run.config, mode, judged), evaluation_stage(name, mode)
+    settings, stage = run.with_grader(evaluation_settings(run.config, mode, judged)), evaluation_stage(name, mode)
     if mode == "greedy" and not problems:
         return stage, settings
     judge = run.config.eval.judge.model or ""
     trained = open_round(judge) if judged and judge and find_run(judge) else None
     content = [records.dump(problem).decode() for problem in problems or ()]
-    return f"{stage}-{fingerprint(settings, content, trained and trained[1])[:8]}", settings
+    return f"{stage}-{fingerprint(as_first_released(settings), content, trained and trained[1])[:8]}", settings
 
 
 def evaluate_set(

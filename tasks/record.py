@@ -11,6 +11,8 @@ from infra.store import open_store
 from infra.store.files import Files, StoredFile
 from infra.store.sealed import read_sealed
 from mcts_core import records
+from mcts_core.config import flatten
+from mcts_core.config.history import ADDED_SETTINGS, fill_in
 from mcts_core.errors import UserError
 from mcts_core.evaluation.summary import Prediction, headline
 from mcts_core.problems.splits import TEST, VALIDATION
@@ -59,6 +61,13 @@ def evaluation_stage(test_set: str, mode: str = "greedy") -> str:
     return f"eval-{test_set}-{mode}"
 
 
+def _with_added_settings(header: dict[str, Any]) -> dict[str, Any]:
+    """`implied` holds the settings that are newer than the run. They keep their old behaviour unless they are set."""
+    stored = flatten(header.get("config", {}))
+    newer = {key: value for key, value in ADDED_SETTINGS.items() if key not in stored}
+    return header | {"config": fill_in(header.get("config", {}), newer), "implied": header.get("implied", {}) | newer}
+
+
 class RunRecord:
     def __init__(self, address: str) -> None:
         self.store = open_store(address)
@@ -75,7 +84,7 @@ class RunRecord:
 
     def refresh(self) -> None:
         try:
-            self.header = json.loads(read_sealed(self.store, HEADER))
+            self.header = _with_added_settings(json.loads(read_sealed(self.store, HEADER)))
         except FileNotFoundError:
             return
         if self.header["format"] > FORMAT:

@@ -21,12 +21,14 @@ from infra.store.lease import Lease
 from infra.store.sealed import seal
 from mcts_core import records
 from mcts_core.config import Config, validate
+from mcts_core.config.history import as_first_released
 from mcts_core.engine import Engine, Probe
 from mcts_core.errors import FinalError, LeaseError, UserError
+from mcts_core.grading.checksum import grader_checksum
 from mcts_core.prompts import Prompter
 from mcts_core.seeds import fingerprint
 from tasks.record import FORMAT, HEADER, Manifest, RunRecord, stage_name
-from tasks.settings import changed_settings, refuse_changes, stage_settings
+from tasks.settings import GRADER_CHECKSUM, changed_settings, refuse_changes, stage_settings
 from tasks.workbench import Workbench
 
 OWN_FOLDERS = ("leases/", "scratch/")
@@ -65,6 +67,23 @@ class Run(RunRecord):
         elif any(not key.startswith(OWN_FOLDERS) for key in self.store.keys("")):
             raise UserError(f"{self.address} holds files but no run; give --out an empty or new place")
 
+    @property
+    def _recorded_graders(self) -> dict[str, str | None]:
+        return dict(self.header.get("graders", {}))
+
+    def with_grader(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """A stage's settings, and the checksum of the user's grader: the recorded one, on which all machines agree."""
+        function = settings.get("grading.function") or ""
+        checksum = self._recorded_graders.get(function, grader_checksum(function))
+        return settings | ({GRADER_CHECKSUM: checksum} if checksum else {})
+
+    def check_grader(self) -> None:
+        """Raise `UserError` if this machine would grade with other code than the run is being advanced with."""
+        function = self.config.grading.function or ""
+        recorded, here = self._recorded_graders.get(function), grader_checksum(function)
+        if recorded and here and recorded != here:
+            raise UserError(f"the file of grading.function {function} has changed while {self.address} ran; restore it")
+
     def lease(self, name: str) -> Lease:
         return Lease(self.store, f"leases/{name.replace('/', '-')}.json", self.config.flow.lease_seconds)
 
@@ -80,13 +99,17 @@ class Run(RunRecord):
                 self._leases.remove(lease)
 
     @contextmanager
-    def advancing(self) -> Iterator[None]:
-        """Take the whole run, and record the config, which stages on other machines read."""
+    def advancing(self, recipes: dict[str, Any] | None = None) -> Iterator[None]:
+        """Take the whole run. Record the config, which stages on other machines read, and the recipes behind it."""
         self.check()
         with self.holding("run"):
             self.check()
-            identity = {"id": secrets.token_hex(8), "created": time.time()} | self.header
-            self.header = identity | {"format": FORMAT, "config": self.config.model_dump(mode="json")}
+            header = self.header or {"id": secrets.token_hex(8), "created": time.time(), "recipes": {}}
+            self.header = header | {"format": FORMAT, "config": self.config.model_dump(mode="json")}
+            if recipes:
+                self.header["recipes"] = recipes
+            if function := self.config.grading.function:
+                self.header["graders"] = {function: grader_checksum(function) or self._recorded_graders.get(function)}
             self.store.write(HEADER, seal(json.dumps(self.header, indent=1).encode()))
             if self.manifests:  # the last process may have been killed right after its last commit
                 self.tidy(max(self.manifests.values(), key=lambda manifest: manifest.time))
@@ -135,7 +158,7 @@ class Run(RunRecord):
         shutil.rmtree(parent, ignore_errors=True)  # what a killed attempt left
         scratch = parent / secrets.token_hex(4)
         (scratch / "output").mkdir(parents=True)
-        settings = stage_settings(self.config, number, stage) if settings is None else settings
+        settings = self.with_grader(stage_settings(self.config, number, stage) if settings is None else settings)
         try:
             yield Draft(self, number, stage, settings, {m.name: m.fingerprint for m in inputs}, scratch)
         finally:
@@ -209,4 +232,4 @@ class Draft:
 
 def partial_folder(number: int, stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> str:
     """Where a stage keeps finished pieces of work between attempts."""
-    return f"partial/{stage_name(number, stage)}/{fingerprint(settings, inputs)}"
+    return f"partial/{stage_name(number, stage)}/{fingerprint(as_first_released(settings), inputs)}"

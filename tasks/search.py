@@ -31,7 +31,7 @@ def _inputs(run: Run, number: int) -> list[Manifest]:
 def _journals(run: Run, number: int) -> tuple[Journal, Journal]:
     """One for trees, and one for what each attempt and shard spent."""
     inputs = {manifest.name: manifest.fingerprint for manifest in _inputs(run, number)}
-    folder = partial_folder(number, "search", stage_settings(run.config, number, "search"), inputs)
+    folder = partial_folder(number, "search", run.with_grader(stage_settings(run.config, number, "search")), inputs)
     return Journal(run.store, f"{folder}/trees"), Journal(run.store, f"{folder}/costs")
 
 

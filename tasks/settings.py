@@ -3,10 +3,13 @@
 from typing import Any
 
 from mcts_core.config import TINY_MODEL, Config, flatten
+from mcts_core.config.history import ADDED_SETTINGS
 from mcts_core.config.method import PAIR_OBJECTIVES
 from mcts_core.errors import UserError
+from mcts_core.grading.checksum import grader_checksum
 from tasks.record import Manifest, RunRecord
 
+GRADER_CHECKSUM = "grading.function_checksum"  # stands among a stage's settings, for the content of that file
 _GRADING = [
     "grading.seconds",
     "grading.function",
@@ -53,16 +56,25 @@ def evaluation_settings(config: Config, mode: str, judged: bool) -> dict[str, An
 
 def changed_settings(manifest: Manifest, config: Config) -> dict[str, str]:
     """Other evaluation modes than greedy are stored under their settings, side by side, and so never conflict."""
-    current = flatten(config.model_dump(mode="json")) if _dependencies(config, manifest.round, manifest.stage) else {}
-    differing = (key for key, before in manifest.settings.items() if current.get(key, before) != before)
-    return {key: f"{key} (was {manifest.settings[key]}, now {current[key]})" for key in differing}
+    prefixes = _dependencies(config, manifest.round, manifest.stage)
+    if not prefixes:
+        return {}
+    judged = ["eval.judge"] if "eval.judge.kind" in manifest.settings else []
+    unrecorded = {key: ADDED_SETTINGS[key] for key in select(config, prefixes + judged) if key in ADDED_SETTINGS}
+    before, now = unrecorded | manifest.settings, flatten(config.model_dump(mode="json"))
+    differing = (key for key, value in before.items() if now.get(key, value) != value)
+    return {key: f"{key} (was {before[key]}, now {now[key]})" for key in differing}
 
 
 def refuse_changes(record: RunRecord, config: Config) -> None:
     """Raise `UserError` if continuing under `config` would not give the results that are stored."""
     changed: dict[str, str] = {}
+    function, checksum = config.grading.function, grader_checksum(config.grading.function)
     for manifest in record.manifests.values():
         changed |= changed_settings(manifest, config)
+        graded = _dependencies(config, manifest.round, manifest.stage) and manifest.settings.get(GRADER_CHECKSUM)
+        if graded and checksum and graded != checksum:
+            changed.setdefault("grading.function", f"grading.function (the file of {function} has changed)")
         for name, expected in manifest.inputs.items():
             if name not in record.manifests or record.manifests[name].fingerprint != expected:
                 raise UserError(

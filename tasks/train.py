@@ -12,13 +12,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from infra import processor
 from infra.progress import progress
 from infra.store.files import StoredFile, patiently
 from infra.store.sealed import read_sealed, seal
 from infra.trainer import launch
 from infra.trainer.job import ADAPTER, CRITIC, STATE, Job
 from mcts_core import records
-from mcts_core.config import TrainConfig
+from mcts_core.config import TrainConfig, TrainerConfig
 from mcts_core.errors import DamagedFileError, StoreError, UserError
 from mcts_core.learning.given import encode_solution
 from mcts_core.problems.splits import TRAIN
@@ -49,6 +50,19 @@ def train(run: Run, number: int) -> None:
             log.warning("Round %d has nothing to train on, so it keeps the weights of round %d", number, start)
 
 
+def warm_up_trainer(run: Run) -> None:
+    """Let the trainer's imports begin, if this process has training ahead of it."""
+    config = run.config
+    first = 0 if config.warm_start.problems else 1
+    if not config.flow.pools.train and not all(run.get(number, "train") for number in range(first, config.rounds + 1)):
+        launch.warm_up(config.trainer)
+
+
+def _trainer(run: Run) -> TrainerConfig:
+    trainer = run.config.trainer
+    return trainer if trainer.hostfile else processor.with_cpu_precision(trainer, run.starting_model())
+
+
 def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int) -> Job:
     config, weights = run.config, run.weights(start)
 
@@ -58,7 +72,7 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
 
     state = None
     if config.train.keep_optimizer and weights.round:
-        if weights.details["layout"] == launch.state_layout(config.trainer):
+        if weights.details["layout"] == launch.state_layout(_trainer(run)):
             state = carried(STATE)
         else:
             log.warning(
@@ -67,7 +81,7 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
             )
     return Job(
         train=config.train,
-        trainer=config.trainer,
+        trainer=_trainer(run),
         seed=derive_seed(config.seed, "train", draft.round),
         work=draft.scratch,
         model=run.model(0 if config.train.lora.rank else start),
@@ -110,7 +124,7 @@ def _warm_start(run: Run) -> None:
             **config.train.model_dump(include={"adam_betas", "weight_decay", "max_grad_norm"}),
         )
         job = Job(
-            settings, config.trainer, derive_seed(config.seed, "warm"), draft.scratch, run.starting_model(), examples
+            settings, _trainer(run), derive_seed(config.seed, "warm"), draft.scratch, run.starting_model(), examples
         )
         _execute(run, draft, replace(job, stop_loss=warm.stop_loss, stop_window=warm.stop_window), {})
 

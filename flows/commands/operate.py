@@ -10,13 +10,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from flows.commands.learn import config_for
-from flows.configuring import load_config, recipe_names
+from flows.configuring import config_for_run
 from flows.doctor import Doctor
 from flows.local import prefect_server, require_api
 from infra import services
 from infra.processes import redact
 from infra.store import open_store
 from mcts_core.errors import MctsDpoError, UserError
+from tasks.record import RunRecord
 from tasks.run import Run
 
 log = logging.getLogger("mcts_dpo")
@@ -65,9 +66,11 @@ def deploy(arguments: Namespace) -> None:
         raise UserError("a schedule needs a recipe, --out, and --cron or --interval; settings need a recipe")
     parameters = {}
     if recipe:
-        pools.extend(filter(None, load_config(recipe, arguments.overrides).flow.pools.model_dump().values()))
+        header = RunRecord(arguments.out).header if arguments.out else {}
+        config, shipped = config_for_run(header, recipe, arguments.overrides)
+        pools.extend(filter(None, config.flow.pools.model_dump().values()))
         parameters = {
-            "recipe": recipe if recipe in recipe_names() else str(Path(recipe).absolute()),
+            "recipe": recipe if recipe in shipped else str(Path(recipe).absolute()),
             "overrides": arguments.overrides,
         }
     if arguments.out:

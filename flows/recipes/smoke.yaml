@@ -1,4 +1,4 @@
-# Every stage in about a minute, with no download: a tiny model learns small sums.
+# Every stage in about half a minute, with no download: a tiny model learns small sums.
 model: tiny
 rounds: 2
 data:

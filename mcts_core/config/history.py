@@ -1,0 +1,27 @@
+"""Settings that are newer than some stored runs, and what those runs are taken to have used."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# Each setting added since the first release, with the value that gives the behaviour from before it existed.
+ADDED_SETTINGS: dict[str, Any] = {
+    "engine.cpu_precision": "float32",
+    "trainer.cpu_precision": "float32",
+}
+
+
+def fill_in(values: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested `values`, with each dotted key of `implied` that they do not set themselves."""
+    filled = dict(values)
+    for key, value in implied.items():
+        name, dot, rest = key.partition(".")
+        if not dot:
+            filled.setdefault(name, value)
+        elif isinstance(section := filled.get(name, {}), Mapping):
+            filled[name] = fill_in(section, {rest: value})
+    return filled
+
+
+def as_first_released(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted settings without the added ones that change nothing, so that stored work keeps its fingerprint."""
+    return {key: value for key, value in settings.items() if key not in ADDED_SETTINGS or ADDED_SETTINGS[key] != value}

@@ -1,0 +1,110 @@
+"""A run goes on as it began, whatever has changed around it."""
+
+import json
+import shutil
+
+import pytest
+
+from flows import configuring
+from flows.configuring import config_for_run, load_config
+from infra.store.sealed import seal
+from mcts_core.config import Config, flatten, history
+from mcts_core.errors import UserError
+from mcts_core.grading.checksum import grader_checksum
+from mcts_core.seeds import fingerprint
+from tasks.record import RunRecord
+from tasks.run import Run, partial_folder
+from tests.support.needs import ROOT
+from tests.support.runs import do, opened
+
+# With `smoke`, the command that began the stored run.
+FORMAT_1 = ["tiny={layers: 1, heads: 1, head_width: 4}", "data.train.count=20", "data.validation_size=2"]
+FORMAT_1 += ["data.test_size=2", "warm_start.problems=0", "search.problems=2", "search.root_breadth=2"]
+FORMAT_1 += ["search.breadth=2", "search.depth=1", "search.inject_reference=true", "search.judge={kind: outcome}"]
+FORMAT_1 += ["pairs.filter=none", "tracking.enabled=false"]
+GRADER = "def grade(response, problem):\n    return {}\n"
+
+
+@pytest.fixture
+def old_run(tmp_path):
+    return shutil.copytree(ROOT / "tests/data/format-1", tmp_path / "old")
+
+
+@pytest.fixture
+def change_smoke(tmp_path, monkeypatch):
+    def change():
+        monkeypatch.setattr(configuring, "RECIPES", shutil.copytree(configuring.RECIPES, tmp_path / "recipes"))
+        file = tmp_path / "recipes/smoke.yaml"
+        file.write_text(file.read_text().replace("learning_rate: 1.0e-4", "learning_rate: 7.0e-4"))
+        assert load_config("smoke").train.learning_rate == 7e-4
+
+    return change
+
+
+def test_every_new_setting_names_its_old_behaviour_and_no_default_has_changed():
+    released = json.loads((ROOT / "tests/data/first-release-defaults.json").read_text())
+    now = flatten(Config(model="tiny").model_dump(mode="json"))
+    assert now.keys() - released.keys() == history.ADDED_SETTINGS.keys()
+    assert {key: now[key] for key in released} == released
+
+
+def test_a_setting_that_a_manifest_lacks_counts_as_its_old_value(old_run, monkeypatch):
+    """As if `search.exploration` had been added after the run's search."""
+    monkeypatch.setitem(history.ADDED_SETTINGS, "search.exploration", 1.0)
+    for name, section in (("run.json", ["config", "search"]), ("commits/0001/search.json", ["settings"])):
+        content = settings = json.loads((old_run / name).read_text())["content"]
+        for key in section:
+            settings = settings[key]
+        del settings["exploration" if name == "run.json" else "search.exploration"]
+        (old_run / name).write_bytes(seal(json.dumps(content).encode()))
+    for name in ("pairs", "train", "eval-validation-greedy"):
+        (old_run / f"commits/0001/{name}.json").unlink()
+    Run(str(old_run), load_config("smoke", FORMAT_1)).check()
+    with pytest.raises(UserError, match=r"search.exploration \(was 1.0, now 2.0\)"):
+        Run(str(old_run), load_config("smoke", [*FORMAT_1, "search.exploration=2"])).check()
+    # Trees that were finished before the upgrade are found again, but only under the old value.
+    folders = [partial_folder(2, "search", {"seed": 0, "search.exploration": value}, {}) for value in (1.0, 2.0)]
+    assert folders[0] == f"partial/0002/search/{fingerprint({'seed': 0}, {})}" != folders[1]
+
+
+@pytest.mark.slow
+def test_a_format_1_run_goes_on_with_its_command_after_its_recipe_has_changed(old_run, change_smoke, flow):
+    change_smoke()
+    for rounds in (2, 3):  # the first rewrites the header
+        flow("run", "smoke", "--out", old_run, *FORMAT_1, f"rounds={rounds}")
+        record = RunRecord(str(old_run))
+        assert record.require(rounds, "train").settings["train.learning_rate"] == 1e-4
+        assert record.header["config"]["trainer"]["cpu_precision"] == "float32"
+    asked = config_for_run(record.header, "smoke", ["trainer.cpu_precision=auto"])[0]
+    assert (asked.trainer.cpu_precision, asked.engine.cpu_precision) == ("auto", "float32")
+
+
+@pytest.mark.slow
+def test_a_run_remembers_a_shipped_base_and_reads_the_users_file_anew(tmp_path, change_smoke, flow):
+    (mine := tmp_path / "mine.yaml").write_text("base: smoke\nrounds: 1\n")
+    flow("run", mine, "--out", tmp_path / "run", *FORMAT_1)
+    change_smoke()
+    mine.write_text("base: smoke\nrounds: 2\n")
+    flow("run", mine, "--out", tmp_path / "run", *FORMAT_1)
+    record = RunRecord(str(tmp_path / "run"))
+    assert record.require(2, "train").settings["train.learning_rate"] == 1e-4
+    assert record.header["config"]["trainer"]["cpu_precision"] == "auto"
+    assert "depend on" in flow("run", "testbed", "--out", record.address, code=2).err
+
+
+@pytest.mark.parametrize("function", ["mine/grading.py:grade", "mine.grading:grade"])
+def test_an_edited_grader_is_noticed(tmp_path, monkeypatch, cli, function):
+    monkeypatch.chdir(tmp_path)
+    (file := tmp_path / "mine/grading.py").parent.mkdir()
+    file.write_text(GRADER.format(True))
+    settings, checksum = [*FORMAT_1, f"grading.function={function}"], grader_checksum(function)
+    with opened("run", *settings) as run:
+        do(run, 0, "prepare", "train", "evaluate")
+        file.write_text(GRADER.format(False))
+        with pytest.raises(UserError, match="has changed while"):
+            do(run, 1, "search")
+    assert f"the file of {function} has changed" in cli("run", "smoke", "--out", "run", *settings, code=2).err
+    file.write_text(GRADER.format(True), "utf-8-sig", newline="\r\n")
+    with opened("run", *settings) as run:
+        do(run, 1, "search")
+        assert run.require(1, "search").settings["grading.function_checksum"] == checksum
