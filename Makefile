@@ -5,6 +5,7 @@ ifneq ($(PIP_FIND_LINKS),)
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: setup demo test check lint bench
 
@@ -27,10 +28,10 @@ demo: setup
 
 test: setup .cache/sglang/.installed
 	tests/fetch-seaweedfs.sh .cache/seaweedfs
-	$(BIN)/pytest
+	$(PYTEST)
 
 check: lint
-	$(BIN)/pytest -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 lint: setup
 	$(BIN)/ruff check .
@@ -41,3 +42,4 @@ bench: setup
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.train
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.round

@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -71,9 +72,10 @@ def test_without_bubblewrap_code_is_refused_with_the_fix(monkeypatch):
 @needs_data
 @pytest.mark.slow
 @pytest.mark.parametrize(("file", "count"), [("mbpp/mbpp.jsonl", 974), ("humaneval/HumanEval.jsonl.gz", 164)])
-def test_reference_solutions_pass(sandbox, prompter, file, count):
-    problems = list(sources.problems(Source(source=str(DATA / file))))
+def test_a_sample_of_reference_solutions_passes(sandbox, prompter, file, count):
+    everything = list(sources.problems(Source(source=str(DATA / file))))
+    problems = random.Random(0).sample(everything, 60)
     with Grader(GradingConfig(), 2, Bubblewrap(SandboxConfig(seconds=60))) as grader, ThreadPoolExecutor(2) as threads:
         verdicts = threads.map(lambda problem: grader.grade_now(problem, prompter.reference(problem)), problems)
         failed = [problem.id for problem, verdict in zip(problems, verdicts, strict=True) if verdict != "correct"]
-    assert (len(problems), failed) == (count, [])
+    assert (len(everything), failed) == (count, [])

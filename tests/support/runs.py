@@ -40,6 +40,16 @@ def cli(capsys):
     return call
 
 
+@pytest.fixture
+def flow(cli, prefect_url, monkeypatch):
+    """The command in this process, with a Prefect server. Imports and the trainer are then shared between tests."""
+    from prefect.settings import temporary_settings
+
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    with temporary_settings({"api.url": prefect_url}):
+        yield cli
+
+
 def lines(text):
     return [json.loads(line) for line in text.split("\n") if line]
 

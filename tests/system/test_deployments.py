@@ -5,12 +5,12 @@ import re
 import signal
 import subprocess
 import time
-import urllib.request
 from contextlib import suppress
 
 import mlflow
 import psutil
 import pytest
+import urllib3
 
 from infra import services
 from infra.home import home
@@ -43,11 +43,13 @@ class Cluster:
         return command(*words, env=self.environment, **options)
 
     def call(self, route, body=None):
-        data = None if body is None else json.dumps(body).encode()
-        with urllib.request.urlopen(
-            urllib.request.Request(self.api + route, data, {"Content-Type": "application/json"})
-        ) as reply:
-            return json.loads(reply.read() or "null")
+        """Like Prefect's own client, it asks again while the server's database is busy."""
+        retries = urllib3.Retry(8, allowed_methods=None, status_forcelist=[503], backoff_factor=0.2)
+        reply = urllib3.request(
+            "GET" if body is None else "POST", self.api + route, json=body, retries=retries, timeout=120
+        )
+        assert reply.status < 300, reply.data
+        return json.loads(reply.data or "null")
 
     def start(self, out, overrides, deployment="run"):
         parameters = {"recipe": "smoke", "out": str(out), "overrides": overrides}
@@ -122,7 +124,7 @@ def test_a_deployment_runs_two_rounds_over_two_pools_in_s3_and_a_schedule_adds_o
     assert "Round 2" in summary["data"] and f"]({cluster.tracking}/#/experiments/" in summary["data"]
     assert "every pool has a worker" in cluster.command("doctor", "--out", out).stdout
 
-    schedule = ["deploy", "smoke", "--pool", "parents", "--out", out, "--interval", "20", "rounds=4"]
+    schedule = ["deploy", "smoke", "--pool", "parents", "--out", out, "--interval", "10", "rounds=4"]
     [name] = {re.search(r"\S+pooled\S+", cluster.command(*schedule).stdout)[0] for _ in range(2)}
     deployment = cluster.call(f"/deployments/name/{name}")
     assert len(deployment["schedules"]) == 1
@@ -156,6 +158,30 @@ def test_a_deployment_runs_two_rounds_over_two_pools_in_s3_and_a_schedule_adds_o
     assert client.list_artifacts(runs[0].info.run_id)
 
 
+def test_a_cron_schedule_adds_a_round(cluster, warmed):
+    settings = ["rounds=1", "search.problems=8", "tracking.enabled=false"]
+    listed = cluster.command("deploy", "smoke", "--pool", "parents", "--out", warmed, "--cron", "* * * * *", *settings)
+    deployment = cluster.call("/deployments/name/" + re.search(r"\S+next-round-run\S+", listed.stdout)[0])
+    assert [entry["schedule"]["cron"] for entry in deployment["schedules"]] == ["* * * * *"]
+    tick = wait_for(lambda: next((run for run in cluster.runs(warmed) if run["end_time"]), None), what="a tick")
+    cluster.call(f"/deployments/{deployment['id']}/pause_deployment", {})
+    assert tick["auto_scheduled"] and tick["state_name"] == "Completed" and RunRecord(str(warmed)).rounds == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--out", "run", "--cron", "nightly"], "not a cron expression"),
+        (["--out", "run", "--cron", ""], "not a cron expression"),
+        (["--out", "run", "--cron", "0 2 * * *", "--interval", "0"], "not both"),
+        (["--cron", "0 2 * * *"], "a schedule needs"),
+    ],
+)
+def test_a_bad_schedule_is_refused(flow, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in flow("deploy", "smoke", *flags, code=2).err
+
+
 def test_a_run_survives_s3_and_mlflow_going_away(cluster, warmed, smoke, s3, mlflow_server):
     out = copied_to_s3(warmed, "s3://runs/outage")
     record, flow_run = RunRecord(out), cluster.start(out, ["flow.retry_seconds=4", "flow.retries=6"])
@@ -182,17 +208,19 @@ def test_a_run_survives_s3_and_mlflow_going_away(cluster, warmed, smoke, s3, mlf
 
 
 def trainers():
+    """Ranks, which are forks of the process that imported the trainer."""
     found = []
     for process in marked_processes("training"):
         with suppress(psutil.Error):
-            found += [process] * ("infra.trainer.worker" in process.cmdline())
+            words, parent = process.cmdline(), process.parent()
+            found += [process] * bool("infra.trainer.worker" in words and parent and parent.cmdline() == words)
     return found
 
 
 def test_a_killed_workers_stage_runs_anew_and_a_restarted_parent_rejoins_it(cluster, warmed, smoke):
     settings = ["rounds=1", "flow.pools.train=training", "flow.retry_seconds=1", "tracking.enabled=false"]
     first = cluster.start(warmed, settings)
-    wait_for(trainers, what="a trainer")
+    wait_for(lambda: any(warmed.glob("scratch/0001-train/*/job.json")), what="a trainer")
     kill(cluster.workers["training"])
     wait_for(lambda: len(cluster.runs(warmed, stage="train")) == 2, what="a second attempt")
     # With no worker on its pool, that attempt is still waiting when its parent dies.

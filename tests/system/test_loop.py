@@ -15,15 +15,11 @@ from mcts_core.learning.examples import Bundle
 from tasks import rounds
 from tasks.record import RunRecord
 from tasks.run import Run
+from tests.support.learning import assert_learned
 from tests.support.models import plain_logprobs, weight_gap
-from tests.support.runs import command, do, lines, opened
+from tests.support.runs import do, lines, opened
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def run_command(prefect_url):
-    return lambda *words, **options: command(*words, env={"PREFECT_API_URL": prefect_url}, **options)
 
 
 def test_smoke_has_pairs_in_each_round_and_each_round_searches_with_the_last_ones_weights(smoke, cli):
@@ -36,10 +32,20 @@ def test_smoke_has_pairs_in_each_round_and_each_round_searches_with_the_last_one
     assert {entry["round"] for entry in state["rounds"] if "test" in entry["eval"]} == {0, state["best"]}
     for number in (1, 2):
         tree = next(smoke.trees(number))
-        assert weight_gap(smoke.model(number), smoke.model(number - 1)) > 0
+        assert_learned(smoke, number)
         expected = plain_logprobs(smoke.model(number - 1), tree.prompt, tree.nodes[1].tokens)
         assert tree.nodes[1].logprobs == pytest.approx(expected, abs=1e-4)
-    assert smoke.output.stdout.split()[:3] == ["round", "trees", "pairs"] and "warning" not in smoke.output.stdout
+    assert smoke.output.stdout.split()[:3] == ["round", "trees", "pairs"]
+    warned = [line for line in smoke.output.stderr.splitlines() if "warning" in line.lower()]
+    assert warned == []
+
+
+def test_a_rounds_warnings_go_to_standard_error(warmed, flow):
+    output = flow(
+        "run", "--out", warmed, "rounds=1", "search.problems=4", "pairs.min_margin=99", "tracking.enabled=false"
+    )
+    assert "warning: Round 1 has nothing to train on" in output.err and "warning: Round 1: " in output.err
+    assert "warning:" not in output.out
 
 
 def test_rounds_see_new_problems_and_never_held_out_ones(smoke):
@@ -72,7 +78,7 @@ def test_mlflow_has_a_parent_with_curves_and_a_child_a_round(smoke):
     }
 
 
-def test_a_run_resumes_extends_and_lets_operational_settings_change(finished, run_command):
+def test_a_run_resumes_extends_and_lets_operational_settings_change(finished, flow):
     before = RunRecord(str(finished)).manifests
     changes = [
         "rounds=3",
@@ -81,7 +87,7 @@ def test_a_run_resumes_extends_and_lets_operational_settings_change(finished, ru
         "flow.keep_models=1",
         "tracking.enabled=false",
     ]
-    run_command("run", "smoke", "--out", finished, *changes)
+    flow("run", "smoke", "--out", finished, *changes)
     after = RunRecord(str(finished))
     assert after.rounds == [0, 1, 2, 3] and all(after.manifests[name] == manifest for name, manifest in before.items())
     assert after.require(3, "train").details["first_update"] == sum(
@@ -100,16 +106,16 @@ def test_a_change_to_finished_results_is_refused_by_name(smoke, cli, change):
     )
 
 
-def test_a_mistake_found_inside_a_stage_is_not_retried(tmp_path, run_command):
+def test_a_mistake_found_inside_a_stage_is_not_retried(tmp_path, flow):
     (tmp_path / "open.csv").write_text("question\nWhy?\n")
-    done = run_command("run", "smoke", "--out", tmp_path / "run", f"data.train={tmp_path}/open.csv", code=2)
-    assert done.stderr.count("\n") == 1 and "search.judge.kind" in done.stderr
+    done = flow("run", "smoke", "--out", tmp_path / "run", f"data.train={tmp_path}/open.csv", code=2)
+    assert done.err.count("\n") == 1 and "search.judge.kind" in done.err
 
 
-def test_stages_run_on_their_own_and_other_pairs_need_no_other_search(warmed, run_command, smoke):
-    run_command("search", "--out", warmed, "tracking.enabled=false")
+def test_stages_run_on_their_own_and_other_pairs_need_no_other_search(warmed, flow, smoke):
+    flow("search", "--out", warmed, "tracking.enabled=false")
     searched = RunRecord(str(warmed)).require(1, "search")
-    run_command("pairs", "--out", warmed, "pairs.forks=path")
+    flow("pairs", "--out", warmed, "pairs.forks=path")
     record = RunRecord(str(warmed))
     assert record.require(1, "search") == searched and record.rounds == [0]
     assert 0 < record.summary(1, "pairs")["pairs"] < smoke.summary(1, "pairs")["pairs"]

@@ -1,54 +1,66 @@
 import json
+import random
+from itertools import permutations
 
 import pytest
 
 from infra import models
 from mcts_core.learning.normaliser import CONFIG_KEY
 from tasks.record import RunRecord
-from tests.support.models import weight_gap
+from tests.support.learning import assert_learned
 from tests.support.needs import DATA, SMOLLM, needs_data
-from tests.support.runs import command, do, one_round, opened
+from tests.support.runs import do, one_round, opened
 
 pytestmark = pytest.mark.slow
 COLD = ["warm_start.problems=0", "data.validation_size=0", "data.test_size=0"]
 
 
-def assert_trained(record, start=0):
-    assert record.summary(1, "pairs")["pairs"] + record.summary(1, "pairs")["traces"] > 0
-    assert weight_gap(record.model(1), record.model(start)) > 0
+@pytest.mark.parametrize("objective", ["dpo", "cdpo", "ipo", "sft", "rwr", "grpo", "ppo"])
+def test_each_objective_moves_the_model_its_way_in_each_round(warmed, flow, objective):
+    alone = ["train.nll_weight=0"]  # else that term could hide a preference loss that does nothing
+    flow("run", "smoke", "--out", warmed, f"train.objective={objective}", *alone, "tracking.enabled=false")
+    for number in (1, 2):
+        assert_learned(RunRecord(str(warmed)), number)
 
 
-@pytest.mark.parametrize("objective", ["cdpo", "ipo", "sft", "rwr", "grpo", "ppo"])
-def test_smoke_under_each_other_objective(warmed, prefect_url, objective):
-    command(
-        "run",
-        "smoke",
-        "--out",
-        warmed,
-        f"train.objective={objective}",
-        "tracking.enabled=false",
-        env={"PREFECT_API_URL": prefect_url},
-    )
-    record = RunRecord(str(warmed))
-    assert_trained(record)
-    assert weight_gap(record.model(2), record.model(1)) > 0
+def test_accuracy_rises_from_the_models_own_samples(tmp_path, flow):
+    """The answer is a question's first digit. The model has been taught to give the last one twice as often."""
+    rng, questions = random.Random(0), [f"{a} {b} {c}" for a, b, c in permutations("123456789", 3)]
+    habits = [{"prompt": q, "completion": f"####{rng.choice(q[0] + 2 * q[-1])}"} for q in questions * 4]
+    (tmp_path / "habits.json").write_text(json.dumps(habits))
+    (tmp_path / "task.json").write_text(json.dumps([{"question": q, "answer": q[0]} for q in questions]))
+    taught = ["train.objective=sft", f"train.data={tmp_path}/habits.json", "train.learning_rate=2e-3"]
+    start = one_round(tmp_path / "start", *COLD, *taught, "train.epochs=2", stages=("pairs", "train"))
+    given = [f"model={start.model(1)}", f"data.train={tmp_path}/task.json", "warm_start.problems=0"]
+    given += ["search.problems=188", "train.learning_rate=6e-4", "eval.test=always", "tracking.enabled=false"]
+    flow("run", "smoke", "--out", tmp_path / "run", *given)
+    before, after = (RunRecord(str(tmp_path / "run")).evaluations(number)["test"].summary for number in (0, 2))
+    assert after["low"] > before["high"], (before["accuracy"], after["accuracy"])
+    print(before["accuracy"], after["accuracy"])
+
+
+def test_the_reward_objective_widens_the_score_gap(smoke, tmp_path):
+    given = [f"model={smoke.address}@0", f"train.data={smoke.address}", "train.objective=reward", "train.epochs=3"]
+    with opened(tmp_path, *COLD, *given) as run:
+        do(run, 0, "prepare", "train")
+        for number in (1, 2):  # the first makes the head that the second starts from
+            do(run, number, "pairs", "train")
+        assert_learned(run, 2)
 
 
 @needs_data
 @pytest.mark.parametrize(
     ("objective", "file"), [("sft", "alpaca/sample_200.json"), ("dpo", "prm800k/phase1_test.jsonl")]
 )
-def test_train_on_given_data_with_a_supervised_set_mixed_in(tmp_path, prefect_url, objective, file):
+def test_train_on_given_data_with_a_supervised_set_mixed_in(tmp_path, flow, objective, file):
     given = [
         f"train.objective={objective}",
         f"train.data={{source: {DATA / file}, count: 40}}",
         "train.learning_rate=3e-3",
     ]
     given += [f"train.ptx_data={DATA / 'gsm8k/test.jsonl'}", "train.ptx_batch_size=2"]
-    command(
-        "train", "--out", tmp_path, "model=tiny", *given, "train.batch_size=8", env={"PREFECT_API_URL": prefect_url}
-    )
-    assert_trained(record := RunRecord(str(tmp_path)))
+    flow("train", "--out", tmp_path, "model=tiny", *given, "train.batch_size=8")
+    assert_learned(record := RunRecord(str(tmp_path)))
     curve = json.loads(record.fetch(record.require(1, "train"), "curve.json").read_text())
     assert curve[-1]["ptx_loss"] < curve[0]["ptx_loss"]
 
@@ -64,7 +76,7 @@ def test_a_reward_model_from_a_runs_pairs_judges_search_best_of_n_and_ppo(smoke,
     record = one_round(
         warmed, f"search.{judge}", "train.objective=ppo", "train.group.reward=judge", "search.problems=8"
     )
-    assert_trained(record)
+    assert_learned(record)
     assert len({node.score for tree in record.trees(1) for node in tree.nodes[1:]}) > 8
     found = json.loads(cli("eval", f"{warmed}@0", "--mode", "best_of_n", f"eval.{judge}", "--json").out)
     assert 0 < found["test/best_of_n"]["judge_auc"]["mean"] < 1
@@ -79,12 +91,12 @@ def test_open_ended_prompts_get_a_judges_score_and_no_accuracy(tmp_path, cli):
         "pairs.filter=solved",
         "search.problems=4",
     ]
-    assert_trained(one_round(tmp_path / "run", *given, stages=("search", "pairs", "train", "evaluate")))
+    assert_learned(one_round(tmp_path / "run", *given, stages=("search", "pairs", "train", "evaluate")))
     assert "not an accuracy" in cli("status", tmp_path / "run").out
 
 
 def test_sft_on_reference_solutions_needs_no_search(warmed):
-    assert_trained(one_round(warmed, "train.objective=sft", "train.sft_source=solutions", stages=("pairs", "train")))
+    assert_learned(one_round(warmed, "train.objective=sft", "train.sft_source=solutions", stages=("pairs", "train")))
 
 
 def test_a_round_on_a_users_csv(tmp_path, smoke):
@@ -93,7 +105,7 @@ def test_a_round_on_a_users_csv(tmp_path, smoke):
     with opened(tmp_path / "run", f"data.train={file}", f"model={smoke.address}@0", "warm_start.problems=0") as run:
         do(run, 0, "prepare", "train")
         do(run, 1, "search", "pairs", "train", "evaluate")
-        assert_trained(run)
+        assert_learned(run)
 
 
 def test_too_few_problems_to_hold_any_out_earn_a_warning(tmp_path, caplog):
@@ -135,5 +147,4 @@ def test_a_round_of_a_real_model_on_real_problems(tmp_path, file):
     record = one_round(
         tmp_path, *small, *REAL_ROUNDS[file], recipe="demo", stages=("search", "pairs", "train", "evaluate")
     )
-    assert record.summary(1, "pairs")["pairs"] > 0
-    assert weight_gap(record.model(1), record.model(0)) > 0
+    assert_learned(record, most=3)

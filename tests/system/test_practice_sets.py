@@ -2,11 +2,8 @@ import asyncio
 import json
 import signal
 import subprocess
-import threading
-import time
 from collections import Counter
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -16,19 +13,9 @@ from mcts_core.problems import practice
 from mcts_core.problems.types import Problem
 from tasks.record import RunRecord
 from tasks.rounds import problems_of
-from tests.support.runs import BIN, command, do, opened
+from tests.support.runs import BIN, do, opened
 from tests.support.services import wait_for
-
-
-def adder(n, name="add"):
-    code = f"def {name}_{n}(x):\n    return x + {n}"
-    return {
-        "text": f"Write a function that adds {n}.",
-        "code": code,
-        "test_list": [f"assert {name}_{n}(0) == {n}"],
-        "task_id": n,
-    }
-
+from tests.support.writer import adder, writer_server
 
 ADD_1 = Problem("", "code", "Add 1.", solution=adder(1)["code"], tests=("assert add_1(0) == 1",))
 
@@ -86,58 +73,23 @@ def test_the_rate_limiter_holds_back_what_would_break_either_limit(requests, tok
     assert all(later - earlier >= 0.1 for earlier, later in zip(sent, sent[2:], strict=False))
 
 
-class Writer(BaseHTTPRequestHandler):
-    """Rate-limits, garbles, forgets and invents before it answers, and hangs once. Its tests of add_7 are wrong."""
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        asked = json.loads(body["messages"][0]["content"].rpartition("\n")[2])
-        fault = self.server.faults.pop(0) if self.server.faults else None
-        if fault == "hang":
-            self.server.hanging.set()
-            return time.sleep(3)
-        entries = [
-            {"id": item["id"], "tests": [f"assert {item['function']}({x}) == {x + n + (n == 7)}" for x in range(1, 6)]}
-            for item in asked
-            for n in [int(item["function"].rpartition("_")[2])]
-        ]
-        entries = {"partial": entries[1:], "unknown": [*entries, {"id": "x", "tests": []}]}.get(fault, entries)
-        content = '{"problems": [{"id' if fault == "malformed" else json.dumps({"problems": entries})
-        if fault not in (429, 500):
-            self.server.answered.append((json.dumps(body), fault, [item["id"] for item in asked]))
-        reply = {
-            "id": f"reply-{len(self.server.answered)}",
-            "choices": [{"message": {"content": content}}],
-            "usage": {"total_tokens": 10},
-        }
-        self.send_response(fault if fault in (429, 500) else 200)
-        self.send_header("Retry-After", "0.1")
-        self.end_headers()
-        return self.wfile.write(json.dumps(reply).encode())
-
-    def log_message(self, *_):
-        pass
+@pytest.fixture
+def server():
+    with writer_server([429, "malformed", None, 500, "partial", "unknown", "hang"]) as server:
+        yield server
 
 
 @pytest.mark.slow
-def test_the_builder_end_to_end(tmp_path, prefect_url, monkeypatch):
-    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+def test_the_builder_end_to_end(tmp_path, flow, server):
     for name, numbers in (("old", range(100, 140)), ("pool", [*range(1, 13), 100, 101])):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(json.dumps(adder(n)) for n in numbers))
     with opened(tmp_path / "base", f"data.train={tmp_path}/old.jsonl", "warm_start.problems=0") as base:
         do(base, 0, "prepare")
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Writer)
-    server.faults, server.answered, server.hanging = (
-        [429, "malformed", None, 500, "partial", "unknown", "hang"],
-        [],
-        threading.Event(),
-    )
-    threading.Thread(target=server.serve_forever, daemon=True).start()
     out = tmp_path / "new"
     words = ["data", "build", tmp_path / "pool.jsonl", "--base", base.address, "--out", out, "--model", "writer"]
     words += [
         "--endpoint",
-        f"http://127.0.0.1:{server.server_port}/v1",
+        server.url,
         "concurrency=1",
         "problems_per_request=2",
         "retry_seconds=0",
@@ -146,9 +98,8 @@ def test_the_builder_end_to_end(tmp_path, prefect_url, monkeypatch):
     with subprocess.Popen([BIN / "mcts-dpo", *words, "--count", "12"]) as first:
         wait_for(server.hanging.is_set)
         first.send_signal(signal.SIGKILL)
-    assert "only 11 of the 12" in command(*words, "--count", "12", code=1).stderr and not RunRecord(str(out)).manifests
-    report = json.loads(command(*words, "--count", "11").stdout)
-    server.shutdown()
+    assert "only 11 of the 12" in flow(*words, "--count", "12", code=1).err and not RunRecord(str(out)).manifests
+    report = json.loads(flow(*words, "--count", "11").out)
 
     assert len({body for body, _, _ in server.answered}) == len(server.answered)
     assert sorted(Counter(key for _, fault, keys in server.answered if not fault for key in keys).values()) == [1] * 12
@@ -165,7 +116,7 @@ def test_the_builder_end_to_end(tmp_path, prefect_url, monkeypatch):
     assert len(added) == 11 and all(
         len(p.tests) == 6 and p.provenance["response_id"].startswith("reply-") for p in added
     )
-    assert "never overwritten" in command(*words, "--count", "10", code=2).stderr
+    assert "never overwritten" in flow(*words, "--count", "10", code=2).err
 
     with opened(tmp_path / "next", f"data.frozen={out}", "search.balance_origins=true", "search.problems=10") as run:
         do(run, 0, "prepare")
