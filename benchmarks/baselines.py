@@ -9,6 +9,7 @@ import torch
 
 from infra import models
 from infra.engines.batcher import Request, choose
+from mcts_core.config.operations import Precision
 from mcts_core.engine import Sample, Sampling, Tokens
 
 JUDGE_BATCH = 8  # sorted by length, batches of this size pad little and already saturate a CPU
@@ -17,8 +18,8 @@ JUDGE_BATCH = 8  # sorted by length, batches of this size pad little and already
 class OneAtATime:
     """The research code's way: one `generate` a sample, a second pass for log-probabilities, a third to judge."""
 
-    def __init__(self, folder: Path) -> None:
-        self.model, self.end_tokens = models.load_model(folder, "float32"), models.end_tokens(folder)
+    def __init__(self, folder: Path, precision: Precision) -> None:
+        self.model, self.end_tokens = models.load_model(folder, precision), models.end_tokens(folder)
 
     def _padded(self, rows: Sequence[Tokens]) -> dict[str, torch.Tensor]:
         width = max(map(len, rows))
@@ -33,7 +34,7 @@ class OneAtATime:
             request.rng = random.Random(request.draw.seed)
 
         def force_choice(_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            logprobs = logits.log_softmax(-1)
+            logprobs = logits.float().log_softmax(-1)
             tokens = choose(logprobs, requests)
             for request, row, token in zip(requests, logprobs, tokens.tolist(), strict=True):
                 if request.finish is None:
@@ -54,20 +55,20 @@ class OneAtATime:
             [drawn] = self.generate([Request(prefix, draw)])
             with torch.inference_mode():
                 logits = self.model(torch.tensor([prefix + drawn.tokens])).logits[0, len(prefix) - 1 : -1]
-            logprobs = logits.log_softmax(-1)[range(len(drawn.tokens)), drawn.tokens].tolist()
+            logprobs = logits.float().log_softmax(-1)[range(len(drawn.tokens)), drawn.tokens].tolist()
             samples.append(Sample(drawn.tokens, logprobs, drawn.finish))
         return samples
 
     async def score_next(self, prefix: Tokens, candidates: Tokens, *, affinity: str = "") -> list[float]:
         with torch.inference_mode():
-            return self.model(torch.tensor([prefix])).logits[0, -1].log_softmax(-1)[candidates].tolist()
+            return self.model(torch.tensor([prefix])).logits[0, -1].float().log_softmax(-1)[candidates].tolist()
 
 
 class Lockstep(OneAtATime):
     """Waits until every tree has asked, then answers all with one batched `generate` or batched judge passes."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, precision: Precision) -> None:
+        super().__init__(folder, precision)
         self._waiting: list[tuple[Request, asyncio.Future]] = []
         self._flusher: asyncio.Task | None = None
 
@@ -96,5 +97,5 @@ class Lockstep(OneAtATime):
             positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
             with torch.inference_mode():
                 logits = self.model(**inputs, position_ids=positions, logits_to_keep=1, use_cache=False).logits
-            for (request, future), row in zip(batch, logits[:, -1].log_softmax(-1), strict=True):
+            for (request, future), row in zip(batch, logits[:, -1].float().log_softmax(-1), strict=True):
                 future.set_result(row[request.targets].tolist())

@@ -1,10 +1,14 @@
 """What the benchmarks share: their table, their data, and running one side in a process of its own."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
+
+from infra.processor import has_bfloat16
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BESIDE = Path(__file__).parents[2] / "shared/data/gsm8k/train.jsonl"
@@ -17,6 +21,27 @@ def publish(figures: dict[str, object]) -> None:
     for name, value in rounded.items():
         print(f"{name:<{width}}  {value}")
     print(json.dumps(rounded))
+
+
+def add_precision_option(parser: argparse.ArgumentParser) -> None:
+    default = ["float32", "bfloat16"] if has_bfloat16() else ["float32"]
+    parser.add_argument("--precision", nargs="+", choices=["float32", "bfloat16"], default=default)
+
+
+def by_precision(precisions: list[str], measure: Callable[[str], dict[str, float]]) -> dict[str, float]:
+    """float32's figures under their own names, and bfloat16's beside them."""
+    return {
+        name if precision == "float32" else f"{precision}_{name}": figure
+        for precision in precisions
+        for name, figure in measure(precision).items()
+    }
+
+
+def run_command(*words: object) -> None:
+    """`mcts-dpo`, as a user runs it."""
+    command = [Path(sys.executable).with_name("mcts-dpo"), *map(str, words)]
+    if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+        raise SystemExit(done.stderr)
 
 
 def in_own_process(module: str, function: str, *arguments: object) -> dict[str, float]:

@@ -3,13 +3,11 @@
 import argparse
 import json
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.measuring import in_own_process, publish
+from benchmarks.measuring import in_own_process, publish, run_command
 from benchmarks.scripted import InstantEngine
 from flows.configuring import load_config
 from infra import models
@@ -21,26 +19,25 @@ from tasks.run import Run
 from tasks.search import search
 from tasks.train import train
 
-COMMAND = str(Path(sys.executable).with_name("mcts-dpo"))
 SCRIPTED = ["warm_start.problems=0", "prompt.response_tokens=256", "search.judge={kind: self}", "pairs.filter=none"]
 SCRIPTED += ["search.root_breadth=2", "search.breadth=2", "data.train={source: arithmetic, count: 20500}"]
 
 
-def help_seconds() -> float:
+def command_seconds(*words: object) -> float:
     started = time.perf_counter()
-    subprocess.run([COMMAND, "--help"], check=True, stdout=subprocess.DEVNULL)
+    run_command(*words)
     return time.perf_counter() - started
 
 
 def round_seconds(folder: Path) -> float:
     """From one round's last commit to the next one's, with next to no work in a round: so tracking counts too."""
-    little = ["rounds=3", "warm_start.problems=0", "search.problems=2", "search.inject_reference=true"]
+    little = ["rounds=7", "warm_start.problems=0", "search.problems=2", "search.inject_reference=true"]
     little += ["search.judge={kind: self}", "pairs.filter=none", "data.validation_size=2", "data.test_size=0"]
-    subprocess.run([COMMAND, "run", "smoke", "--out", folder, *little], check=True, capture_output=True)
+    run_command("run", "smoke", "--out", folder, *little)
     record = RunRecord(str(folder))
-    assert all(record.summary(number, "train")["updates"] for number in (2, 3)), "a round skipped its trainer"
-    ends = [record.require(number, "eval-validation-greedy").time for number in (1, 3)]
-    return (ends[1] - ends[0]) / 2
+    assert all(record.summary(number, "train")["updates"] for number in range(2, 8)), "a round skipped its trainer"
+    ends = [record.require(number, "eval-validation-greedy").time for number in (1, 7)]
+    return (ends[1] - ends[0]) / 6
 
 
 def scripted_round(folder: str, problems: int) -> dict[str, float]:
@@ -87,7 +84,11 @@ def main() -> None:
     figures: dict[str, object] = {}
     with tempfile.TemporaryDirectory() as scratch:
         if only in (None, "overheads"):
-            figures |= {"help_seconds": help_seconds(), "round_fixed_seconds": round_seconds(Path(scratch, "fixed"))}
+            figures |= {
+                "help_seconds": command_seconds("--help"),
+                "round_seconds": round_seconds(Path(scratch, "fixed")),
+            }
+            figures |= {"smoke_seconds": command_seconds("run", "smoke", "--out", Path(scratch, "smoke"))}
         if only in (None, "round"):
             small, large = (
                 in_own_process("benchmarks.scale", "scripted_round", f"{scratch}/{n}", n) for n in (2_000, 20_000)
@@ -101,7 +102,7 @@ def main() -> None:
         if only in (None, "prepare"):
             files = [problem_file(Path(scratch, f"{count}.jsonl"), count) for count in (50_000, 500_000)]
             small, large = (in_own_process("benchmarks.scale", "prepared", f"{file}-run", file) for file in files)
-            figures |= {"prepare_500000_seconds": large["seconds"], "prepare_peak_mb": large["peak_mb"]}
+            figures |= {"prepare_seconds": large["seconds"], "prepare_peak_mb": large["peak_mb"]}
             figures |= {"prepare_time_growth": large["seconds"] / small["seconds"]}
     publish(figures)
 

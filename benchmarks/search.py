@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.baselines import Lockstep, OneAtATime
-from benchmarks.measuring import GSM8K, MODEL, publish
+from benchmarks.measuring import GSM8K, MODEL, add_precision_option, by_precision, publish
 from infra import models, sources
 from infra.engines.embedded import EmbeddedEngine
-from mcts_core.config import Config, Source, validate
+from mcts_core.config import Config, EngineConfig, Source, validate
+from mcts_core.config.operations import Precision
 from mcts_core.engine import Engine, Sample, Sampling, Tokens, for_each
 from mcts_core.grading.grader import Grader
 from mcts_core.learning.packing import pack
@@ -22,6 +23,7 @@ from mcts_core.search.judges import SelfJudge
 from mcts_core.search.merging import Merger
 from mcts_core.search.searcher import Searcher
 from mcts_core.search.tree import Tree
+from mcts_core.threads import on_passing_thread
 
 STEPS = {"root_breadth": 2, "breadth": 2, "depth": 3, "step_tokens": 32, "step_slack": 0, "min_step_share": 1}
 CONFIG = validate(
@@ -77,9 +79,9 @@ def kept_tokens(trees: list[Tree]) -> int:
     return sum(len(node.tokens) for tree in trees for node in tree.nodes)
 
 
-def matrix_limit() -> float:
-    """The best of several large float32 products, in FLOPS."""
-    matrix, times = torch.randn(2048, 2048), []
+def matrix_limit(precision: Precision) -> float:
+    """The best of several large products, in FLOPS."""
+    matrix, times = torch.randn(2048, 2048).to(models.dtype_of(precision)), []
     for _ in range(12):
         started = time.perf_counter()
         matrix @ matrix
@@ -87,34 +89,42 @@ def matrix_limit() -> float:
     return 2 * 2048**3 / min(times)
 
 
-async def measure(data: str, count: int, baseline_count: int, baselines: bool) -> dict[str, object]:
-    folder, problems, limit = models.find_model(MODEL), load_problems(data, count), matrix_limit()
-    MERGER.similarity("Load the encoder", "before any side is timed.")
-    engine = EmbeddedEngine(CONFIG.engine)
+async def search_with_engine(folder: Path, problems: list[Problem], precision: Precision) -> dict[str, float]:
+    engine = EmbeddedEngine(EngineConfig(precision=precision))
     await engine.load_weights(folder)
     trees, seconds = await grow(recording := Recording(engine), folder, problems, len(problems))
     positions, floor = engine.batcher.runner.positions_run, len(pack(recording.sequences).tokens)
     await engine.close()
-
-    plain = OneAtATime(folder)
-    body = sum(layer.weight.numel() for layer in plain.model.model.modules() if isinstance(layer, torch.nn.Linear))
+    model = models.load_model(folder, precision)
+    body = sum(layer.weight.numel() for layer in model.model.modules() if isinstance(layer, torch.nn.Linear))
     # Only work that had to be done counts: each distinct position once, and the head only where logits are read.
-    needed = 2 * (floor * body + recording.logits * plain.model.lm_head.weight.numel())
-    rate = kept_tokens(trees) / seconds
-    figures = {"problems": len(problems), "threads": torch.get_num_threads(), "tokens_per_second": rate}
-    figures |= {"positions_per_second": positions / seconds, "floor_ratio": positions / floor}
-    figures |= {"limit_gflops": limit / 1e9, "share_of_limit": needed / seconds / limit}
-    if baselines:
-        few, seconds = await grow(plain, folder, problems[:baseline_count], 1)
-        figures |= {
-            "baseline_tokens_per_second": kept_tokens(few) / seconds,
-            "speedup": rate * seconds / kept_tokens(few),
-        }
-        together, seconds = await grow(Lockstep(folder), folder, problems, len(problems))
-        figures["lockstep_tokens_per_second"] = kept_tokens(together) / seconds
-        figures["speedup_over_lockstep"] = rate * seconds / kept_tokens(together)
-        shapes = [[[node.tokens for node in tree.nodes] for tree in side] for side in (trees, together)]
-        figures["identical_trees"] = sum(ours == theirs for ours, theirs in zip(*shapes, strict=True))
+    needed = 2 * (floor * body + recording.logits * model.lm_head.weight.numel())
+    return {
+        "tokens_per_second": kept_tokens(trees) / seconds,
+        "positions_per_second": positions / seconds,
+        "floor_ratio": positions / floor,
+        "needed_gflops": needed / seconds / 1e9,
+    }
+
+
+def baseline_rate(kind: type[OneAtATime], folder: Path, problems: list[Problem], precision: Precision) -> float:
+    in_flight = len(problems) if kind is Lockstep else 1
+    trees, seconds = asyncio.run(grow(kind(folder, precision), folder, problems, in_flight))
+    return kept_tokens(trees) / seconds
+
+
+def measure(problems: list[Problem], precision: Precision, options: argparse.Namespace) -> dict[str, float]:
+    """Each side runs on a thread that ends with it, so that none leaves workers behind to slow the next."""
+    folder, limit = models.find_model(MODEL), on_passing_thread(matrix_limit, precision)
+    figures = on_passing_thread(asyncio.run, search_with_engine(folder, problems, precision))
+    limit = max(limit, on_passing_thread(matrix_limit, precision)) / 1e9
+    figures |= {"limit_gflops": limit, "share_of_limit": figures["needed_gflops"] / limit}
+    if not options.no_baselines:
+        rate = on_passing_thread(baseline_rate, OneAtATime, folder, problems[: options.baseline_problems], precision)
+        figures |= {"baseline_tokens_per_second": rate, "speedup": figures["tokens_per_second"] / rate}
+    if options.lockstep:
+        rate = on_passing_thread(baseline_rate, Lockstep, folder, problems, precision)
+        figures |= {"lockstep_tokens_per_second": rate, "speedup_over_lockstep": figures["tokens_per_second"] / rate}
     return figures
 
 
@@ -124,8 +134,13 @@ def main() -> None:
     parser.add_argument("--problems", type=int, default=32)
     parser.add_argument("--baseline-problems", type=int, default=2)
     parser.add_argument("--no-baselines", action="store_true")
+    parser.add_argument("--lockstep", action="store_true", help="also time batched `generate`, which takes minutes")
+    add_precision_option(parser)
     options = parser.parse_args()
-    publish(asyncio.run(measure(options.data, options.problems, options.baseline_problems, not options.no_baselines)))
+    problems = load_problems(options.data, options.problems)
+    on_passing_thread(MERGER.similarity, "Load the encoder", "before any side is timed.")
+    figures = by_precision(options.precision, lambda precision: measure(problems, precision, options))
+    publish({"problems": len(problems), "threads": torch.get_num_threads()} | figures)
 
 
 if __name__ == "__main__":
