@@ -1,154 +1,181 @@
-"""Is the tree worth it? Methods on the test bed, at equal sampled tokens, over three seeds.
+"""Is the tree worth it? Methods on two test beds, at equal budgets, over five seeds.
 
-Each method tries the same learning rates on seed 0 and keeps the best on validation. Each run's best round on
-validation is then tested. Everything is stored under --out, so the same command resumes.
+All methods start from the same warm starts, and get their recipe's sampled tokens, cap on trained tokens and number of
+updates. Each one's rate is chosen on the validation problems of two seeds; its last round is then tested on every seed.
+Everything is stored under --out, so the same command resumes.
 """
 
 import argparse
-import functools
 import json
+import multiprocessing
 import os
+import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.measuring import in_own_process, publish
+from benchmarks.measuring import publish
 from flows.configuring import load_config
 from flows.stages import Stage, perform
-from mcts_core.evaluation.statistics import paired_difference
-from tasks.record import RunRecord, evaluation_stage
+from infra import processor
+from mcts_core.evaluation.statistics import Estimate, average
+from mcts_core.search.leaves import answers
+from tasks.record import evaluation_stage
 from tasks.run import Run
 
-SEEDS = (0, 1, 2)
-RATES = (1.5e-4, 4e-4)
-PILOT_PROBLEMS = 200
-# A quarter of the recipe's problems, because the study makes 27 runs.
-BUDGET = ["rounds=3", "search.problems=1000", "train.schedule_updates=120"]
-STEPS = "online step pairs"
-ANSWERS = [
-    "search.step=answer",
-    "search.root_breadth=6",
-    "search.judge={kind: outcome}",
-    "search.stop_when_settled=false",
-]
+BEDS = {"short": "testbed-tree", "long": "testbed-long"}
+TUNING_SEEDS = 2
+RATES = (1.25e-5, 2.5e-5, 5e-5, 1e-4, 2e-4, 4e-4, 8e-4, 1.6e-3, 3.2e-3)
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Method:
+    """`rate` is the middle of the three that are tried first. An ablation has none, and takes the tree's."""
+
+    settings: str
+    rate: float | None = None
+    is_tree: bool = False
+
+
+TREE = "repair"
+_SAMPLED = "search.strategy=sample search.leaves=6 search.temperature=0.8"
+_DPO = "train.objective=dpo train.reference=moving train.beta=0.2 train.length_exponent=1 train.nll_weight=1"
+_PUCT = (
+    "search.strategy=puct search.step=line search.root_breadth=4 search.breadth=4 search.depth=3 search.iterations=2 "
+    "search.stop_when_settled=true search.judge.kind=rollout search.judge.rollouts=2"
+)
 METHODS = {
-    STEPS: [],
-    "offline step pairs": ["search.sampling=offline"],
-    "online whole-answer pairs": ANSWERS,
-    "fine-tuning on right answers": [*ANSWERS, "train.objective=sft"],
-    "grpo": [*ANSWERS, "train.objective=grpo", "train.kl_weight=0", "train.batch_size=64"],
-    "ppo": [*ANSWERS, "train.objective=ppo", "train.batch_size=64"],
+    TREE: Method("", 8e-4, is_tree=True),
+    "puct, step pairs": Method(f"{_PUCT} {_DPO}", 2e-4, is_tree=True),
+    "whole-answer pairs": Method(f"{_SAMPLED} {_DPO}", 2e-4),
+    "grpo": Method(f"{_SAMPLED} train.objective=grpo train.kl_weight=0", 2e-4),
+    "right answers: sampled": Method(f"{_SAMPLED} train.objective=sft", 2e-4),
+    "right answers: greedy": Method("search.strategy=sample search.leaves=1 search.greedy_first=true", 2e-4),
+    "right answers: greedy, then resampled": Method(
+        "search.strategy=sample search.greedy_first=true search.until_right=true search.temperature=0.5", 4e-4
+    ),
+    "repair, at a random fork": Method("search.fork=random", is_tree=True),
+    "repair, no contrast": Method("train.contrast=none", is_tree=True),
+    "repair, DPO at the fork": Method("train.contrast=dpo train.reference=moving", is_tree=True),
 }
-CONTROL = "warm start continued"
 
 
-def run(out: str, overrides: list[str], stages: list[tuple[str, int]] | None = None) -> dict[str, float]:
-    """The test bed's loop without Prefect and MLflow; or only the given stages."""
-    with Run(out, load_config("testbed", [*BUDGET, *overrides])) as opened, opened.advancing():
-        names = ["search"] * opened.config.searches + ["pairs", "train", "evaluate"]
-        everything = [("prepare", 0), ("train", 0), ("evaluate", 0)]
-        everything += [(name, number) for number in range(1, opened.config.rounds + 1) for name in names]
-        for name, number in stages or everything:
-            perform(opened, Stage(name, number))
-        if not stages:
-            perform(opened, Stage("evaluate", opened.best(), test=True))
-    return {}
+def has_right_steps(question: str, response: str) -> bool:
+    """Whether a response works a chain such as `7+5-3` from left to right with no slip."""
+    total, *changes = map(int, re.findall(r"[+-]?\d+", question))
+    steps = [f"{total}{change:+}={(total := total + change)}" for change in changes]
+    return response.splitlines()[:-1] == steps
 
 
-class Study:
-    def __init__(self, root: Path) -> None:
-        self.root = root
-
-    def branch(self, name: str, seed: int, overrides: list[str], stages: list | None = None) -> RunRecord:
-        """A run that starts from a copy of its seed's warm start."""
-        out = self.root / f"{name.replace(' ', '-')}-{seed}"
-        if name != "start" and not out.exists():
-            shutil.copytree(self.root / f"start-{seed}", partial := out.with_name(f".{out.name}"), dirs_exist_ok=True)
-            partial.rename(out)
-        in_own_process("benchmarks.learning", "run", str(out), [f"seed={seed}", *overrides], stages)
-        return RunRecord(str(out))
-
-    @functools.cache  # noqa: B019 (one study a process)
-    def pilot(self, method: str) -> tuple[float, float]:
-        """The tokens that a method samples for a problem, and the updates that it gets from one."""
-        settings = [*METHODS[method], f"search.problems={PILOT_PROBLEMS}"]
-        pilot = self.branch(f"pilot {method}", 0, settings, [("search", 1), ("pairs", 1)])
-        examples = pilot.summary(1, "pairs")["pairs"] + pilot.summary(1, "pairs")["traces"]
-        updates = examples / pilot.header["config"]["train"]["batch_size"]
-        return pilot.summary(1, "search")["sampled_tokens"] / PILOT_PROBLEMS, updates / PILOT_PROBLEMS
-
-    def method(self, method: str) -> list[RunRecord]:
-        """With as many problems as spend the tokens of step pairs, and a rate that decays as far as theirs does."""
-        recipe = load_config("testbed", BUDGET)
-        (tokens, updates), (own_tokens, own_updates) = self.pilot(STEPS), self.pilot(method)
-        problems = recipe.search.problems * tokens / own_tokens
-        schedule = recipe.train.schedule_updates * (problems * own_updates) / (recipe.search.problems * updates)
-        settings = [*METHODS[method], f"search.problems={round(problems)}", f"train.schedule_updates={round(schedule)}"]
-
-        def attempt(rate: float, seed: int) -> RunRecord:
-            return self.branch(f"{method} {rate}", seed, [*settings, f"train.learning_rate={rate}"])
-
-        tried = {rate: attempt(rate, SEEDS[0]) for rate in RATES}
-        rate = max(tried, key=lambda rate: max(score for n, score in tried[rate].validation_scores().items() if n))
-        return [tried[rate], *(attempt(rate, seed) for seed in SEEDS[1:])]
-
-    def control(self, seed: int, steps: RunRecord) -> RunRecord:
-        """Reference solutions, for as many updates as step pairs made, at their rate."""
-        train = steps.header["config"]["train"]
-        problems = round(total(steps, "train", "updates") / steps.rounds[-1]) * train["batch_size"]
-        settings = ["train.objective=sft", "train.sft_source=solutions", f"search.problems={problems}"]
-        return self.branch(CONTROL, seed, [*settings, f"train.learning_rate={train['learning_rate']}"])
+def train_and_test(recipe: str, out: str, overrides: list[str]) -> Figures:
+    """The loop without Prefect and MLflow. Only round 0 and the last round are evaluated."""
+    with Run(out, load_config(recipe, overrides)) as run, run.advancing():
+        last = run.config.rounds
+        stages = [Stage(name, number) for number in range(1, last + 1) for name in ("search", "pairs", "train")]
+        for stage in (Stage("prepare"), Stage("train"), *stages, Stage("evaluate", last, test=True)):
+            perform(run, stage)
+        figures = {name: 100 * run.summary(last, evaluation_stage(name))["accuracy"] for name in ("validation", "test")}
+        for stage_name, figure in (("search", "sampled_tokens"), ("pairs", "tokens"), ("train", "updates")):
+            figures[figure] = sum(run.summary(number, stage_name)[figure] for number in range(1, last + 1))
+        sound = [
+            has_right_steps(tree.question, "".join(step.text for step in path))
+            for number in range(1, last + 1)
+            for tree in run.trees(number)
+            for path in answers(tree)
+            for _ in range(path[-1].count * (path[-1].verdict == "correct"))
+        ]
+        return figures | {"right_steps": mean(sound or [0])}
 
 
-def total(record: RunRecord, stage: str, figure: str) -> float:
-    return sum(record.summary(number, stage).get(figure, 0) for number in record.rounds[1:])
+class Contest:
+    def __init__(self, recipe: str, root: Path, seeds: list[int], overrides: list[str], workers: Executor) -> None:
+        self.recipe, self.root, self.seeds, self.overrides, self.workers = recipe, root, seeds, overrides, workers
+        self.starts = self.runs("start", ["rounds=0"], seeds)
+
+    def runs(self, name: str, settings: list[str], seeds: list[int]) -> list[Figures]:
+        with ThreadPoolExecutor() as threads:
+            return list(threads.map(lambda seed: self._run(name, settings, seed), seeds))
+
+    def _run(self, name: str, settings: list[str], seed: int) -> Figures:
+        """A run goes on from a copy of its seed's warm start. Once it has ended, only its figures are kept."""
+        out = self.root / f"{re.sub('[ ,:]+', '-', name)}-{seed}"
+        if not (result := out.with_name(f"{out.name}.json")).exists():
+            if name != "start" and not out.exists():
+                partial = out.with_name(f".{out.name}")
+                shutil.copytree(self.root / f"start-{seed}", partial, dirs_exist_ok=True).rename(out)
+            overrides = [*self.overrides, *settings, f"seed={seed}"]
+            figures = self.workers.submit(train_and_test, self.recipe, str(out), overrides).result()
+            result.write_text(json.dumps(figures))
+            if name != "start":
+                shutil.rmtree(out)
+        return dict(json.loads(result.read_text()))
+
+    def at(self, name: str, rate: float, seeds: list[int]) -> list[Figures]:
+        return self.runs(f"{name} {rate}", [*METHODS[name].settings.split(), f"train.learning_rate={rate}"], seeds)
+
+    def best_rate(self, name: str) -> float:
+        """Further rates are tried until the best has a worse one on either side, or `RATES` ends."""
+        best, scores = RATES.index(METHODS[name].rate), dict[int, float]()
+        while untried := {best - 1, best, best + 1}.intersection(range(len(RATES))) - scores.keys():
+            for place in sorted(untried):
+                scores[place] = mean(r["validation"] for r in self.at(name, RATES[place], self.seeds[:TUNING_SEEDS]))
+            best = max(scores, key=scores.__getitem__)
+        return RATES[best]
+
+    def hold(self, names: list[str]) -> Figures:
+        with ThreadPoolExecutor(len(names)) as threads:
+            tuned = [name for name in names if METHODS[name].rate]
+            rates = dict(zip(tuned, threads.map(self.best_rate, tuned), strict=True))
+            rates |= {name: rates[TREE] for name in names if name not in rates}
+            results = dict(zip(rates, threads.map(lambda n: self.at(n, rates[n], self.seeds), rates), strict=True))
+        print(f"\n{self.recipe}, from {', '.join(format(start['test'], '.1f') for start in self.starts)}%\n")
+        print("| Method | Rate | Sampled | Trained | Right steps | Gain by seed | Gain | The tree's lead |")
+        print("|---" * 8 + "|")
+        for name, runs in results.items():
+            sampled, trained, sound = (
+                mean(r[key] for r in runs) for key in ("sampled_tokens", "tokens", "right_steps")
+            )
+            gains = ", ".join(
+                f"{run['test'] - start['test']:+.1f}" for start, run in zip(self.starts, runs, strict=True)
+            )
+            rate = f"{rates[name]:g}" + " (edge)" * (rates[name] in (RATES[0], RATES[-1]))
+            lead = difference(runs, results[TREE])
+            margin = "" if name == TREE else f"{lead.mean:+.1f} ({lead.low:+.1f} to {lead.high:+.1f})"
+            costs = f"{sampled:,.0f} | {trained:,.0f} | {sound:.0%}"
+            print(f"| {name} | {rate} | {costs} | {gains} | {difference(self.starts, runs).mean:+.1f} | {margin} |")
+        figures = {"gain": difference(self.starts, results[TREE]).mean}
+        if leads := [difference(runs, results[TREE]) for name, runs in results.items() if not METHODS[name].is_tree]:
+            closest = min(leads, key=lambda lead: lead.mean)
+            figures |= {"lead": closest.mean, "lead_low": closest.low}
+        return figures
 
 
-def on_test(runs: list[RunRecord]) -> list[list[float]]:
-    return [[p.merit for p in record.predictions(record.best(), evaluation_stage("test"))] for record in runs]
-
-
-def gain(before: list[RunRecord], after: list[RunRecord]) -> tuple[float, float, float]:
-    """In points, with a 95% interval over the test problems, each averaged over the seeds."""
-    change = paired_difference(
-        *([mean(seeds) for seeds in zip(*on_test(side), strict=True)] for side in (before, after))
-    )
-    return 100 * change.mean, 100 * change.low, 100 * change.high
+def difference(before: list[Figures], after: list[Figures]) -> Estimate:
+    """In points of test accuracy, with a 95% interval over the seeds."""
+    return average([b["test"] - a["test"] for a, b in zip(before, after, strict=True)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--beds", nargs="+", choices=BEDS, default=list(BEDS))
     parser.add_argument("--methods", type=json.loads, default=list(METHODS), help="a JSON list")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs side by side")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
+    parser.add_argument("--jobs", type=int, default=processor.core_count(), help="runs side by side")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes for every method")
     options = parser.parse_args()
+    if unknown := set(options.methods) - METHODS.keys():
+        parser.error(f"no method is called {min(unknown)!r}; choose from {json.dumps(list(METHODS))}")
+    names, figures = list(dict.fromkeys([TREE, *options.methods])), {}
     os.environ["OMP_NUM_THREADS"] = "1"  # a tiny model gains more from runs side by side
-    study = Study(options.out.absolute())
-    with ThreadPoolExecutor(options.jobs) as threads:
-        starts = list(threads.map(lambda seed: study.branch("start", seed, ["rounds=0"]), SEEDS))
-        study.pilot(STEPS)  # before the threads, which all need it
-        names = list(dict.fromkeys([STEPS, *options.methods]))
-        results = dict(zip(names, threads.map(study.method, names), strict=True))
-        results[CONTROL] = list(threads.map(study.control, SEEDS, results[STEPS]))
-
-    print(
-        "| method | rate | sampled tokens | updates | test accuracy by seed | gain | against step pairs |\n"
-        + "|---" * 7
-        + "|"
-    )
-    for name, runs in ({"round 0": starts} | results).items():
-        tokens, updates = (
-            mean(total(r, *figure) for r in runs) for figure in (("search", "sampled_tokens"), ("train", "updates"))
-        )
-        rate = runs[0].header["config"]["train"]["learning_rate"] if updates else ""
-        accuracies = ", ".join(f"{mean(merits):.1%}" for merits in on_test(runs))
-        changes = [
-            "" if base is runs else "{:+.1f} ({:+.1f} to {:+.1f})".format(*gain(base, runs))
-            for base in (starts, results[STEPS])
-        ]
-        print(f"| {name} | {rate} | {tokens:,.0f} | {updates:.0f} | {accuracies} | {changes[0]} | {changes[1]} |")
-    publish({name: gain(starts, runs)[0] for name, runs in results.items()})
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as workers:
+        for bed in options.beds:
+            found = Contest(BEDS[bed], options.out.absolute() / bed, options.seeds, options.set, workers).hold(names)
+            figures |= {name if bed == "short" else f"{bed}_{name}": figure for name, figure in found.items()}
+    publish(figures)
 
 
 if __name__ == "__main__":

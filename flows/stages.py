@@ -110,7 +110,10 @@ def run_stage(run: Run, stage: Stage) -> None:
         run.bench.release()
         if stage.name == "search":
             shards = run.config.flow.search_shards
-            delegate(run, [Stage("search", stage.round, shard=shard, shards=shards) for shard in range(shards)], pool)
+            parts = [Stage("search", stage.round, shard=shard, shards=shards) for shard in range(shards)]
+            delegate(run, parts, pool)
+            while search.needs_another_wave(run, stage.round):
+                delegate(run, parts, pool)
             with run.holding(stage.lease):
                 return search.collect_trees(run, stage.round)
         delegate(run, [stage], pool)

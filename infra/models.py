@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+VALUE_HEAD = "mcts_dpo_value_head"  # the key in config.json that makes a language model a value model
 TINY_CONTEXT = 4096
 SAMPLES, SAMPLE_BYTES = 1024, 1 << 14
 

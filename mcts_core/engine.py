@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
 from mcts_core.errors import EngineError
 
 Tokens = list[int]
+Alternative = tuple[int, float]  # a token and its log-probability
 Finish = Literal["eos", "stop", "length"]
 Item = TypeVar("Item")
 # The mean difference in log-probability that rounding alone can cause.
@@ -26,6 +27,8 @@ class Sampling:
     top_p: float = 1.0
     top_k: int | None = None
     stop: tuple[str, ...] = ()
+    alternatives: int = 0
+    """How many of the likeliest tokens to report at each position."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,8 @@ class Sample:
     tokens: Tokens
     logprobs: list[float]
     finish: Finish
+    alternatives: list[list[Alternative]] = field(default_factory=list)
+    """If they were asked for: each position's likeliest tokens, likeliest first. The one taken may be among them."""
 
 
 @dataclass(slots=True)

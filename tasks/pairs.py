@@ -13,6 +13,7 @@ from mcts_core.config.method import PAIR_OBJECTIVES
 from mcts_core.errors import UserError
 from mcts_core.learning import given
 from mcts_core.learning.examples import Bundle
+from mcts_core.learning.packing import cost
 from mcts_core.learning.traces import weigh_traces
 from mcts_core.pairs import select_pairs
 from mcts_core.problems.generators import GENERATORS
@@ -41,7 +42,7 @@ def make_pairs(run: Run, number: int) -> None:
     else:
         bundles = (given.encode_solution(problem, run.prompter, dropped) for problem in problems_of(run, number))
 
-    counts = dict.fromkeys(("problems", "problems_with_examples", "pairs", "traces", "held_out"), 0)
+    counts = dict.fromkeys(("problems", "problems_with_examples", "pairs", "traces", "held_out", "tokens"), 0)
     share = config.train.held_out if config.train.objective == "reward" else 0
     with run.draft(number, "pairs", inputs) as draft:
         with (draft.output / EXAMPLES).open("wb") as examples, (draft.output / HELD_OUT).open("wb") as held_out:
@@ -50,6 +51,10 @@ def make_pairs(run: Run, number: int) -> None:
                 if not bundle.size:
                     continue
                 counts["problems_with_examples"] += 1
+                if config.train.tokens and counts["tokens"] >= config.train.tokens:
+                    dropped["over_budget"] += bundle.size
+                    continue
+                counts["tokens"] += cost(bundle) - len(bundle.prompt)
                 # By the prompt alone, so that a problem is on the same side in every round.
                 held = derive_seed(config.data.seed, str(bundle.prompt)) % 10_000 < share * 10_000
                 counts["held_out" if held else "pairs"] += len(bundle.pairs)
@@ -61,7 +66,7 @@ def make_pairs(run: Run, number: int) -> None:
             lessons = from_sources(run, config.train.ptx_data, False, dropped)
             records.write_lines(draft.output / LESSONS, (bundle for bundle in lessons if bundle.size))
         summary: dict[str, Any] = counts | {"dropped": dict(sorted((+dropped).items()))}
-        if config.searches and (kept := counts["pairs"] + counts["traces"]):
+        if config.searches and (kept := counts["traces"] or counts["pairs"]):
             summary["tokens_per_example"] = inputs[0].summary["sampled_tokens"] / kept
         draft.commit(summary)
     noun = "pairs" if config.train.objective in PAIR_OBJECTIVES else "traces"
@@ -85,6 +90,10 @@ def from_trees(trees: Iterable[Tree], config: Config, number: int, dropped: Coun
 def from_sources(run: Run, wanted: Sequence[Source], pairs: bool, dropped: Counter[str]) -> Iterator[Bundle]:
     for source in sources.expand(wanted):
         found = find_run(source.source)
+        if not found and run.config.train.objective == "value" and source not in run.config.train.ptx_data:
+            raise UserError(
+                f"a value model learns from trees, so train.data must name runs, and {source.source} is none"
+            )
         bundles = _of_another_run(run, *found, pairs) if found else _encoded(run, source, pairs, dropped)
         if source.count or source.proportion:
             usable = [bundle for bundle in bundles if bundle.size]
@@ -119,7 +128,7 @@ def _of_another_run(run: Run, other: RunRecord, number: int | None, pairs: bool)
         raise UserError(f"{other.address} has another tokenizer; export its pairs as text, and train on that file")
     config = (
         run.config
-        if pairs
+        if pairs or run.config.train.objective == "value"
         else run.config.model_copy(update={"train": run.config.train.model_copy(update={"objective": "sft"})})
     )
     searched = [m.round for m in other.manifests.values() if m.stage == "search" and number in (None, m.round)]

@@ -1,34 +1,81 @@
 """What a round works on: which problems, which weights, and whether it should happen at all."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 from mcts_core import records
+from mcts_core.config.method import JUDGE_OBJECTIVES
 from mcts_core.evaluation.statistics import paired_difference
 from mcts_core.problems.splits import TRAIN, VALIDATION
 from mcts_core.problems.types import Problem
 from tasks.record import evaluation_stage
 from tasks.run import Run
 
+BACKLOG = "backlog.json"
+
 
 def round_size(run: Run) -> int:
     return min(run.config.search.problems, run.sets.get(TRAIN, 0))
 
 
+def carries_over(run: Run) -> bool:
+    """Whether a round's problems depend on how the last search went."""
+    search = run.config.search
+    return run.config.searches and bool(search.tokens or search.revisit_share)
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """Where the frozen order goes on, and the places in it of the problems that were left unsolved, oldest first."""
+
+    fresh: int
+    unsolved: list[int]
+
+    def draw(self, size: int, total: int, revisit_share: float) -> Iterator[tuple[int, bool]]:
+        """Places, and whether each is a revisit. Those are evenly spread, so that a round may end anywhere."""
+        back, fresh, waiting = 0, self.fresh, set(self.unsolved)
+        for count in range(1, size + 1):
+            if back < len(self.unsolved) and (back + 1 <= count * revisit_share or count - back > total - len(waiting)):
+                yield self.unsolved[back], True
+                back += 1
+            else:
+                while fresh % total in waiting:
+                    fresh += 1
+                yield fresh, False
+                fresh += 1
+
+
+def backlog_before(run: Run, number: int) -> Backlog:
+    if number > 1 and carries_over(run):
+        return records.load(Backlog, run.fetch(run.require(number - 1, "search"), BACKLOG).read_bytes())
+    return Backlog(run.config.warm_start.problems + (number - 1) * round_size(run), [])
+
+
+def backlog_after(run: Run, number: int, solved: Sequence[bool]) -> Backlog:
+    """`solved` has an entry for each problem that the round searched."""
+    before, total, share = backlog_before(run, number), run.sets[TRAIN], run.config.search.revisit_share
+    drawn = list(before.draw(len(solved), total, share))
+    failed = [place % total for (place, _), success in zip(drawn, solved, strict=True) if share and not success]
+    fresh = max((place + 1 for place, revisit in drawn if not revisit), default=before.fresh)
+    return Backlog(fresh, before.unsolved[sum(revisit for _, revisit in drawn) :] + failed)
+
+
 def problems_of(run: Run, number: int) -> Iterator[Problem]:
     """The next stretch of the frozen order, after the warm start's; it wraps round when all have been seen."""
-    file = run.fetch(run.require(0, "prepare"), f"data/{TRAIN}.jsonl")
-    size, total = round_size(run), run.sets[TRAIN]
-    if run.config.search.balance_origins:
-        wanted = _balanced(run, number, size)
+    size, total, search = round_size(run), run.sets[TRAIN], run.config.search
+    if search.balance_origins:
+        order = list(_balanced(run, number, size))
     else:
-        start = (run.config.warm_start.problems + (number - 1) * size) % total
-        wanted = {index % total for index in range(start, start + size)}
-    with file.open("rb") as lines:
-        for index, line in enumerate(islice(lines, max(wanted) + 1)):
-            if index in wanted:
-                yield records.load(Problem, line)
+        order = [place % total for place, _ in backlog_before(run, number).draw(size, total, search.revisit_share)]
+    wanted = set(order)
+    with run.fetch(run.require(0, "prepare"), f"data/{TRAIN}.jsonl").open("rb") as file:
+        lines: Iterable[tuple[int, bytes]] = (i for i in enumerate(islice(file, max(wanted) + 1)) if i[0] in wanted)
+        if carries_over(run):
+            found = dict(lines)
+            lines = ((place, found[place]) for place in order)
+        yield from (records.load(Problem, line) for _, line in lines)
 
 
 def _balanced(run: Run, number: int, size: int) -> set[int]:
@@ -46,7 +93,8 @@ def _balanced(run: Run, number: int, size: int) -> set[int]:
 def has_unseen_problems(run: Run, number: int) -> bool:
     if run.config.train.data:
         return True
-    return run.config.warm_start.problems + number * round_size(run) <= run.sets.get(TRAIN, 0)
+    needed = 1 if run.config.search.tokens else round_size(run)
+    return backlog_before(run, number).fresh + needed <= run.sets.get(TRAIN, 0)
 
 
 def starting_round(run: Run, number: int) -> int:
@@ -64,7 +112,7 @@ def starting_round(run: Run, number: int) -> int:
 
 def sampling_round(run: Run, number: int) -> int:
     """The round whose weights search round `number`. A reward model cannot sample."""
-    offline = run.config.search.sampling == "offline" or run.config.train.objective == "reward"
+    offline = run.config.search.sampling == "offline" or run.config.train.objective in JUDGE_OBJECTIVES
     return 0 if offline else starting_round(run, number)
 
 

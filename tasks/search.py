@@ -7,6 +7,7 @@ import secrets
 import time
 from collections import Counter
 from dataclasses import asdict
+from itertools import islice
 
 from infra.progress import progress
 from infra.store.journal import Journal
@@ -14,10 +15,11 @@ from mcts_core import records
 from mcts_core.engine import for_each
 from mcts_core.evaluation.health import SearchTally
 from mcts_core.problems.types import Problem
+from mcts_core.search.budget import problems_within
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
 from tasks.record import Manifest
-from tasks.rounds import problems_of, round_size, sampling_round, starting_round
+from tasks.rounds import BACKLOG, backlog_after, carries_over, problems_of, round_size, sampling_round, starting_round
 from tasks.run import Run, partial_folder
 from tasks.settings import stage_settings
 
@@ -25,7 +27,8 @@ log = logging.getLogger("mcts_dpo")
 
 
 def _inputs(run: Run, number: int) -> list[Manifest]:
-    return [run.require(0, "prepare"), run.require(sampling_round(run, number), "train")]
+    last = [run.require(number - 1, "search")] if number > 1 and carries_over(run) else []
+    return [run.require(0, "prepare"), run.require(sampling_round(run, number), "train"), *last]
 
 
 def _journals(run: Run, number: int) -> tuple[Journal, Journal]:
@@ -33,6 +36,27 @@ def _journals(run: Run, number: int) -> tuple[Journal, Journal]:
     inputs = {manifest.name: manifest.fingerprint for manifest in _inputs(run, number)}
     folder = partial_folder(number, "search", run.with_grader(stage_settings(run.config, number, "search")), inputs)
     return Journal(run.store, f"{folder}/trees"), Journal(run.store, f"{folder}/costs")
+
+
+def _finished(run: Run, trees: Journal) -> dict[int, int]:
+    """The places of the problems that have a tree, with its tokens where a budget needs them."""
+    names = list(trees.finished())
+    if not run.config.search.tokens:
+        return dict.fromkeys(map(int, names), 0)
+    return {int(n): json.loads(tree)["sampled_tokens"] for n, tree in zip(names, trees.records(names), strict=True)}
+
+
+def _planned(run: Run, finished: dict[int, int]) -> int:
+    budget, most = run.config.search.tokens, round_size(run)
+    return problems_within(budget, run.config.prompt.response_tokens, most, finished) if budget else most
+
+
+def needs_another_wave(run: Run, number: int) -> bool:
+    """Under a budget, shards search one wave and return, since the next is sized from all their trees."""
+    if not run.config.search.tokens or run.get(number, "search"):
+        return False
+    finished = _finished(run, _journals(run, number)[0])
+    return any(place not in finished for place in range(_planned(run, finished)))
 
 
 def search(run: Run, number: int) -> None:
@@ -47,23 +71,29 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
         return
     config, started = run.config, time.monotonic()
     trees, costs = _journals(run, number)
-    mine = {str(place) for place in range(shard, round_size(run), shards)}
-    missing = mine - trees.finished()
-    if not missing:
+    finished = _finished(run, trees)
+
+    def mine() -> range:
+        return range(shard, _planned(run, finished), shards)
+
+    if set(mine()) <= finished.keys():
         return
     engine = run.engine(sampling_round(run, number))
     searcher = run.bench.searcher(engine, run.prompter, config.search.judge)
     grader, seed, before = run.bench.grader, derive_seed(config.seed, number), asdict(engine.usage)
 
-    with progress(f"Round {number}: search", len(mine), len(mine) - len(missing)) as bar:
+    with progress(f"Round {number}: search", len(mine()), len(finished.keys() & mine())) as bar:
 
         async def grow(item: tuple[int, Problem]) -> None:
             tree = await searcher.for_training(item[1], grader, seed)
             await asyncio.to_thread(trees.add, str(item[0]), records.dump(tree))
+            finished[item[0]] = tree.sampled_tokens
             bar.advance()
 
-        todo = (item for item in enumerate(problems_of(run, number)) if str(item[0]) in missing)
-        run.bench.wait(for_each(todo, grow, config.engine.problems_in_flight))
+        while missing := set(wave := mine()) - finished.keys():
+            bar.move(len(wave) - len(missing), len(wave))
+            todo = (item for item in enumerate(islice(problems_of(run, number), wave.stop)) if item[0] in missing)
+            run.bench.wait(for_each(todo, grow, config.engine.problems_in_flight))
     spent = {
         f"{name}_tokens": count - before[name] for name, count in asdict(engine.usage).items() if name != "sampled"
     }
@@ -75,15 +105,21 @@ def collect_trees(run: Run, number: int) -> None:
     if run.get(number, "search"):
         return
     trees, costs = _journals(run, number)
-    tally, spent = SearchTally(), Counter[str]()
+    tally, spent, solved = SearchTally(), Counter[str](), []
+    count = _planned(run, _finished(run, trees) if run.config.search.tokens else {})
     with run.draft(number, "search", _inputs(run, number)) as draft:
         with (draft.output / "trees.jsonl").open("wb") as lines:
-            for record in trees.records(map(str, range(round_size(run)))):
-                tally.add(records.load(Tree, record))
+            for record in trees.records(map(str, range(count))):
+                tally.add(tree := records.load(Tree, record))
+                solved.append(tree.solved or not tree.outcomes(tree.root))
                 lines.write(record + b"\n")
+        if carries_over(run):
+            (draft.output / BACKLOG).write_bytes(records.dump(backlog_after(run, number, solved)))
         for record in costs.records(costs.finished()):
             spent.update(json.loads(record))
         seconds = spent.pop("seconds", 0) / run.config.flow.search_shards
         details = {"start": starting_round(run, number), "sampled_by": sampling_round(run, number)}
         summary = draft.commit(tally.summary() | dict(spent), details, earlier=seconds).summary
     log.info("Round %d: searched %d problems, and the model solved %d", number, summary["trees"], summary["solved"])
+    if (budget := run.config.search.tokens) and count == round_size(run) and summary["sampled_tokens"] < 0.95 * budget:
+        log.warning("Round %d ran out of problems before it had spent search.tokens; raise search.problems", number)

@@ -27,14 +27,15 @@ def _dependencies(config: Config, number: int, stage: str) -> list[str]:
         view = (
             ["pairs", "train.held_out"]
             if config.train.objective in PAIR_OBJECTIVES
-            else ["train.group", "train.sft_source"]
+            else ["train.group", "train.sft_source", "train.contrast"]
         )
-        return ["seed", "train.objective", "train.data", "train.ptx_data", *drawn, *view]
+        return ["seed", "train.objective", "train.data", "train.ptx_data", "train.tokens", *drawn, *view]
     if stage == "train" and number:
         return ["seed", "train"]
     if stage == "train":
         optimizer = ["train.adam_betas", "train.weight_decay", "train.max_grad_norm"]
-        return ["seed", "warm_start", *optimizer] if config.warm_start.problems else ["warm_start.problems"]
+        graded = _GRADING if config.warm_start.stop_accuracy is not None else []
+        return ["seed", "warm_start", *optimizer, *graded] if config.warm_start.problems else ["warm_start.problems"]
     if stage.endswith("-greedy"):
         return _GRADING
     return []

@@ -17,12 +17,13 @@ from infra.progress import progress
 from infra.store.files import StoredFile, patiently
 from infra.store.sealed import read_sealed, seal
 from infra.trainer import launch
-from infra.trainer.job import ADAPTER, CRITIC, STATE, Job
+from infra.trainer.job import ADAPTER, CRITIC, STATE, Goal, Job
 from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
+from mcts_core.config.method import JUDGE_OBJECTIVES
 from mcts_core.errors import DamagedFileError, StoreError, UserError
 from mcts_core.learning.given import encode_solution
-from mcts_core.problems.splits import TRAIN
+from mcts_core.problems.splits import TRAIN, VALIDATION
 from mcts_core.seeds import derive_seed
 from tasks.pairs import EXAMPLES, HELD_OUT, LESSONS
 from tasks.record import Manifest
@@ -126,7 +127,18 @@ def _warm_start(run: Run) -> None:
         job = Job(
             settings, _trainer(run), derive_seed(config.seed, "warm"), draft.scratch, run.starting_model(), examples
         )
-        _execute(run, draft, replace(job, stop_loss=warm.stop_loss, stop_window=warm.stop_window), {})
+        stopping = warm.model_dump(include={"stop_loss", "stop_window", "average_updates"})
+        _execute(run, draft, replace(job, goal=_goal(run), **stopping), {})
+
+
+def _goal(run: Run) -> Goal | None:
+    config, warm = run.config, run.config.warm_start
+    if warm.stop_accuracy is None:
+        return None
+    if VALIDATION not in run.sets or "open" in run.summary(0, "prepare")["kinds"][VALIDATION]:
+        raise UserError("warm_start.stop_accuracy needs validation problems that have answers")
+    problems = run.fetch(run.require(0, "prepare"), f"data/{VALIDATION}.jsonl")
+    return Goal(warm.stop_accuracy, warm.check_every, problems, config.prompt, config.grading, config.engine)
 
 
 def _execute(run: Run, draft: Draft, job: Job, details: dict[str, Any]) -> None:
@@ -152,7 +164,7 @@ def _execute(run: Run, draft: Draft, job: Job, details: dict[str, Any]) -> None:
         "update_seconds": result.seconds,
         "last": {name: sum(figures.get(name, 0) for figures in tail) / len(tail) for name in tail[-1]},
     } | ({"held_out": result.held_out} if result.held_out else {})
-    details = details | {"layout": layout, "packed": result.packed, "reward": job.train.objective == "reward"}
+    details = details | {"layout": layout, "packed": result.packed, "reward": job.train.objective in JUDGE_OBJECTIVES}
     details["probe"] = result.probe and asdict(result.probe)
     details["next_update"] = job.first_update + len(result.curve) if draft.round else 0
     draft.commit(summary, details)

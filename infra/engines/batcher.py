@@ -11,7 +11,7 @@ from torch import Tensor
 from infra.engines.prefix_cache import PrefixCache
 from infra.engines.runner import Feed, Runner
 from mcts_core.config import EngineConfig
-from mcts_core.engine import Finish, Sampling, Tokens, Usage
+from mcts_core.engine import Alternative, Finish, Sampling, Tokens, Usage
 from mcts_core.learning.examples import shared_length
 
 WORTH_WAITING = 4  # tokens that a request must stand to save before it waits a step for another's prefix
@@ -27,6 +27,7 @@ class Request:
     outputs: int = 1
     new: Tokens = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    alternatives: list[list[Alternative]] = field(default_factory=list)
     finish: Finish | None = None
     cancelled: bool = False
     done: int = 0
@@ -122,6 +123,7 @@ class Batcher:
         if not sampling:
             return
         logprobs = logprobs if len(rows) == len(logprobs) else logprobs[rows]
+        _note_alternatives(logprobs, sampling)
         tokens = choose(logprobs, sampling)
         chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
         for request, token, logprob in zip(sampling, tokens.tolist(), chosen, strict=True):
@@ -130,6 +132,15 @@ class Batcher:
             request.logprobs.append(logprob)
             request.finish = self.finish_of(request.new, request.draw)
         self.usage.sampled += len(sampling)
+
+
+def _note_alternatives(logprobs: Tensor, requests: list[Request]) -> None:
+    wanted = [request.draw.alternatives if request.draw else 0 for request in requests]
+    if most := min(max(wanted), logprobs.shape[1]):
+        values, tokens = (part.tolist() for part in logprobs.topk(most))
+        for request, count, row_tokens, row_values in zip(requests, wanted, tokens, values, strict=True):
+            if count:
+                request.alternatives.append(list(zip(row_tokens[:count], row_values, strict=False)))
 
 
 def choose(logprobs: Tensor, requests: list[Request]) -> Tensor:

@@ -34,7 +34,7 @@ class EmbeddedEngine:
     async def sample(self, prefix: Tokens, draws: Sequence[Sampling], *, affinity: str = "") -> list[Sample]:
         requests = [Request(prefix, draw) for draw in draws]
         await self._run(requests)
-        return [Sample(request.new, request.logprobs, request.finish or "length") for request in requests]
+        return [Sample(r.new, r.logprobs, r.finish or "length", r.alternatives) for r in requests]
 
     async def score(self, prefix: Tokens, tokens: Tokens, *, affinity: str = "") -> list[float]:
         request = Request(prefix + tokens[:-1], targets=tokens, outputs=len(tokens))

@@ -17,7 +17,7 @@ from infra import models
 from infra.engines.sglang_server import Server
 from infra.processes import answers, redact
 from mcts_core.config import EngineConfig
-from mcts_core.engine import Probe, Sample, Sampling, Tokens, Usage, check_probe, check_tokens, together
+from mcts_core.engine import Finish, Probe, Sample, Sampling, Tokens, Usage, check_probe, check_tokens, together
 from mcts_core.errors import EngineError, UserError
 from mcts_core.learning.examples import shared_length
 from mcts_core.seeds import derive_seed
@@ -68,10 +68,14 @@ class SGLangEngine:
             "stop_token_ids": sorted(self._end_tokens),
             "sampling_seed": draw.seed,
         }
-        meta = await self._generate(replica, prefix, parameters, return_logprob=True)
+        meta = await self._generate(
+            replica, prefix, parameters, return_logprob=True, top_logprobs_num=draw.alternatives
+        )
         logprobs, tokens = ([entry[column] for entry in meta["output_token_logprobs"]] for column in (0, 1))
         self.usage.sampled += len(tokens)
-        return Sample(tokens, logprobs, "eos" if tokens[-1] in self._end_tokens else meta["finish_reason"]["type"])
+        finish: Finish = "eos" if tokens[-1] in self._end_tokens else meta["finish_reason"]["type"]
+        likeliest = meta["output_top_logprobs"] if draw.alternatives else []
+        return Sample(tokens, logprobs, finish, [[(entry[1], entry[0]) for entry in row] for row in likeliest])
 
     async def score(self, prefix: Tokens, tokens: Tokens, *, affinity: str = "") -> list[float]:
         return await self._score(self._replica(affinity), prefix, tokens)

@@ -43,6 +43,11 @@ class BundleFile:
             batches[-2].extend(batches.pop())
         return [batch for batch in batches if batch]
 
+    def parts(self, count: int, seed: int) -> list[list[int]]:
+        """`count` batches of as many bundles each, or one for each bundle if there are fewer."""
+        order = random.Random(seed).sample(range(len(self.sizes)), len(self.sizes))
+        return [order[start::count] for start in range(min(count, len(order)))]
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:
@@ -59,7 +64,8 @@ class Batches:
     def __init__(self, job: Job, examples: Path, rank: int, ranks: int) -> None:
         self.job, self.rank, self.ranks = job, rank, ranks
         self.file = BundleFile(examples)
-        self.members = self.file.batches(job.train.batch_size, job.seed)
+        size, updates = job.train.batch_size, job.train.updates
+        self.members = self.file.parts(updates, job.seed) if updates else self.file.batches(size, job.seed)
         self.lessons = BundleFile(job.lessons) if job.lessons and examples == job.examples else None
 
     def __len__(self) -> int:

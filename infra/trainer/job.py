@@ -5,11 +5,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mcts_core.config import TrainConfig, TrainerConfig
+from mcts_core.config import EngineConfig, GradingConfig, PromptConfig, TrainConfig, TrainerConfig
 from mcts_core.engine import Probe
 
 # Folders and files of a round's output.
 MODEL, STATE, ADAPTER, CRITIC = "model", "state", "adapter", "critic/weights.safetensors"
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Training stops when greedy decoding answers `accuracy` of `problems`."""
+
+    accuracy: float
+    check_every: int
+    problems: Path
+    prompt: PromptConfig
+    grading: GradingConfig
+    engine: EngineConfig
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,8 @@ class Job:
     first_update: int = 0
     stop_loss: float | None = None
     stop_window: int = 1
+    goal: Goal | None = None
+    average_updates: int = 1
 
     @property
     def output(self) -> Path:

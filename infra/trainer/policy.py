@@ -45,15 +45,15 @@ def build_scorer(job: Job, device: torch.device, reference: Path | None = None) 
     model = models.load_model(reference, job.trainer.precision) if reference else _load(job)
     if device.type == "cpu":
         onednn.accelerate(model)
-    critic = job.train.objective == "ppo" and not reference
+    critic = job.train.objective in ("ppo", "value") and not reference
     scorer = Scorer(model.to(device), packing=job.trainer.packing, logit_chunk=job.trainer.logit_chunk, critic=critic)
     if scorer.critic is not None and job.critic:
         safetensors.torch.load_model(scorer.critic, job.critic)
     return scorer
 
 
-def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: dict[str, Any] | None) -> None:
-    """`state` is the scorer's whole state; under ZeRO-3 the scorer itself holds only shards."""
+def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: dict[str, Any] | None) -> Any:
+    """`state` is the whole state to save; under ZeRO-3 the scorer itself holds only shards. Returns the saved model."""
 
     def part(name: str) -> dict[str, torch.Tensor]:
         return {key.removeprefix(name): value for key, value in state.items() if key.startswith(name)}
@@ -62,7 +62,7 @@ def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: d
         (job.output / CRITIC).parent.mkdir(parents=True)
         safetensors.torch.save_file({k: v.cpu().clone() for k, v in part("critic.").items()}, job.output / CRITIC)
     model = scorer.model
-    if job.train.lora.rank or job.trainer.zero == 3:
+    if job.train.lora.rank or job.trainer.zero == 3 or job.average_updates > 1 or job.goal:
         model = _load(job)
         model.load_state_dict(part("model."))
     if job.train.lora.rank:
@@ -70,6 +70,8 @@ def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: d
         model = model.merge_and_unload()
     if normaliser:
         setattr(model.config, CONFIG_KEY, normaliser)
+    if job.train.objective == "value":  # one vector, kept in the config so that the folder stays a plain language model
+        setattr(model.config, models.VALUE_HEAD, {name: tensor.tolist() for name, tensor in part("critic.").items()})
     # Under ZeRO-1 and 2 all parameters are views of one buffer, which safetensors would take for tied weights.
     for parameter in model.parameters():
         if parameter.untyped_storage().nbytes() > parameter.nbytes:
@@ -79,3 +81,4 @@ def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: d
     for pattern in _TOKENIZER_FILES:
         for file in job.model.glob(pattern):
             shutil.copyfile(file, job.output / MODEL / file.name)
+    return model

@@ -1,5 +1,6 @@
 """One rank of the trainer, and the only training loop. `main` takes the path of a job as its argument."""
 
+import asyncio
 import gc
 import math
 import os
@@ -15,9 +16,9 @@ import torch.distributed as dist
 
 from infra import memory, models, processor
 from infra.processes import python_module
-from infra.trainer import distributed, policy
+from infra.trainer import distributed, examiner, policy
 from infra.trainer.batches import Batch, Batches
-from infra.trainer.job import STATE, Job, Result
+from infra.trainer.job import MODEL, STATE, Job, Result
 from mcts_core import records
 from mcts_core.engine import Probe
 from mcts_core.errors import FinalError, UserError
@@ -46,7 +47,8 @@ class Trainer:
         self.batches = Batches(job, job.examples, self.rank, self.ranks)
         self.baselines: dict[tuple[int, int], Baseline] = {}
         self.curve: list[dict[str, float]] = []
-        self.positions, self.seconds = 0, 0.0
+        self.average: dict[str, torch.Tensor] = {}
+        self.positions, self.seconds, self.next_check = 0, 0.0, 0
 
     def run(self) -> None:
         job = self.job
@@ -56,12 +58,17 @@ class Trainer:
         engine = distributed.start_engine(job, scorer, self.device)
         if job.state:
             _, saved = engine.load_checkpoint(str(job.state), TAG)
-            self.curve = saved["curve"] if job.resume else []
+            if job.resume:
+                self.curve, self.average = saved["curve"], saved.get("average", {})
+                self.next_check = saved.get("next_check", 0)
         order = self.batches.order()
-        while len(self.curve) < len(order) and not self._good_enough():
+        while len(self.curve) < len(order) and not self._good_enough() and not self._meets_goal(engine, scorer):
             started = time.perf_counter()
             number = order[len(self.curve)]
             self.curve.append(self._update(engine, number, self.batches.load(number, scorer.packed)))
+            if job.average_updates > 1:
+                weight = 1 / min(len(self.curve), job.average_updates)
+                examiner.fold_in(self.average, distributed.whole_state(engine), weight)
             self.seconds += time.perf_counter() - started
             self._emit(done=len(self.curve), total=len(order), loss=self.curve[-1]["loss"])
             every = job.trainer.checkpoint_every
@@ -77,9 +84,11 @@ class Trainer:
         held_out, normaliser = self._measure_rewards(engine, scorer) if scorer.is_reward_model else ({}, None)
         if job.train.keep_optimizer:
             self._save_state(engine, job.output / STATE)
-        state = distributed.whole_state(engine)
+        state = self._weights(engine)
         if self.rank == 0:
-            policy.save(job, scorer, state, normaliser)
+            model = policy.save(job, scorer, state, normaliser)
+            if job.average_updates > 1:
+                after = self._probe(Scorer(model, packing=False), probe_tokens)
             exact = models.dtype_of(job.trainer.precision) == torch.float32
             probe = None if scorer.is_reward_model else Probe(probe_tokens, after, before, exact)
             result = Result(self.curve, probe, scorer.packed, self.positions, self.seconds, held_out)
@@ -159,6 +168,22 @@ class Trainer:
         recent = [figures["loss"] for figures in self.curve[-self.job.stop_window :]]
         return len(recent) == self.job.stop_window and sum(recent) / len(recent) < (self.job.stop_loss or -math.inf)
 
+    def _weights(self, engine: Any) -> dict[str, torch.Tensor]:
+        return self.average if self.job.average_updates > 1 else distributed.whole_state(engine)
+
+    def _meets_goal(self, engine: Any, scorer: Scorer) -> bool:
+        job, reached = self.job, 0.0
+        if not job.goal or len(self.curve) < (self.next_check or job.goal.check_every):
+            return False
+        state = self._weights(engine)
+        if self.rank == 0:
+            policy.save(job, scorer, state, None)
+            threads = torch.get_num_threads()
+            reached = asyncio.run(examiner.accuracy(job.goal, job.output / MODEL))
+            torch.set_num_threads(threads)  # the engine took the other ranks' share
+        self.next_check = len(self.curve) + examiner.updates_to_next_check(job.goal, distributed.gather(reached)[0])
+        return self.next_check == len(self.curve)
+
     @torch.no_grad()
     def _probe(self, model: Any, tokens: list[int]) -> list[float]:
         return list(model([Completion(tokens, 1)]).scores[0].tolist())
@@ -180,7 +205,8 @@ class Trainer:
         return asdict(proportion(wins)) if self.job.held_out else {}, saved
 
     def _save_state(self, engine: Any, folder: Path) -> None:
-        engine.save_checkpoint(str(folder), TAG, client_state={"curve": self.curve}, save_latest=False)
+        progress = {"curve": self.curve, "average": self.average, "next_check": self.next_check}
+        engine.save_checkpoint(str(folder), TAG, client_state=progress, save_latest=False)
         dist.barrier()
         (folder / "zero_to_fp32.py").unlink(missing_ok=True)
 

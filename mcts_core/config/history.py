@@ -7,6 +7,21 @@ from typing import Any
 ADDED_SETTINGS: dict[str, Any] = {
     "engine.cpu_precision": "float32",
     "trainer.cpu_precision": "float32",
+    "search.strategy": "puct",
+    "search.tokens": None,
+    "search.revisit_share": 0.0,
+    "search.leaves": 4,
+    "search.until_right": False,
+    "search.alternatives": 3,
+    "search.min_promise": 0.0,
+    "search.fork": "likeliest",
+    "train.contrast": "token",
+    "train.contrast_weight": 0.05,
+    "train.updates": None,
+    "train.tokens": None,
+    "warm_start.stop_accuracy": None,
+    "warm_start.check_every": 25,
+    "warm_start.average_updates": 1,
 }
 
 

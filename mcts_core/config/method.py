@@ -7,9 +7,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from mcts_core.config.data import Sources
 from mcts_core.config.section import Fraction, OneOrMany, Section, Url
 
-Objective = Literal["dpo", "cdpo", "ipo", "sft", "rwr", "grpo", "ppo", "reward"]
+Objective = Literal["dpo", "cdpo", "ipo", "sft", "rwr", "grpo", "ppo", "reward", "tree", "value"]
 EvalMode = Literal["greedy", "sample", "best_of_n", "search"]
 PAIR_OBJECTIVES = ("dpo", "cdpo", "ipo", "reward")
+JUDGE_OBJECTIVES = ("reward", "value")  # what they train scores answers, and writes none
 
 
 class JudgeConfig(Section):
@@ -17,7 +18,7 @@ class JudgeConfig(Section):
     """Where a step's value comes from: the policy's yes or no, its grade from A to D, a reward model,
     rollouts to an answer, or the final answer alone."""
     model: Url | None = None
-    """The reward model: a folder, a hub name, or a run trained with `train.objective=reward`."""
+    """The reward model: a folder, a hub name, or a run trained with `train.objective=reward` or `value`."""
     rollouts: PositiveInt = 4
     """Rollouts from each step."""
     show_reference: bool = True
@@ -57,8 +58,24 @@ class MergeConfig(Section):
 
 
 class SearchConfig(Section):
+    strategy: Literal["puct", "repair", "sample"] = "puct"
+    """The paper's search over steps, a tree that repairs the greedy answer, or whole answers with no tree."""
     problems: PositiveInt = 256
-    """Problems a round."""
+    """Problems a round; with `tokens`, the most."""
+    tokens: PositiveInt | None = None
+    """A round's budget: it searches problems until about this many tokens have been sampled."""
+    revisit_share: float = Field(default=0, ge=0, lt=1)
+    """The share of a round's problems that may be ones which earlier rounds left unsolved."""
+    leaves: PositiveInt = 4
+    """The most answers to one problem, under `repair` and `sample`."""
+    until_right: bool = False
+    """Under `sample`, draw one answer at a time and stop at the first right one. `repair` always stops there."""
+    alternatives: PositiveInt = 3
+    """Under `repair`, how many other tokens may be tried at one position."""
+    min_promise: Fraction = 0
+    """`repair` gives up when the best untried branch is less likely than this share of the first answer."""
+    fork: Literal["likeliest", "random"] = "likeliest"
+    """Where `repair` branches. `random` is a control for experiments."""
     sampling: Literal["online", "offline"] = "online"
     """Search with the latest model, or always with that of round 0."""
     root_breadth: PositiveInt = 5
@@ -129,6 +146,14 @@ class SearchConfig(Section):
             raise ValueError("stop_when_settled needs judge.kind=rollout with at least two rollouts")
         return self
 
+    @model_validator(mode="after")
+    def _can_balance(self) -> Self:
+        if self.balance_origins and (self.tokens or self.revisit_share):
+            raise ValueError(
+                "balance_origins needs a fixed set of problems a round, so neither tokens nor revisit_share"
+            )
+        return self
+
 
 class PairsConfig(Section):
     rejected: Literal["worst", "second_best", "random"] = "worst"
@@ -154,8 +179,9 @@ class LoraConfig(Section):
 
 
 class GroupConfig(Section):
-    of: Literal["answers", "siblings"] = "answers"
-    """A group is the whole answers to one problem, or the steps at one fork."""
+    of: Literal["answers", "siblings", "tree"] = "answers"
+    """A group is the whole answers to one problem, or the steps at one fork. With `tree`, `grpo` gives each step the
+    share of right answers after it, minus that before it."""
     reward: Literal["outcome", "judge"] = "outcome"
     """The grader's 1 or 0, or the judge's score. Open-ended prompts always use the judge."""
     deviation: Literal["group", "batch", "largest"] = "group"
@@ -201,6 +227,11 @@ class TrainConfig(Section):
     """Log-ratios are divided by length ** this. By default 1 under `ipo`, else 0."""
     nll_weight: NonNegativeFloat = 0
     """The weight of the chosen step's mean negative log-likelihood."""
+    contrast: Literal["token", "dpo", "none"] = "token"
+    """What `tree` adds where a right answer leaves a wrong branch: the odds of the one token against the other, or a
+    DPO term on the two branches."""
+    contrast_weight: NonNegativeFloat = 0.05
+    """The weight of that term."""
     reference: Literal["fixed", "moving"] = "fixed"
     """The model of round 0, or the one that each round starts from."""
     ratio_clip: PositiveFloat = 0.2
@@ -215,6 +246,10 @@ class TrainConfig(Section):
     """Its conversations in each update."""
     batch_size: PositiveInt = 64
     """Pairs or traces an update. A problem's examples stay together, so an update may hold a few more."""
+    updates: PositiveInt | None = None
+    """In place of `batch_size`: split each pass over a round's examples into this many updates."""
+    tokens: PositiveInt | None = None
+    """The most response tokens in a round's examples, shared ones counted once. Further problems are left out."""
     epochs: PositiveInt = 1
     """Passes over a round's examples."""
     learning_rate: PositiveFloat = 1e-6
@@ -246,6 +281,8 @@ class TrainConfig(Section):
 
     @property
     def needs_reference(self) -> bool:
+        if self.objective == "tree":
+            return self.contrast == "dpo"
         return self.objective in ("dpo", "cdpo", "ipo") or (self.objective in ("grpo", "ppo") and self.kl_weight > 0)
 
 
@@ -264,6 +301,12 @@ class WarmStartConfig(Section):
     """Stop once the mean loss of the last `stop_window` updates is below this."""
     stop_window: PositiveInt = 20
     """See `stop_loss`."""
+    stop_accuracy: Fraction | None = None
+    """Stop once greedy accuracy on validation reaches this. The first rank holds an engine for the checks."""
+    check_every: PositiveInt = 25
+    """The most updates between those checks. They come closer together as accuracy nears the goal."""
+    average_updates: PositiveInt = 1
+    """Above 1, check and keep a moving average of the weights, over about this many updates."""
 
 
 class EvalConfig(Section):

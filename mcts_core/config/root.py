@@ -58,7 +58,9 @@ class Config(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         objective = self.train.objective
-        if self.train.data and objective not in (*PAIR_OBJECTIVES, "sft"):
+        if self.train.group.of == "tree" and objective != "grpo":
+            raise ValueError("train.group.of=tree needs train.objective=grpo")
+        if self.train.data and objective not in (*PAIR_OBJECTIVES, "sft", "value"):
             raise ValueError(f"train.objective={objective} learns from the model's own samples; remove train.data")
         if objective == "reward" and self.train.ptx_data:
             raise ValueError("a reward model has no language head to train on train.ptx_data")

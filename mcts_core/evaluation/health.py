@@ -37,7 +37,7 @@ class SearchTally:
 
     def __init__(self) -> None:
         self.totals = dict.fromkeys(("trees", "solved", "hinted", "nodes", "merged", "unjudged", "timeouts"), 0)
-        self.totals |= {"sampled_tokens": 0, "kept_tokens": 0}
+        self.totals |= {"sampled_tokens": 0, "kept_tokens": 0, "repaired": 0}
         self._means = dict.fromkeys(("length", "repetition", "cut_off_rate"), 0.0)
         self._scores, self._outcomes = array("d"), array("b")
 
@@ -46,6 +46,7 @@ class SearchTally:
         for name, amount in {
             "trees": 1,
             "solved": tree.solved,
+            "repaired": tree.solved and any(node.forced for node in path),
             "hinted": bool(tree.hint),
             "nodes": len(steps),
             "merged": sum(node.count - 1 for node in steps),
@@ -85,7 +86,8 @@ def warnings(
     if pairs.get("problems") and pairs["problems_with_examples"] / pairs["problems"] < MIN_YIELD:
         found.append(
             f"Only {pairs['problems_with_examples']} of {pairs['problems']} problems gave anything to train on. Raise "
-            "search.root_breadth; if the model seldom solves them, set search.inject_reference=true or search.hint."
+            "search.root_breadth or search.leaves; if the model seldom solves them, set search.inject_reference=true "
+            "or search.hint."
         )
     last = train.get("last", {})
     if (drop := last.get("chosen_reference_logprob", 0) - last.get("chosen_logprob", 0)) > COLLAPSE_NATS:

@@ -25,13 +25,16 @@ class Trace:
     count: int = 1
     logprobs: list[float] = field(default_factory=list)
     """Under the policy that sampled it."""
+    forced: list[int] = field(default_factory=list)
+    """Which of the tokens the search chose. They are not samples, so no importance ratio applies to them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Bundle:
     """One problem's examples, which share prefixes and so train together.
 
-    `traces` are for the round's objective; `lessons` are the supervised traces that are mixed into it (PTX).
+    `traces` are for the round's objective; `lessons` are the supervised traces that are mixed into it (PTX). Pairs that
+    come with traces are contrasts at their forks, and do not count as examples of their own.
     """
 
     problem: str
@@ -42,7 +45,7 @@ class Bundle:
 
     @property
     def size(self) -> int:
-        return len(self.pairs) + len(self.traces)
+        return len(self.traces) or len(self.pairs)
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:

@@ -28,6 +28,14 @@ def nll(logprobs: Tensor, mask: Tensor) -> Tensor:
     return -masked_mean(logprobs, mask)
 
 
+def log_odds(logprobs: Tensor, allowances: Tensor, mask: Tensor) -> Tensor:
+    """A value model's log-odds that a response ends right: sum(log p(token) + allowance(position)).
+
+    Each token costs its surprise. A linear head learns how much of that a position allows, as where wording is free.
+    """
+    return ((logprobs + allowances) * mask).sum(-1)
+
+
 def clipped_policy(logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, clip: float) -> Tensor:
     """-mean(min(r A, clip(r, 1 - c, 1 + c) A)), for r = policy / old policy at each token"""
     ratio = (logprobs - old).exp()

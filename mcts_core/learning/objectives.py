@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from mcts_core.config import TrainConfig
 from mcts_core.learning import losses
@@ -27,7 +27,7 @@ class Baseline:
 
 def example_count(bundle: Bundle) -> int:
     """What a bundle's summed loss is averaged over."""
-    return len(bundle.pairs) + sum(trace.count for trace in bundle.traces)
+    return sum(trace.count for trace in bundle.traces) or len(bundle.pairs)
 
 
 def row_loss(bundles: Sequence[Bundle], scores: Scores, baseline: Baseline, config: TrainConfig) -> Figures:
@@ -35,7 +35,9 @@ def row_loss(bundles: Sequence[Bundle], scores: Scores, baseline: Baseline, conf
     pairs = [pair for bundle in bundles for pair in bundle.pairs]
     traces = [trace for bundle in bundles for trace in bundle.traces]
     figures = {"loss": scores.scores.new_zeros(())}
-    if pairs:
+    if config.objective == "tree" and traces:
+        figures = _tree_loss(pairs, traces, scores, baseline, config)
+    elif pairs:
         figures = _pair_loss(pairs, scores, baseline, config)
     elif traces:
         figures = _trace_loss(traces, scores, baseline, config)
@@ -76,26 +78,57 @@ def _pair_loss(pairs: list[Pair], scores: Scores, baseline: Baseline, config: Tr
     }
 
 
+def _tree_loss(
+    pairs: list[Pair], traces: list[Trace], scores: Scores, baseline: Baseline, config: TrainConfig
+) -> Figures:
+    """The right answers' likelihood, and a contrast at each fork."""
+    rows = slice(2 * len(pairs), 2 * len(pairs) + len(traces))
+    nll = losses.nll(scores.scores[rows], scores.mask[rows])
+    figures = {"loss": (nll * nll.new_tensor([trace.weight for trace in traces])).sum(), "logprob": -nll.sum()}
+    if not pairs:
+        return figures
+    if config.contrast == "dpo":
+        contrast = _pair_loss(pairs, scores, baseline, config)["loss"]
+    else:
+        chosen, rejected = scores.scores[: 2 * len(pairs), 0].chunk(2)
+        contrast = losses.dpo(chosen - rejected, 1.0).sum()
+    return figures | {"loss": figures["loss"] + config.contrast_weight * contrast, "contrast": contrast}
+
+
 def _trace_loss(traces: list[Trace], scores: Scores, baseline: Baseline, config: TrainConfig) -> Figures:
     rows = slice(len(traces))
     policy, mask = scores.scores[rows], scores.mask[rows]
     weights, counts = (policy.new_tensor([getattr(trace, name) for trace in traces]) for name in ("weight", "count"))
     figures = {"logprob": losses.masked_mean(policy, mask)}
+    forced = torch.zeros_like(mask)
+    for row, trace in enumerate(traces):
+        if trace.forced:
+            forced[row, trace.forced] = True
+
+    def surrogate(advantages: Tensor) -> Tensor:
+        """A forced token has a ratio of 1. It is imitated if it paid, and not pushed down, as it was not taken."""
+        old = torch.where(forced, policy.detach(), _sampled_logprobs(traces, policy))
+        advantages = torch.where(forced, advantages.clamp(min=0), advantages)
+        return losses.clipped_policy(policy, old, advantages, mask, config.ratio_clip)
+
     if baseline.reference is not None:
-        figures["kl"] = losses.kl_estimate(policy, baseline.reference[rows], mask)
+        figures["kl"] = losses.kl_estimate(policy, baseline.reference[rows], mask & ~forced)
     if config.objective == "grpo":
-        old = _sampled_logprobs(traces, policy)
-        loss = losses.clipped_policy(policy, old, weights[:, None], mask, config.ratio_clip)
+        loss = surrogate(weights[:, None])
         figures["loss"] = loss + config.kl_weight * figures.get("kl", 0.0)
     elif config.objective == "ppo":
         assert scores.values is not None and baseline.values is not None
         assert baseline.advantages is not None and baseline.returns is not None
-        old = _sampled_logprobs(traces, policy)
-        loss = losses.clipped_policy(policy, old, baseline.advantages, mask, config.ratio_clip)
+        loss = surrogate(baseline.advantages)
         figures["value_loss"] = losses.clipped_value(
             scores.values[rows], baseline.values, baseline.returns, mask, config.ppo.value_clip
         )
         figures["loss"] = loss + config.ppo.value_weight * figures["value_loss"]
+    elif config.objective == "value":
+        assert scores.values is not None
+        odds = losses.log_odds(policy, scores.values[rows], mask)
+        figures["value_loss"] = binary_cross_entropy_with_logits(odds, weights, reduction="none")
+        figures["loss"] = figures["value_loss"] + config.nll_weight * (weights == 1) * losses.nll(policy, mask)
     else:
         figures["loss"] = weights * losses.nll(policy, mask)
     return {name: (counts * figure).sum() for name, figure in figures.items()}

@@ -1,10 +1,13 @@
 """Weighted traces, read off stored trees, for the objectives that do not use pairs."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 
 from mcts_core.config import TrainConfig
+from mcts_core.learning import whole_tree
 from mcts_core.learning.advantages import GroupAdvantages, Method
 from mcts_core.learning.examples import Bundle, Trace
 from mcts_core.search.tree import Node, Tree
@@ -21,6 +24,9 @@ class _Member:
 def weigh_traces(trees: Sequence[Tree], config: TrainConfig) -> tuple[list[Bundle], Counter[str]]:
     """One bundle a tree, and the candidates left out, by reason. The trees given together are one batch."""
     dropped: Counter[str] = Counter()
+    if view := _whole_tree_view(config):
+        bundles = [view(tree) for tree in trees]
+        return bundles, Counter("no_signal" for bundle in bundles if not bundle.size)
     members = [member for index, tree in enumerate(trees) for member in _members(index, tree, config, dropped)]
     # A node that stands for several samples counts that often in its group's statistics.
     samples = [member for member in members for _ in range(member.steps[-1].count)]
@@ -40,8 +46,18 @@ def weigh_traces(trees: Sequence[Tree], config: TrainConfig) -> tuple[list[Bundl
             tokens = [token for step in member.steps for token in step.tokens]
             logprobs = [logprob for step in member.steps for logprob in step.logprobs]
             prefix = trees[member.tree].response(member.fork)
-            bundles[member.tree].traces.append(Trace(prefix, tokens, weight, member.steps[-1].count, logprobs))
+            starts = accumulate((len(step.tokens) for step in member.steps), initial=0)
+            forced = [start for start, step in zip(starts, member.steps, strict=False) if step.forced]
+            bundles[member.tree].traces.append(Trace(prefix, tokens, weight, member.steps[-1].count, logprobs, forced))
     return bundles, dropped
+
+
+def _whole_tree_view(config: TrainConfig) -> Callable[[Tree], Bundle] | None:
+    if config.objective == "tree":
+        return partial(whole_tree.right_answers, config=config)
+    if config.objective == "value":
+        return whole_tree.value_targets
+    return whole_tree.step_advantages if config.group.of == "tree" else None
 
 
 def _members(index: int, tree: Tree, config: TrainConfig, dropped: Counter[str]) -> list[_Member]:

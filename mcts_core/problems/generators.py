@@ -36,12 +36,12 @@ def word_problem(rng: random.Random, steps: int = 2) -> Problem:
     return Problem("", "math", question, str(total), solution="\n".join(lines), level=f"{steps} steps")
 
 
-def arithmetic_chain(rng: random.Random, steps: int = 3, largest: int = 20) -> Problem:
-    """Sums and differences, left to right, whose running total stays between 0 and 99."""
-    total = rng.randint(1, 99)
+def arithmetic_chain(rng: random.Random, steps: int = 3, largest: int = 20, lowest: int = 0) -> Problem:
+    """Sums and differences, left to right, whose running total stays between `lowest` and 99."""
+    total = rng.randint(max(1, lowest), 99)
     question, lines = str(total), []
     for _ in range(steps):
-        change = rng.choice([n for n in range(-largest, largest + 1) if n and 0 <= total + n <= 99])
+        change = rng.choice([n for n in range(-largest, largest + 1) if n and lowest <= total + n <= 99])
         question += f"{change:+}"
         lines.append(f"{total}{change:+}={total + change}")
         total += change
@@ -54,6 +54,7 @@ GENERATORS: dict[str, Callable[[random.Random], Problem]] = {
     "small-sums": lambda rng: arithmetic_chain(rng, steps=2, largest=5),
     "arithmetic": arithmetic_chain,
     "arithmetic-5": lambda rng: arithmetic_chain(rng, steps=5),
+    "arithmetic-8": lambda rng: arithmetic_chain(rng, steps=8, largest=9, lowest=10),
 }
 DEFAULT_COUNT = 5000
 MAX_REPEATS = 1000

@@ -11,6 +11,7 @@ from mcts_core.grading.verdict import Verdict
 from mcts_core.problems.types import Question
 from mcts_core.prompts import Prompter, with_choices
 from mcts_core.search.steps import cut_at_new_question
+from mcts_core.search.tree import Node
 from mcts_core.seeds import derive_seed
 
 SELF_INSTRUCTION = "Check the proposed solution, which may be unfinished. Reply Yes if it is correct so far, else No."
@@ -48,6 +49,8 @@ class Assessment:
     expected_outcome: float = 0.0
     rollouts: list[bool] = field(default_factory=list)
     sampled_tokens: int = 0
+    branches: list[Node] = field(default_factory=list)
+    """The text of the rollouts, which the tree keeps."""
 
 
 class Judge(Protocol):
@@ -91,11 +94,17 @@ class RolloutJudge:
         )
         rollouts = [verdict == "correct" for verdict in verdicts]
         share = sum(rollouts) / len(rollouts)
+        branches = [
+            Node(e.tokens, e.logprobs, self.prompter.decode(e.tokens), e.finish, config.temperature, verdict=verdict)
+            for e, verdict in zip(endings, verdicts, strict=True)
+        ]
+        branches += [Node(s.tokens, s.logprobs) for s, e in zip(samples, endings, strict=True) if s.tokens != e.tokens]
         return Assessment(
             score=share,
             expected_outcome=share * config.outcome.right + (1 - share) * config.outcome.wrong,
             rollouts=rollouts,
             sampled_tokens=sum(len(sample.tokens) for sample in samples),
+            branches=branches,
         )
 
 

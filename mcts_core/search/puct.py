@@ -5,9 +5,14 @@ import random
 from collections.abc import Awaitable, Callable
 
 from mcts_core.config import SearchConfig
+from mcts_core.search.expansion import Expander
 from mcts_core.search.tree import Commit, Node, Tree
 
 Expand = Callable[[Tree, Node], Awaitable[list[Node]]]
+
+
+async def puct(tree: Tree, expander: Expander) -> None:
+    await grow(tree, expander.expand, expander.config, expander.seed)
 
 
 async def grow(tree: Tree, expand: Expand, config: SearchConfig, seed: int) -> None:

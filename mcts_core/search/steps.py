@@ -15,7 +15,7 @@ SENTENCE_END = re.compile(r"[.!?]\s*$")
 
 def cut_at_new_question(sample: Sample, prompter: Prompter) -> Sample | None:
     """The sample before the token in which a stop string begins; None if it holds none."""
-    if sample.finish != "stop":
+    if sample.finish != "stop" or not prompter.config.stop:
         return None
     pieces = [prompter.piece(token) for token in sample.tokens]
     text = "".join(pieces)

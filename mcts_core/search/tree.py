@@ -1,10 +1,12 @@
 """A search tree as it is stored. Pairs, advantages and traces are all views of it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
-from mcts_core.engine import Tokens
+from pydantic import Field
+
+from mcts_core.engine import Alternative, Tokens
 from mcts_core.grading.verdict import Verdict
 
 # How a path ends: with EOS, at a new question, at the length limit, or because its rollouts all agreed.
@@ -13,7 +15,7 @@ Ending = Literal["eos", "stop", "length", "settled"]
 
 @dataclass(slots=True)
 class Node:
-    """One step. `visits`, `q` and `v` are the paper's N, Q and V when the search ended."""
+    """One step, or the tokens between two forks. `visits`, `q` and `v` are N, Q and V when the search ended."""
 
     tokens: Tokens = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -38,6 +40,14 @@ class Node:
     parent: int | None = None
     depth: int = 0
     children: list[int] = field(default_factory=list)
+    forced: bool = False
+    """Its first token was chosen by the search, and not drawn from the model."""
+    promise: float | None = None
+    """Why it was: the estimated likelihood of the answer that it would begin, as a share of the first answer's."""
+    offshoots: list["Node"] = field(default_factory=list)
+    """What else was sampled from its end, and is no child: rollouts, and samples that were cut short or merged."""
+    alternatives: Annotated[list[list[Alternative]], Field(exclude=True)] = field(default_factory=list, compare=False)
+    """The likeliest tokens at each position, if the strategy asked for them. They are not stored."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +73,8 @@ class Tree:
     """All that was sampled for this tree, rollouts and discarded text included."""
     nodes: list[Node] = field(default_factory=lambda: [Node()])
     commits: list[Commit] = field(default_factory=list)
+    unhinted: "Tree | None" = None
+    """The search that failed before this one was given its hint."""
 
     @property
     def root(self) -> Node:
@@ -82,6 +94,29 @@ class Tree:
         child.id, child.parent, child.depth = len(self.nodes), parent.id, parent.depth + 1
         parent.children.append(child.id)
         self.nodes.append(child)
+
+    def split(self, node: Node, length: int, decode: Callable[[Tokens], str]) -> Node:
+        """The node that ends after `length` tokens of the response through `node`, made by a cut if there is none."""
+        steps = [self.root, *self.path(node)]
+        while length > len(steps[0].tokens):
+            length -= len(steps.pop(0).tokens)
+        if length == len((tail := steps[0]).tokens):
+            return tail
+        # The tail stays the same node, so that whoever holds a leaf still holds it.
+        assert tail.parent is not None
+        head = Node(tail.tokens[:length], tail.logprobs[:length], decode(tail.tokens[:length]))
+        head.temperature, head.injected, head.count = tail.temperature, tail.injected, tail.count
+        head.forced, head.promise, head.alternatives = tail.forced, tail.promise, tail.alternatives[:length]
+        head.id, head.parent, head.depth, head.children = len(self.nodes), tail.parent, tail.depth, [tail.id]
+        siblings = self.nodes[tail.parent].children
+        siblings[siblings.index(tail.id)] = head.id
+        self.nodes.append(head)
+        tail.tokens, tail.logprobs = tail.tokens[length:], tail.logprobs[length:]
+        tail.alternatives = tail.alternatives[length:]
+        tail.text, tail.parent, tail.forced, tail.promise = decode(tail.tokens), head.id, False, None
+        for below in self.subtree(tail):
+            below.depth += 1
+        return head
 
     def children(self, node: Node) -> list[Node]:
         return [self.nodes[child] for child in node.children]

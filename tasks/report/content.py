@@ -7,9 +7,10 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from mcts_core.config import Config, flatten, validate
+from mcts_core.config.method import PAIR_OBJECTIVES
 from mcts_core.pairs import select_pairs
 from mcts_core.problems.splits import VALIDATION
-from mcts_core.search.tree import Tree
+from mcts_core.search.tree import Node, Tree
 from mcts_core.seeds import derive_seed
 from tasks.record import RunRecord
 from tasks.report.maths import rich_text
@@ -94,6 +95,7 @@ def _flips(record: RunRecord, number: int) -> dict[str, Any] | None:
 
 def _tree(tree: Tree, number: int, config: Config) -> dict[str, Any]:
     pairs, _ = select_pairs(tree, config.pairs, config.prompt.max_tokens, derive_seed(config.seed, number))
+    pairs = pairs if config.train.objective in PAIR_OBJECTIVES else []
     roles = {side.node.id: role for p in pairs for role, side in (("chosen", p.chosen), ("rejected", p.rejected))}
     committed = {commit.child for commit in tree.commits}
     nodes = [
@@ -107,8 +109,18 @@ def _tree(tree: Tree, number: int, config: Config) -> dict[str, Any]:
             "committed": node.id in committed,
             "injected": node.injected,
             "count": node.count,
+            "branch": _branch(tree, node),
         }
         for node in tree.nodes
     ]
     question = {"title": tree.question[:90], "question": rich_text(tree.question), "answer": rich_text(tree.answer)}
-    return question | {"round": number, "pairs": len(pairs), "nodes": nodes}
+    counts = {"pairs": len(pairs), "branches": sum(node.forced for node in tree.nodes)}
+    return question | counts | {"round": number, "solved": tree.solved, "nodes": nodes}
+
+
+def _branch(tree: Tree, node: Node) -> dict[str, Any] | None:
+    """Why the search began a branch with this node: how close its first token came to the model's own choice."""
+    if not node.forced:
+        return None
+    greedy = tree.children(tree.nodes[node.parent or 0])[0]
+    return {"own": math.exp(node.logprobs[0]), "greedy": math.exp(greedy.logprobs[0]), "promise": node.promise}

@@ -122,7 +122,7 @@ function funnel() {
     h("div", { class: `bar ${kind ?? ""}` }, h("span", {}, name), h("i", { style: `width: ${(100 * count) / (entries[0][1] || 1)}%` }), String(count))));
   const draw = ({ examples, solved }) => {
     const dropped = Object.entries(examples.dropped).map(([reason, count]) => [`dropped: ${reason.replaceAll("_", " ")}`, count, "dropped"]);
-    const kept = examples.pairs + examples.traces + examples.held_out;
+    const kept = (examples.traces || examples.pairs) + examples.held_out;
     return h("div", { class: "columns" },
       bars([["problems", examples.problems], ["solved by the model", solved], ["gave something to train on", examples.problems_with_examples]]),
       bars([["candidates", dropped.reduce((sum, entry) => sum + entry[1], kept)], ...dropped, [examples.traces ? "kept traces" : "kept pairs", kept]]));
@@ -137,18 +137,24 @@ function explorer() {
     const [visits, q, v, prior, score] = node.figures;
     const figures = `N ${visits} · Q ${q} · V ${v} · prior ${prior}${score === null ? "" : ` · judge ${short(score)}`}`;
     const tags = [node.committed && "committed", node.role, node.outcome, node.injected && "reference step", node.count > 1 && `×${node.count}`];
-    const line = [h("span", { class: "figures" }, figures), tags.map(tag), text(node.text.join("") ? node.text : ["(end)"])];
+    const why = node.branch && h("span", { class: "why" },
+      `Branched here: the first token had ${percent(node.branch.own)} against the greedy token's ${percent(node.branch.greedy)}, ` +
+      `which promised an answer ${percent(node.branch.promise)} as likely as the first.`);
+    const line = [h("span", { class: "figures" }, figures), tags.map(tag), why, text(node.text.join("") ? node.text : ["(end)"])];
     const body = node.children.length
-      ? h("details", node.committed ? { open: "" } : {}, h("summary", {}, line), node.children.map((child) => step(tree, child)))
+      ? h("details", node.committed || tree.branches ? { open: "" } : {}, h("summary", {}, line), node.children.map((child) => step(tree, child)))
       : h("div", { class: "leaf" }, line);
     return h("div", { class: node.committed ? "step committed" : "step" }, body);
   };
   const draw = (tree) => h("div", {},
     h("div", { class: "question" }, text(tree.question), tree.answer.join("") && h("div", { class: "soft" }, "Answer: ", text(tree.answer))),
     tree.nodes[0].children.map((child) => step(tree, child)));
-  const label = (tree) => `Round ${tree.round} · ${tree.pairs} pairs · ${tree.title}`;
+  const label = (tree) => [`Round ${tree.round}`, tree.solved ? "solved" : "unsolved", tree.branches && `${tree.branches} branches`,
+    tree.pairs && `${tree.pairs} pairs`, tree.title].filter(Boolean).join(" · ");
   const note = h("p", { class: "soft" }, "The first trees of some rounds. Click a step to open it. At a fork, the chosen and rejected steps form a pair.");
-  return data.trees.length ? section("Trees", note, picker("Tree", data.trees, label, draw)) : null;
+  const telling = (tree) => Number(tree.pairs > 0 || (tree.solved && tree.branches > 0));
+  const trees = data.trees.toSorted((a, b) => telling(b) - telling(a));
+  return trees.length ? section("Trees", note, picker("Tree", trees, label, draw)) : null;
 }
 
 function flips() {

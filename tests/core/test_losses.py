@@ -159,3 +159,29 @@ def test_normalisers(moments, mean, variance):
         normaliser.update([1, 3])
         normaliser.update([7 - 24**0.5, 7, 7 + 24**0.5])
         assert normaliser(9) == pytest.approx(value)
+
+
+def test_a_forced_token_stays_out_of_the_importance_ratio():
+    def loss_and_gradient(advantage, sampled):
+        trace = Trace([], [5, 6], advantage, logprobs=[sampled, -2.0], forced=[0])
+        scores = Scores(T([[-1.0, -2.0]], requires_grad=True), T([[True, True]]))
+        baseline = Baseline(T([[sampled, -2.0]]))
+        loss = row_loss([Bundle("", [0], traces=[trace])], scores, baseline, TrainConfig(objective="grpo"))["loss"]
+        return float(loss.detach()), torch.autograd.grad(loss, scores.scores)[0].tolist()
+
+    assert loss_and_gradient(1.0, -9.0) == loss_and_gradient(1.0, -1.0) == (-1.0, [[-0.5, -0.5]])
+    assert loss_and_gradient(-1.0, -9.0) == (0.5, [[0.0, 0.5]])
+
+
+def test_the_tree_loss_is_a_likelihood_and_a_contrast():
+    bundle = Bundle("", [0], [Pair([5], [6], [8])], [Trace([], [5, 6], weight=0.5)])
+    scores = Scores(T([[-2.0, 0.0], [-0.5, 0.0], [-1.0, -2.0]]), T([[True, False], [True, False], [True, True]]))
+    loss = row_loss([bundle], scores, Baseline(), TrainConfig(objective="tree", contrast_weight=0.1))["loss"]
+    assert float(loss) == pytest.approx(0.5 * 1.5 + 0.1 * softplus(1.5))
+
+
+def test_the_value_loss_is_the_cross_entropy_of_the_share_of_right_answers():
+    scores = Scores(T([[-1.0, -2.0]]), T([[True, True]]), T([[0.5, 0.5]]))
+    bundle = Bundle("", [0], traces=[Trace([], [5, 6], weight=0.25)])
+    loss = row_loss([bundle], scores, Baseline(), TrainConfig(objective="value"))["loss"]
+    assert float(loss) == pytest.approx(0.25 * softplus(2) + 0.75 * softplus(-2))

@@ -40,6 +40,17 @@ def test_logprobs_are_the_models_own_whatever_the_temperature(served, tiny, temp
         assert sample.finish == "eos" or (sample.finish, len(sample.tokens)) == ("length", 12)
 
 
+@pytest.mark.parametrize("temperature", [0, 0.5])
+def test_alternatives_are_the_likeliest_tokens_at_each_position(served, temperature):
+    engine, wait = served
+    asked, plain = wait(engine.sample(PREFIX, [Sampling(1, 4, temperature, alternatives=n) for n in (3, 0)]))
+    assert len(asked.alternatives) == len(asked.tokens) and plain.alternatives == [] and plain.tokens == asked.tokens
+    for place, alternatives in enumerate(asked.alternatives):
+        logprobs = wait(engine.score_next(PREFIX + asked.tokens[:place], list(range(258))))
+        likeliest = sorted(range(258), key=lambda token: -logprobs[token])[:3]
+        assert alternatives == [(token, pytest.approx(logprobs[token], abs=1e-4)) for token in likeliest]
+
+
 def test_scoring(served, tiny):
     engine, wait = served
     assert wait(engine.score(PREFIX, [5, 6, 7])) == pytest.approx(plain_logprobs(tiny, PREFIX, [5, 6, 7]), abs=1e-4)

@@ -1,4 +1,7 @@
 import asyncio
+import math
+import random
+from collections import Counter
 
 from mcts_core.config import GradingConfig, SearchConfig
 from mcts_core.engine import Sample, Usage
@@ -55,3 +58,41 @@ def searcher_for(engine, **settings):
 def search(engine, problem, seed=0, **settings):
     with Grader(GradingConfig()) as grader:
         return asyncio.run(searcher_for(engine, **settings).for_training(problem, grader, seed))
+
+
+class WeightedEngine:
+    """A model that writes one of `answers`, each with its weight as its probability, one token at a time."""
+
+    def __init__(self, prompter, prompt, answers):
+        self.prompter, self.prompt, self.usage, self.written = prompter, prompt, Usage(), []
+        self.answers = [(prompter.response(text), weight) for text, weight in answers.items()]
+
+    def _next(self, response):
+        weights = Counter()
+        for tokens, weight in self.answers:
+            if tokens[: len(response)] == response:
+                weights[tokens[len(response)]] += weight
+        return [(token, math.log(weight / weights.total())) for token, weight in weights.most_common()]
+
+    async def sample(self, prefix, draws, *, affinity=""):
+        return [self._draw(prefix[len(self.prompt) :], draw) for draw in draws]
+
+    def _draw(self, before, draw):
+        rng, tokens, logprobs, alternatives, finish = random.Random(draw.seed), [], [], [], None
+        while not finish:
+            options = self._next(before + tokens)
+            token, logprob = (
+                rng.choices(options, [math.exp(p) for _, p in options])[0] if draw.temperature else options[0]
+            )
+            tokens.append(token)
+            logprobs.append(logprob)
+            alternatives += [options[: draw.alternatives]] * bool(draw.alternatives)
+            stopped = any(stop in self.prompter.decode(tokens) for stop in draw.stop)
+            ended = self.prompter.is_finished(tokens)
+            finish = "eos" if ended else "stop" if stopped else "length" if len(tokens) == draw.max_tokens else None
+        self.usage.sampled += len(tokens)
+        self.written.append(before + tokens)
+        return Sample(tokens, logprobs, finish, alternatives)
+
+    async def score(self, prefix, tokens, *, affinity=""):
+        return [-0.2] * len(tokens)

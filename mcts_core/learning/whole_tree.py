@@ -1,0 +1,51 @@
+"""Examples from every answer in a tree, rollouts included, in which each shared token stands once."""
+
+from mcts_core.config import TrainConfig
+from mcts_core.learning.examples import Bundle, Pair, Trace
+from mcts_core.search.leaves import by_token
+from mcts_core.search.tree import Node, Tree
+
+
+def right_answers(searched: Tree, config: TrainConfig) -> Bundle:
+    """Each right answer from where it leaves the earlier ones, and a contrast wherever it leaves a wrong branch."""
+    tree, seen = by_token(searched), set[int]()
+    bundle = Bundle(tree.problem, tree.prompt)
+    for leaf in (node for node in tree.nodes if node.verdict == "correct"):
+        new = [step for step in tree.path(leaf) if step.id not in seen]
+        seen.update(step.id for step in new)
+        whole, tokens = tree.response(leaf), [token for step in new for token in step.tokens]
+        # A trace's loss is a mean over its own tokens; the weight makes it a share of the mean over the whole answer.
+        bundle.traces.append(Trace(whole[: -len(tokens)], tokens, len(tokens) / len(whole)))
+        for step in new if config.contrast != "none" else ():
+            fork = _parent(tree, step)
+            if rival := next((other for other in tree.children(fork) if not any(tree.outcomes(other))), None):
+                reach = 1 if config.contrast == "token" else None
+                bundle.pairs.append(Pair(tree.response(fork), step.tokens[:reach], rival.tokens[:reach]))
+    return bundle
+
+
+def step_advantages(searched: Tree) -> Bundle:
+    """Each stretch between forks, weighted by how much it raises the share of right answers."""
+    tree, traces = by_token(searched), []
+    for step in tree.nodes[1:]:
+        fork = _parent(tree, step)
+        if not tree.copied(step) and (advantage := _value(tree, step) - _value(tree, fork)):
+            count, forced = len(tree.outcomes(step)), [0] * step.forced
+            traces.append(Trace(tree.response(fork), step.tokens, advantage, count, step.logprobs, forced))
+    return Bundle(tree.problem, tree.prompt, traces=traces)
+
+
+def value_targets(searched: Tree) -> Bundle:
+    """The response up to each fork and leaf, weighted by the share of right answers that begin with it."""
+    tree = by_token(searched)
+    graded = (node for node in tree.nodes[1:] if tree.outcomes(node))
+    return Bundle(tree.problem, tree.prompt, traces=[Trace([], tree.response(n), _value(tree, n)) for n in graded])
+
+
+def _parent(tree: Tree, node: Node) -> Node:
+    return tree.nodes[node.parent or 0]
+
+
+def _value(tree: Tree, node: Node) -> float:
+    outcomes = tree.outcomes(node)
+    return sum(outcomes) / max(1, len(outcomes))

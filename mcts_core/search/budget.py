@@ -1,0 +1,24 @@
+"""How many problems a budget of tokens pays for."""
+
+from collections.abc import Mapping
+
+CAUTIOUS_ANSWERS = 8  # the first wave fits even if each problem takes this many answers of full length
+CLOSE_ENOUGH = 0.01
+
+
+def problems_within(budget: int, response_tokens: int, most: int, costs: Mapping[int, int]) -> int:
+    """How many problems to have searched by the end of the current wave, given the tokens of the finished ones.
+
+    Each wave is sized from the whole waves before it, so the total depends on no timing, shard or restart, and no
+    tree has to be cut short or thrown away. The last wave may overshoot a little.
+    """
+    planned = min(most, max(1, budget // (CAUTIOUS_ANSWERS * response_tokens)))
+    while planned < most and all(place in costs for place in range(planned)):
+        spent = sum(costs[place] for place in range(planned))
+        affordable = round((budget - spent) * planned / max(1, spent))
+        if affordable < 1 or budget - spent < CLOSE_ENOUGH * budget:
+            break
+        # An estimate from few problems is trusted only part of the way.
+        wave = affordable if 6 * affordable <= planned else min(8 * planned, max(1, int(0.8 * affordable)))
+        planned = min(most, planned + wave)
+    return planned

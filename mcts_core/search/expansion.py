@@ -1,0 +1,223 @@
+"""The one way to add to a tree: sample from a node, cut the samples, merge them, and value them."""
+
+import functools
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from mcts_core.engine import Alternative, Sample, Sampling, Tokens, together
+from mcts_core.problems.types import Question
+from mcts_core.search.judges import Attempt, Labels
+from mcts_core.search.steps import Splitter, cut_at_new_question
+from mcts_core.search.tree import Ending, Node, Tree
+from mcts_core.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from mcts_core.search.searcher import Searcher
+
+
+class Expander:
+    """What a strategy grows one problem's tree with. Whatever it samples, it counts and keeps in the tree."""
+
+    def __init__(self, searcher: "Searcher", question: Question, labels: Labels | None, prompt: Tokens, seed: int):
+        self.engine, self.prompter, self.config = searcher.engine, searcher.prompter, searcher.config
+        self.judge, self.merger = searcher.judge, searcher.merger
+        self.question, self.labels, self.prompt, self.seed = question, labels, prompt, seed
+        self.splitter = Splitter(self.prompter, self.config, question.kind)
+        self.room = self.prompter.room(prompt)
+        self.places = {0: seed}  # each node's seed, derived from its path
+
+    @functools.cached_property
+    def reference(self) -> Tokens:
+        return self.prompter.response(self.labels.reference) if self.labels and self.labels.reference else []
+
+    @functools.cached_property
+    def allowance(self) -> int:
+        return self.splitter.allowance(self.reference)
+
+    async def expand(self, tree: Tree, node: Node) -> list[Node]:
+        """Candidates for the step after `node`: valued, but not yet attached."""
+        config, before, seed = self.config, tree.response(node), self._seed(tree, node)
+        breadth = config.breadth if node.depth else config.root_breadth
+        if config.force_completion and node.depth >= config.depth:
+            breadth = 1
+        to_the_end = config.step == "answer" or breadth == 1
+        draws = self._draws(node, breadth, seed, self.room - len(before), to_the_end)
+        samples = await self._sample(before, draws)
+        if config.step == "line" and not to_the_end:
+            samples = [await self._finish_line(before, *drawn) for drawn in zip(samples, draws, strict=True)]
+
+        candidates = [await self._step(before, *drawn, to_the_end) for drawn in zip(samples, draws, strict=True)]
+        if config.inject_reference and self.reference[: len(before)] == before and self.reference[len(before) :]:
+            candidates.insert(0, await self._injected(before, to_the_end))
+        children = await self.merger.merge(candidates, self.question.kind, self.question.choices)
+        children = children[: config.max_children]
+        await self._settle(tree, node, samples, children, seed)
+        return children
+
+    async def finish(
+        self,
+        tree: Tree,
+        node: Node,
+        temperatures: Sequence[float] = (0.0,),
+        forced: Alternative | None = None,
+        alternatives: int = 0,
+    ) -> list[Node]:
+        """Go on from `node` to the end, once for each temperature, after the `forced` token if there is one.
+
+        Returns the new leaves, valued and attached. An answer that `node` already has is only counted again.
+        """
+        config, before = self.config, tree.response(node)
+        lead = [] if forced is None else [forced[0]]
+        seed, room = derive_seed(self.seed, "finish", tree.sampled_tokens), self.room - len(before) - len(lead)
+        stop = tuple(self.prompter.config.stop)
+        draws = [
+            Sampling(derive_seed(seed, place), room, temperature, config.top_p, config.top_k, stop, alternatives)
+            for place, temperature in enumerate(temperatures)
+        ]
+        over = self.prompter.is_finished(lead) or not room
+        samples = [Sample([], [], "stop")] * len(draws) if over else await self._sample(before + lead, draws)
+        if forced:  # "stop", because the engine does not see a stop string that begins in the forced token
+            samples = [
+                Sample(lead + s.tokens, [forced[1], *s.logprobs], "stop", [[], *s.alternatives]) for s in samples
+            ]
+
+        leaves: list[Node] = []
+        for sample, draw in zip(samples, draws, strict=True):
+            leaf = await self._step(before, sample, draw, to_the_end=True)
+            leaf.ending = leaf.ending or "stop"
+            leaf.forced, leaf.alternatives = bool(forced), sample.alternatives[: len(leaf.tokens)]
+            if twin := next((n for n in tree.children(node) + leaves if n.ending and n.tokens == leaf.tokens), None):
+                twin.count += 1
+            else:
+                leaves.append(leaf)
+        await self._settle(tree, node, samples, leaves, seed)
+        for leaf in leaves:
+            tree.attach(node, leaf)
+        return leaves
+
+    async def add_reference(self, tree: Tree) -> None:
+        """Attach the whole reference solution, if there is one."""
+        if self.reference:
+            leaf = await self._injected([], to_the_end=True)
+            await self._settle(tree, tree.root, [], [leaf], self.seed)
+            tree.attach(tree.root, leaf)
+
+    async def _sample(self, before: Tokens, draws: Sequence[Sampling]) -> list[Sample]:
+        return await self.engine.sample(self.prompt + before, draws, affinity=self.question.key)
+
+    async def _settle(self, tree: Tree, node: Node, samples: list[Sample], children: list[Node], seed: int) -> None:
+        """Count the samples, keep those that no child holds whole, and value the children."""
+        tree.sampled_tokens += sum(len(sample.tokens) for sample in samples)
+        held = [child.tokens for child in tree.children(node) + children]
+        node.offshoots += [Node(sample.tokens, sample.logprobs) for sample in samples if sample.tokens not in held]
+        before = tree.response(node)
+        await together(
+            self._value(tree, node, child, before + child.tokens, derive_seed(seed, "judge", place))
+            for place, child in enumerate(children)
+        )
+
+    def _seed(self, tree: Tree, node: Node) -> int:
+        if node.parent is not None:
+            self.places[node.id] = derive_seed(
+                self.places[node.parent], tree.nodes[node.parent].children.index(node.id)
+            )
+        return self.places[node.id]
+
+    def _draws(self, node: Node, breadth: int, seed: int, room: int, to_the_end: bool) -> list[Sampling]:
+        config, rng = self.config, random.Random(seed)
+        stop = tuple(self.prompter.config.stop)
+        if not to_the_end:
+            room = min(room, self.allowance + config.step_slack)
+            stop += ("\n",) if config.step == "line" else ()
+        draws = []
+        for place in range(breadth):
+            if node.depth:
+                temperature = 1.0 if rng.random() < config.unit_temperature_share else config.temperature
+            else:
+                temperature = config.temperature if config.root_temperature is None else config.root_temperature
+            if config.greedy_first and place == 0:
+                temperature = 0.0
+            draws.append(Sampling(rng.getrandbits(63), room, temperature, config.top_p, config.top_k, stop))
+        return draws
+
+    async def _finish_line(self, before: Tokens, sample: Sample, draw: Sampling) -> Sample:
+        """Sample on where a newline came too early: after next to nothing, or inside a statement."""
+        while (
+            sample.finish == "stop"
+            and not cut_at_new_question(sample, self.prompter)
+            and not self.splitter.boundaries(before, sample.tokens)
+            and (room := draw.max_tokens - len(sample.tokens)) > 0
+        ):
+            again = replace(draw, seed=derive_seed(draw.seed, room), max_tokens=room)
+            [more] = await self._sample(before + sample.tokens, [again])
+            sample = Sample(sample.tokens + more.tokens, sample.logprobs + more.logprobs, more.finish)
+        return sample
+
+    async def _step(self, before: Tokens, sample: Sample, draw: Sampling, to_the_end: bool) -> Node:
+        cut = self._before_new_question(before, sample)
+        if cut and not cut.tokens:  # nothing but a new question: the response is over
+            return await self._given(before, [self.prompter.eos])
+        sample = cut or sample
+        length = len(sample.tokens)
+        if self.config.step == "chunk" and not to_the_end:
+            length = self.splitter.chunk_length(before, sample.tokens, self.allowance)
+        node = self._node(before, sample.tokens[:length], sample.logprobs[:length])
+        node.temperature = draw.temperature
+        if cut and length == len(sample.tokens):
+            node.ending = "stop"
+        return node
+
+    def _before_new_question(self, before: Tokens, sample: Sample) -> Sample | None:
+        """A stop string can begin in the previous step, as when that ended with its newline."""
+        if not before:
+            return cut_at_new_question(sample, self.prompter)
+        cut = cut_at_new_question(Sample(before[-1:] + sample.tokens, [0.0, *sample.logprobs], "stop"), self.prompter)
+        return cut and Sample(cut.tokens[1:], cut.logprobs[1:], "stop")
+
+    async def _injected(self, before: Tokens, to_the_end: bool) -> Node:
+        rest = self.reference[len(before) : self.room]
+        length = (
+            len(rest) if to_the_end else self.splitter.reference_length(self.reference, len(before), self.allowance)
+        )
+        node = await self._given(before, rest[:length])
+        node.injected = True
+        return node
+
+    async def _given(self, before: Tokens, tokens: Tokens) -> Node:
+        logprobs = await self.engine.score(self.prompt + before, tokens, affinity=self.question.key)
+        return self._node(before, tokens, logprobs)
+
+    def _node(self, before: Tokens, tokens: Tokens, logprobs: list[float]) -> Node:
+        ending: Ending | None = None
+        if self.prompter.is_finished(tokens):
+            ending = "eos"
+        elif len(before) + len(tokens) >= self.room:
+            ending = "length"
+        return Node(tokens, logprobs, self.prompter.decode(tokens), ending)
+
+    async def _value(self, tree: Tree, parent: Node, child: Node, response: Tokens, seed: int) -> None:
+        """value = confidence / max(parent's depth - 3, 1) + outcome"""
+        attempt = Attempt(self.question, self.prompt, response, child.ending is not None, seed, self.labels)
+        assessment = await self.judge.assess(attempt)
+        if assessment is None:
+            child.unjudged, child.value = True, parent.value
+        else:
+            discount = max(parent.depth - self.config.judge.discount_after, 1)
+            child.score, child.rollouts, child.offshoots = assessment.score, assessment.rollouts, [*assessment.branches]
+            child.value = assessment.confidence / discount + assessment.expected_outcome
+            tree.sampled_tokens += assessment.sampled_tokens
+        if child.ending and self.labels:
+            child.verdict = await self.labels.grade(self.prompter.decode(response), child.ending == "length")
+            child.value += self._outcome(child.verdict == "correct", response, parent.depth)
+        elif self.config.stop_when_settled and len(set(child.rollouts)) == 1 and not child.injected:
+            child.ending = "settled"
+
+    def _outcome(self, right: bool, response: Tokens, depth: int) -> float:
+        values = self.config.outcome
+        if not right:
+            return values.wrong
+        novel = self.reference and self.reference[: len(response)] != response
+        scale = values.early_scale[depth] if depth < len(values.early_scale) else 1.0
+        return scale * (values.novel if novel else values.right)

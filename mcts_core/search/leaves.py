@@ -1,0 +1,70 @@
+"""A tree as its finished answers: values backed up from them, and the forks at which they part."""
+
+import math
+from collections.abc import Iterator
+
+from mcts_core.learning.examples import shared_length
+from mcts_core.search.tree import Commit, Node, Tree
+
+
+def back_up(tree: Tree) -> None:
+    """N counts the answers through a node, V is their mean value, and Q = V - the parent's V.
+
+    The path to the best answer is committed: the first one, among equals.
+    """
+    for node in reversed(list(tree.subtree(tree.root))):
+        children = tree.children(node)
+        node.visits = sum(child.visits for child in children) or node.count
+        node.v = sum(child.visits * child.v for child in children) / node.visits if children else node.value
+        for child in children:
+            child.q, child.prior = child.v - node.v, math.exp(child.logprobs[0])
+    best = max((n for n in tree.nodes if not n.children), key=lambda n: (n.ending != "length", n.value))
+    for step in tree.path(best):
+        assert step.parent is not None
+        siblings = tree.children(tree.nodes[step.parent])
+        visits, q, v = [s.visits for s in siblings], [s.q for s in siblings], [s.v for s in siblings]
+        tree.commits.append(Commit(step.parent, step.id, visits, q, v, [float(s is step) for s in siblings]))
+
+
+def answers(tree: Tree) -> Iterator[list[Node]]:
+    """The path to each finished answer, rollouts included."""
+    for node in tree.nodes:
+        if node.ending not in (None, "settled"):
+            yield tree.path(node)
+        yield from ([*tree.path(node), rollout] for rollout in node.offshoots if rollout.ending)
+
+
+def by_token(tree: Tree) -> Tree:
+    """The finished answers as a tree that forks exactly where their tokens differ, whichever strategy found them.
+
+    A rollout is a branch like any other here, and nodes have no text.
+    """
+    merged = Tree(tree.problem, tree.prompt, tree.question, tree.answer, tree.hint, tree.sampled_tokens)
+    for path in answers(tree):
+        node, depth = merged.root, 0
+        for step in path:
+            node, depth = _follow(merged, node, depth, step), depth + len(step.tokens)
+        last = path[-1]
+        if node.ending:
+            node.count += last.count
+        else:
+            if node.children or node is merged.root:  # another answer goes on from where this one was stopped
+                continue
+            node.ending, node.verdict, node.score, node.count = last.ending, last.verdict, last.score, last.count
+    return merged
+
+
+def _follow(tree: Tree, node: Node, depth: int, step: Node) -> Node:
+    """The node at the end of `step`, which begins after `node`. Tokens that the tree lacks are added."""
+    done = 0
+    while done < len(step.tokens):
+        rest = step.tokens[done:]
+        if child := next((child for child in tree.children(node) if child.tokens[0] == rest[0]), None):
+            done += shared_length(child.tokens, rest)
+            node = tree.split(child, depth + done, lambda _: "")
+            node.injected &= step.injected and step.count == 1
+        else:
+            injected, forced = step.injected and step.count == 1, step.forced and not done
+            tree.attach(node, node := Node(rest, step.logprobs[done:], injected=injected, forced=forced))
+            break
+    return node

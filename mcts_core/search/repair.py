@@ -1,0 +1,55 @@
+"""Repair: decode greedily, and while the answer is wrong, change the one token that was the closest call."""
+
+import math
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mcts_core.engine import Alternative
+from mcts_core.search.expansion import Expander
+from mcts_core.search.tree import Node, Tree
+
+
+class _Fork(NamedTuple):
+    """An untried token at a position of the answer that ends in `leaf`."""
+
+    logprob: float
+    """Of that answer with this one token changed: a guess at the answer that the fork would lead to."""
+    leaf: Node
+    position: int
+    alternative: Alternative
+
+
+async def repair(tree: Tree, expander: Expander) -> None:
+    config, rng = expander.config, random.Random(expander.seed)
+    wanted = config.alternatives + 1  # the greedy token is one of the likeliest
+    [leaf] = await expander.finish(tree, tree.root, alternatives=wanted)
+    first, forks = _logprob(tree, leaf), list(_forks(tree, leaf))
+    for _ in range(config.leaves - 1):
+        if tree.solved or not forks:
+            break
+        fork = max(forks, key=lambda fork: fork.logprob)
+        if (promise := math.exp(min(fork.logprob - first, 0))) < config.min_promise:
+            break
+        if config.fork == "random":
+            place = rng.choice(forks)
+            fork = next(other for other in forks if other.leaf is place.leaf and other.position == place.position)
+            promise = math.exp(min(fork.logprob - first, 0))
+        forks = [other for other in forks if other is not fork]
+        node = tree.split(fork.leaf, fork.position, expander.prompter.decode)
+        for leaf in await expander.finish(tree, node, forced=fork.alternative, alternatives=wanted):
+            leaf.promise = promise
+            forks += _forks(tree, leaf)
+
+
+def _logprob(tree: Tree, leaf: Node) -> float:
+    return sum(sum(step.logprobs) for step in tree.path(leaf))
+
+
+def _forks(tree: Tree, leaf: Node) -> Iterator[_Fork]:
+    """Those within a new leaf's own tokens. The ones before it were listed with the leaf that it branched from."""
+    whole, start = _logprob(tree, leaf), len(tree.response(leaf)) - len(leaf.tokens)
+    for offset, alternatives in enumerate(leaf.alternatives):
+        for token, logprob in alternatives:
+            if token != leaf.tokens[offset]:
+                yield _Fork(whole - leaf.logprobs[offset] + logprob, leaf, start + offset, (token, logprob))

@@ -1,0 +1,179 @@
+"""`repair` and `sample`, what every strategy keeps, and the examples that are read off a whole tree."""
+
+import asyncio
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mcts_core import records
+from mcts_core.config import PairsConfig, TrainConfig
+from mcts_core.learning.traces import weigh_traces
+from mcts_core.pairs import select_pairs
+from mcts_core.problems.types import Problem
+from mcts_core.prompts import Prompter
+from mcts_core.search.budget import problems_within
+from mcts_core.search.leaves import answers, by_token
+from mcts_core.search.tree import Tree
+from tests.support.scripted import WeightedEngine, search, searcher_for
+
+SUM = Problem("sum", "math", "3+4+1", "8", solution="3+4=7\n7+1=8")
+RIGHT, GREEDY, LATE_SLIP = "3+4=7\n7+1=8\n####8", "3+4=6\n6+1=7\n####7", "3+4=6\n6+1=9\n####9"
+# Greedy decoding takes 6 (0.6 against 0.4), and then 7 (0.35 against 0.25), which is the closer call.
+ANSWERS = {GREEDY: 0.35, LATE_SLIP: 0.25, RIGHT: 0.4}
+STRATEGIES = {
+    "repair": {"strategy": "repair"},
+    "repair at random": {"strategy": "repair", "fork": "random"},
+    "sample": {"strategy": "sample", "leaves": 6},
+    "sample until right": {"strategy": "sample", "until_right": True},
+    "puct with rollouts": {"judge": {"kind": "rollout", "rollouts": 2}, "max_children": 1},
+    "puct on chunks": {"step": "chunk", "step_tokens": 8, "step_slack": 2, "min_fill": 0.1},
+    "puct with a hint": {"hint": 0.5, "iterations": 1},
+}
+models = st.dictionaries(
+    st.lists(st.sampled_from("678"), min_size=3, max_size=3).map(lambda d: "a={}\nbcd={}\n####{}".format(*d)),
+    st.floats(0.01, 1),
+    min_size=1,
+)
+
+
+def engine_for(prompter, weights):
+    return WeightedEngine(prompter, prompter.prompt(SUM.without_labels()), weights)
+
+
+def texts(tree):
+    return ["".join(step.text for step in path) for path in answers(tree)]
+
+
+@pytest.fixture
+def repaired(prompter):
+    return search(engine_for(prompter, ANSWERS), SUM, strategy="repair")
+
+
+def test_repair_tries_the_closest_call_first_and_pays_only_for_what_follows_it(repaired):
+    assert texts(repaired) == [GREEDY, LATE_SLIP, RIGHT] and repaired.final.verdict == "correct"
+    assert repaired.sampled_tokens == sum(len(text) + 1 for text in (GREEDY, "9\n####9", "7\n7+1=8\n####8"))
+    branches = [(node.text[0], node.promise, math.exp(node.logprobs[0])) for node in repaired.nodes if node.forced]
+    assert branches == [
+        ("9", pytest.approx(0.25 / 0.35), pytest.approx(0.25 / 0.6)),
+        ("7", pytest.approx(0.4 / 0.6), pytest.approx(0.4)),
+    ]
+    assert (repaired.root.visits, repaired.root.v) == (3, pytest.approx((1 - 1 - 1) / 3))
+
+
+@pytest.mark.parametrize(
+    ("weights", "settings", "expected"),
+    [
+        ({RIGHT: 0.6, GREEDY: 0.4}, {}, [RIGHT]),
+        (ANSWERS, {"leaves": 2}, [GREEDY, LATE_SLIP]),
+        (ANSWERS, {"min_promise": 0.7}, [GREEDY, LATE_SLIP]),
+        ({GREEDY: 1}, {}, [GREEDY]),
+        ({GREEDY: 1}, {"inject_reference": True}, [GREEDY, RIGHT]),
+    ],
+)
+def test_when_repair_stops(prompter, weights, settings, expected):
+    assert texts(search(engine_for(prompter, weights), SUM, strategy="repair", **settings)) == expected
+
+
+def test_a_branch_may_be_the_end_alone_or_begin_a_new_question(prompter):
+    stopping = Prompter(prompter.tokenizer, prompter.config.model_copy(update={"stop": ["\nQ"]}))
+    weights = {"####81": 0.5, "####8\nQ: ####3": 0.3, "####8": 0.2}
+    for dropped in ("####8", "####8\nQ: ####3"):
+        kept = {text: weight for text, weight in weights.items() if text != dropped}
+        tree = search(engine_for(stopping, kept), SUM, strategy="repair")
+        assert (stopping.decode(tree.response(tree.final)), tree.final.ending) == ("####8", "eos") and tree.solved
+
+
+def test_sampling_counts_equal_answers_and_can_stop_at_the_first_right_one(prompter):
+    tree = search(engine_for(prompter, ANSWERS), SUM, strategy="sample", leaves=30)
+    assert sorted(texts(tree)) == sorted(ANSWERS) and sum(node.count for node in tree.nodes[1:]) == 30
+    tree = search(engine_for(prompter, ANSWERS), SUM, strategy="sample", leaves=30, until_right=True, greedy_first=True)
+    assert (texts(tree)[0], texts(tree)[-1], tree.nodes[-1].count) == (GREEDY, RIGHT, 1)
+
+
+def test_without_the_answer_repair_grows_every_leaf_and_grades_none(prompter):
+    searcher = searcher_for(engine_for(prompter, ANSWERS), strategy="repair")
+    tree = asyncio.run(searcher.blind(SUM.without_labels(), 0))
+    assert len(texts(tree)) == 3 and prompter.decode(tree.response(tree.final)) == GREEDY
+    assert not any(node.verdict for node in tree.nodes)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@given(weights=models, seed=st.integers(0, 9))
+def test_every_sampled_token_is_counted_and_stays_in_the_stored_tree(prompter, strategy, weights, seed):
+    engine = engine_for(prompter, weights)
+    sample = engine.sample
+
+    async def whatever_the_hint(prefix, draws, **options):
+        hinted = prompter.prompt(SUM.without_labels(), "3+4=7")
+        return await sample(engine.prompt + prefix[len(hinted) :] if prefix[: len(hinted)] == hinted else prefix, draws)
+
+    engine.sample = whatever_the_hint
+    tree = records.load(Tree, records.dump(search(engine, SUM, seed, **STRATEGIES[strategy])))
+    stored = [
+        each.response(node) + tokens
+        for each in filter(None, (tree, tree.unhinted))
+        for node in each.nodes
+        for tokens in ([], *(offshoot.tokens for offshoot in node.offshoots))
+    ]
+    assert all(any(whole[: len(written)] == written for whole in stored) for written in engine.written)
+    assert tree.sampled_tokens == engine.usage.sampled + sum(node.forced for node in tree.nodes)
+    for node in tree.nodes[1:]:
+        assert node.id in tree.nodes[node.parent].children and node.depth == len(tree.path(node))
+        assert node.text == prompter.decode(node.tokens) and len(node.logprobs) == len(node.tokens)
+
+
+@pytest.mark.parametrize("strategy", [name for name in STRATEGIES if "hint" not in name])
+@given(weights=models)
+def test_every_right_token_trains_once(prompter, strategy, weights):
+    tree = search(engine_for(prompter, weights), SUM, **STRATEGIES[strategy])
+    right = [[t for step in path for t in step.tokens] for path in answers(tree) if path[-1].verdict == "correct"]
+    [bundle], _ = weigh_traces([tree], TrainConfig(objective="tree"))
+    trained = [(*t.prefix, *t.tokens[: n + 1]) for t in bundle.traces for n in range(len(t.tokens))]
+    assert sorted(trained) == sorted({tuple(tokens[: n + 1]) for tokens in right for n in range(len(tokens))})
+    merged = by_token(tree)
+    assert len(merged.outcomes(merged.root)) == sum(path[-1].count for path in answers(tree))
+
+
+def test_the_contrast_falls_where_the_right_answer_leaves_the_wrong_ones(repaired, prompter):
+    def contrasts(kind):
+        [bundle], _ = weigh_traces([repaired], TrainConfig(objective="tree", contrast=kind))
+        assert [prompter.decode(trace.tokens) for trace in bundle.traces] == [RIGHT] and bundle.size == 1
+        return [tuple(map(prompter.decode, (pair.prefix, pair.chosen, pair.rejected))) for pair in bundle.pairs]
+
+    assert contrasts("token") == [("3+4=", "7", "6")] and contrasts("none") == []
+    assert contrasts("dpo") == [("3+4=", "7\n7+1=8\n####8", "6\n6+1=")]
+    [preference], _ = select_pairs(repaired, PairsConfig(), 512, 0)
+    assert preference.as_pair(repaired).chosen == prompter.response("7\n7+1=8\n####8")
+
+
+def test_a_steps_advantage_and_value_come_from_the_leaves_below_it(repaired, prompter):
+    def traces(**settings):
+        [bundle], _ = weigh_traces([repaired], TrainConfig(**settings))
+        return {prompter.decode(t.tokens): (round(t.weight, 3), t.count, t.forced) for t in bundle.traces}
+
+    assert traces(objective="grpo", group={"of": "tree"}) == {
+        "6\n6+1=": (-0.333, 2, []),
+        "7\n7+1=8\n####8": (0.667, 1, [0]),
+    }
+    assert {text: forced for text, (_, _, forced) in traces(objective="grpo").items()} == {
+        GREEDY: [],
+        LATE_SLIP: [10],
+        RIGHT: [4],
+    }
+    values = {text: weight for text, (weight, _, _) in traces(objective="value").items()}
+    assert values == {"3+4=": 0.333, "3+4=6\n6+1=": 0, GREEDY: 0, LATE_SLIP: 0, RIGHT: 1}
+
+
+@given(seed=st.integers(0, 1000), budget=st.integers(20_000, 100_000))
+def test_a_budget_is_met_in_a_few_waves_whatever_else_has_finished(seed, budget):
+    rng, finished, waves = random.Random(seed), {}, 0
+    costs = [rng.choice((30, 30, 50, 110)) for _ in range(5000)]
+    while (planned := problems_within(budget, 48, len(costs), finished)) > len(finished):
+        partly = {place: costs[place] for place in range(planned) if place < len(finished) or place % 2}
+        assert len(partly) == planned or problems_within(budget, 48, len(costs), partly) == planned
+        finished, waves = dict(enumerate(costs[:planned])), waves + 1
+    assert sum(finished.values()) == pytest.approx(budget, rel=0.04) and waves <= 6
+    assert problems_within(budget, 48, 7, dict(enumerate(costs))) == 7

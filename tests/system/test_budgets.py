@@ -1,0 +1,87 @@
+"""Rounds with a budget of tokens, problems that come back, and a warm start that stops on accuracy."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flows.stages import Stage, perform
+from infra.store.journal import Journal
+from tasks import search
+from tasks.rounds import Backlog
+from tests.support.models import weight_gap
+from tests.support.runs import do, one_round, opened
+
+REPAIR = ["search.strategy=repair", "search.judge={kind: outcome}", "train.objective=tree"]
+BUDGET = [*REPAIR, "search.tokens=6000", "search.problems=700", "search.leaves=2"]
+
+
+@given(st.sets(st.integers(0, 11)), st.integers(0, 30), st.integers(1, 12), st.floats(0, 0.99))
+def test_a_round_never_holds_a_problem_twice(unsolved, fresh, size, share):
+    drawn = [place % 12 for place, _ in Backlog(fresh, list(unsolved)).draw(size, 12, share)]
+    assert len(set(drawn)) == size
+
+
+@pytest.mark.slow
+def test_rounds_keep_to_their_budgets_and_unsolved_problems_come_back(warmed, cli):
+    with opened(warmed, *BUDGET, "search.revisit_share=0.1", "train.tokens=1000", "train.updates=5") as run:
+        for number in (1, 2):
+            before = run.engine(number - 1).usage.sampled
+            do(run, number, "search")
+            decoded = run.engine(number - 1).usage.sampled - before
+            do(run, number, "pairs", "train")
+        first, second = ({tree.problem: tree for tree in run.trees(number)} for number in (1, 2))
+        order = [problem.key for problem in run.problems("train")][run.config.warm_start.problems :]
+    last = json.loads(cli("status", warmed, "--json").out)["rounds"][2]
+    forced = sum(node.forced for tree in second.values() for node in tree.nodes)
+    assert last["search"]["sampled_tokens"] == decoded + forced == pytest.approx(6000, rel=0.05)
+    assert 1000 <= last["examples"]["tokens"] < 1032 and last["train"]["updates"] == 5
+    unsolved, back = [key for key, tree in first.items() if not tree.solved], [key for key in second if key in first]
+    assert back == unsolved[: len(second) // 10] != []
+    fresh = [*first, *(key for key in second if key not in first)]
+    assert fresh == order[: len(fresh)]
+
+
+@pytest.mark.slow
+def test_neither_shards_nor_a_crash_change_what_a_budget_buys(warmed, tmp_path, monkeypatch):
+    other = shutil.copytree(warmed, tmp_path / "other")
+    whole = one_round(other, *BUDGET, stages=("search",))
+    add, written = Journal.add, []
+
+    def fail_once(journal, name, record):
+        if written.append(name) or len(written) == 40:
+            raise OSError("injected")
+        add(journal, name, record)
+
+    monkeypatch.setattr(Journal, "add", fail_once)
+    with opened(warmed, *BUDGET) as run:
+        with pytest.raises(OSError, match="injected"):
+            do(run, 1, "search")
+        while search.needs_another_wave(run, 1):
+            for shard in (2, 0, 1):
+                perform(run, Stage("search", 1, shard=shard, shards=3))
+        search.collect_trees(run, 1)
+        found, expected = ([(t.problem, t.response(t.final)) for t in each.trees(1)] for each in (run, whole))
+    assert found == expected
+
+
+@pytest.mark.slow
+def test_a_warm_start_stops_at_the_first_check_that_its_averaged_weights_pass(tmp_path):
+    (file := tmp_path / "copy.csv").write_text(
+        "question,answer,solution\n" + "".join(f"{n},{n % 10},####{n % 10}\n" for n in range(100, 1000))
+    )
+    task = [f"data.train={file}", "warm_start={problems: 700, epochs: 20, stop_loss: null, check_every: 10}"]
+
+    def warm(name, *settings):
+        with opened(tmp_path / name, *task, *settings) as run:
+            do(run, 0, "prepare", "train", "evaluate")
+            return run.summary(0, "train")["updates"], run.validation_scores()[0], run.model(0)
+
+    updates, accuracy, averaged = warm("averaged", "warm_start.stop_accuracy=0.5", "warm_start.average_updates=10")
+    assert updates % 10 == 0 and updates < 200 and accuracy >= 0.5
+    early, weak, _ = warm("early", "warm_start.stop_accuracy=0.01", "warm_start.average_updates=10")
+    assert early < updates and weak < 0.5
+    _, _, raw = warm("raw", "warm_start.stop_accuracy=0.01", f"warm_start.check_every={updates}")
+    assert weight_gap(averaged, raw) > 1e-3
