@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.measuring import publish
+from benchmarks.table import publish
 from flows.configuring import load_config
 from flows.stages import Stage, perform
 from infra import processor

@@ -1,4 +1,4 @@
-"""What the benchmarks share: their table, their data, and running one side in a process of its own."""
+"""What the benchmarks share: their data, and running one side in a process of its own."""
 
 import argparse
 import json
@@ -13,14 +13,6 @@ from infra.processor import has_bfloat16
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BESIDE = Path(__file__).parents[2] / "shared/data/gsm8k/train.jsonl"
 GSM8K = str(_BESIDE) if _BESIDE.exists() else "gsm8k"
-
-
-def publish(figures: dict[str, object]) -> None:
-    rounded = {name: float(f"{value:.4g}") if isinstance(value, float) else value for name, value in figures.items()}
-    width = max(map(len, rounded))
-    for name, value in rounded.items():
-        print(f"{name:<{width}}  {value}")
-    print(json.dumps(rounded))
 
 
 def add_precision_option(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.measuring import in_own_process, publish, run_command
+from benchmarks.measuring import in_own_process, run_command
 from benchmarks.scripted import InstantEngine
+from benchmarks.table import publish
 from flows.configuring import load_config
 from infra import models
 from mcts_core.problems.generators import word_problem

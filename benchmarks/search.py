@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.baselines import Lockstep, OneAtATime
-from benchmarks.measuring import GSM8K, MODEL, add_precision_option, by_precision, publish
+from benchmarks.measuring import GSM8K, MODEL, add_precision_option, by_precision
+from benchmarks.table import publish
 from infra import models, sources
 from infra.engines.embedded import EmbeddedEngine
 from mcts_core.config import Config, EngineConfig, Source, validate

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from benchmarks import search
-from benchmarks.measuring import GSM8K, MODEL, add_precision_option, by_precision, in_own_process, publish
+from benchmarks.measuring import GSM8K, MODEL, add_precision_option, by_precision, in_own_process
+from benchmarks.table import publish
 from infra import memory, models
 from infra.engines.embedded import EmbeddedEngine
 from infra.trainer import launch

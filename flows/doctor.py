@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from flows.local import configured_api
-from infra import models, sources
-from infra.devices import gpu_count
+from infra import footprint, models, processor, sources
+from infra.devices import gpu_count, memory_bytes
 from infra.engines import uses_sglang
 from infra.engines.sglang_server import launch_command
 from infra.home import home
@@ -35,7 +36,7 @@ class Doctor:
         self.run, self.config, self.parameters = run, run.config, 0
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
-        for name in ("settings", "store", "data", "model", "disk", "devices", "engine", "prefect", "mlflow"):
+        for name in ("settings", "store", "data", "model", "disk", "devices", "memory", "engine", "prefect", "mlflow"):
             yield name, getattr(self, name)
 
     def settings(self) -> str:
@@ -75,7 +76,7 @@ class Doctor:
             with safe_open(file, "numpy") as tensors:
                 self.parameters += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
         for judge in (self.config.search.judge, self.config.eval.judge):
-            if judge.kind == "reward_model" and not models.is_reward_model(resolve_model(judge.model or "")):
+            if judge.kind == "reward_model" and not models.is_judge(resolve_model(judge.model or "")):
                 raise UserError(f"{judge.model} is not a reward model")
         return f"{self.parameters / 1e6:,.0f}M parameters"
 
@@ -104,6 +105,39 @@ class Doctor:
         if not gpus and self.parameters > 1e9:
             raise UserError("this machine has no GPU, and a model of this size would take days a round on a CPU")
         return f"{ranks} training rank(s) on {f'{gpus} GPU(s)' if gpus else 'the CPU'}"
+
+    def memory(self) -> str:
+        config, device = self.config, "cuda" if gpu_count() else "cpu"
+        if config.model == TINY_MODEL:
+            return "next to none is needed"
+        folder, ranks = resolve_model(config.model), rank_count(config.trainer)
+        shape, available, pools = footprint.Shape.of(folder), memory_bytes(), config.flow.pools
+
+        def place(settings: Any, elsewhere: object) -> tuple[str, bool]:
+            """A pool, a server or a hostfile is taken to have GPUs."""
+            where = "cuda" if elsewhere else device
+            precision = (settings if elsewhere else processor.with_cpu_precision(settings, folder)).precision
+            return where, precision == "bfloat16" or (precision == "auto" and where == "cuda")
+
+        away = {"search": pools.search or config.engine.urls, "training": pools.train or config.trainer.hostfile}
+        where, half = place(config.trainer, away["training"])
+        needs = {
+            "search": footprint.searching(
+                shape, config, *place(config.engine, away["search"]), uses_sglang(config.engine)
+            ),
+            "training": footprint.training(shape, config, where, ranks, half),
+        }
+        for stage, parts in needs.items():
+            needed = footprint.total(parts) * (ranks if stage == "training" and device == "cpu" else 1)
+            if needed > available and not away[stage]:
+                largest = max((part for part in parts if part.remedy), key=lambda part: part.size)
+                raise UserError(
+                    f"{stage} needs about {needed / GIGABYTE:.1f} GB, and there are {available / GIGABYTE:.1f} GB. "
+                    f"The most goes to {largest.name} ({largest.size / GIGABYTE:.1f} GB): {largest.remedy}"
+                )
+        search, training = (footprint.total(parts) / GIGABYTE for parts in needs.values())
+        here = f"{available / GIGABYTE:.0f} GB {'a GPU ' * (device == 'cuda')}here"
+        return f"search needs about {search:.1f} GB, and training {training:.1f} GB a rank; there are {here}"
 
     def engine(self) -> str:
         engine, pools = self.config.engine, self.config.flow.pools

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 
 def gpu_count() -> int:
@@ -14,3 +15,16 @@ def gpu_count() -> int:
         return 0
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
     return len(re.findall("^GPU ", listing, re.MULTILINE))
+
+
+def memory_bytes() -> int:
+    """Of the smallest GPU; with none, the main memory that this process may use."""
+    if gpu_count() and shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+        listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+        if sizes := re.findall(r"^\d+", listing, re.MULTILINE):
+            return min(map(int, sizes)) << 20
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container's
+    allowed = limit.read_text().strip() if limit.exists() else ""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(physical, int(allowed)) if allowed.isdigit() else physical

@@ -75,7 +75,7 @@ def load_tokenizer(folder: Path) -> Any:
 
 def read_config(folder: Path) -> dict[str, Any]:
     config: dict[str, Any] = json.loads((folder / "config.json").read_text())
-    return config | config.get("text_config", {})
+    return config | {key: value for key, value in config.get("text_config", {}).items() if key != "architectures"}
 
 
 def end_tokens(folder: Path) -> set[int]:
@@ -99,6 +99,17 @@ def is_reward_model(folder: Path) -> bool:
     return any("SequenceClassification" in name for name in read_config(folder).get("architectures") or ())
 
 
+def is_judge(folder: Path) -> bool:
+    return is_reward_model(folder) or VALUE_HEAD in read_config(folder)
+
+
+def has_vision_tower(folder: Path) -> bool:
+    config = json.loads((folder / "config.json").read_text())
+    return "vision_config" in config and any(
+        "ForConditionalGeneration" in name for name in config.get("architectures") or ()
+    )
+
+
 def default_device() -> "torch.device":
     import torch
 
@@ -117,7 +128,9 @@ def load_model(folder: Path, precision: Precision, *, reward: bool = False) -> A
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
-    family = transformers.AutoModelForSequenceClassification if reward else transformers.AutoModelForCausalLM
+    family: Any = transformers.AutoModelForSequenceClassification if reward else transformers.AutoModelForCausalLM
+    if not reward and has_vision_tower(folder):  # kept whole, so that what is saved has the form that a server loaded
+        family = transformers.AutoModelForImageTextToText
     new_head = reward and not is_reward_model(folder)
     extra = {"num_labels": 1} if new_head else {}
     model, report = family.from_pretrained(folder, dtype=dtype_of(precision), output_loading_info=True, **extra)

@@ -77,7 +77,7 @@ class _FusedMlp(nn.Module):
 
 
 def _is_large_linear(layer: object) -> bool:
-    return type(layer) is nn.Linear and layer.weight.numel() >= MIN_WEIGHTS
+    return type(layer) is nn.Linear and layer.in_features * layer.out_features >= MIN_WEIGHTS
 
 
 def accelerate(model: nn.Module) -> None:

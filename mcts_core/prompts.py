@@ -1,10 +1,12 @@
 """The one place where text becomes token ids, so that search, training and evaluation agree on them."""
 
+import copy
 import functools
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from mcts_core import thinking
 from mcts_core.config import PromptConfig
 from mcts_core.engine import Tokens
 from mcts_core.errors import UserError
@@ -20,6 +22,7 @@ INSTRUCTIONS = {
     "program": "Write a Python program that prints the answer, in one code block.",
     "open": "",
 }
+ENGINE_MARGIN = 8  # SGLang keeps six tokens of the context to itself
 _SLOT = "\ue000"  # a private-use character, which marks where ids go into a rendered template
 
 
@@ -35,12 +38,36 @@ class Prompter:
         self._bos = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
         self.eos = self._end_of_turn()
         self.piece = functools.cache(self._piece)
+        special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        markers = [marker for pair in thinking.MARKERS for marker in pair]
+        hidden = {number for number, text in special.items() if not any(text in marker for marker in markers)}
+        self._hidden = hidden if len(hidden) < len(special) else None  # markers must show, even if they are special
+        self.generation_prompt = self._render([{"role": "user", "content": "a"}])
+        self.opening = thinking.opened_by(self.generation_prompt)
+        """The marker with which the template begins a response's thinking, if it does."""
+
+    def within(self, longest: int | None) -> "Prompter":
+        """With `max_tokens` lowered to an engine's limit, if that falls just short of it."""
+        if longest is None or not 0 < self.config.max_tokens - longest <= ENGINE_MARGIN:
+            return self
+        lowered = copy.copy(self)
+        lowered.config = self.config.model_copy(update={"max_tokens": longest})
+        return lowered
 
     def encode(self, text: str) -> Tokens:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        if self._hidden is not None and not special:
+            tokens, special = [token for token in tokens if token not in self._hidden], True
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    def text(self, response: Sequence[int]) -> str:
+        """A response for people and graders. It shows the start of its thinking, even if the template wrote that."""
+        return self.opening + self.decode(response)
+
+    def is_thinking(self, response: Sequence[int]) -> bool:
+        return thinking.answer_start(self.text(response)) is None
 
     def _piece(self, token: int) -> str:
         """One token's text. It is decoded after another, since some tokenizers strip a leading space."""
@@ -75,15 +102,19 @@ class Prompter:
         return tokens if tokens[:1] == self._bos else self._bos + tokens
 
     def around(self, before: str, after: str) -> tuple[Tokens, Tokens]:
-        """The ids on either side of sampled ids that are quoted in a user's turn."""
+        """The ids on either side of sampled ids that are quoted in a user's turn. The reply begins with no thinking."""
         content = before.replace(_SLOT, "") + _SLOT + after
-        head, _, tail = self._render([{"role": "user", "content": content}]).rpartition(_SLOT)
-        return self.begin(head), self.encode(tail)
+        head, _, tail = self._render([{"role": "user", "content": content}], enable_thinking=False).rpartition(_SLOT)
+        return self.begin(head), self.encode(tail + thinking.fit_to(tail, ""))
 
     def response(self, text: str, finished: bool = True) -> Tokens:
         """A given response, encoded apart from its prompt so that no token straddles the two."""
         tokens = self.encode(text)
         return [*tokens, self.eos] if finished and not self.is_finished(tokens) else tokens
+
+    def reply(self, text: str, finished: bool = True) -> Tokens:
+        """`response`, for a text that follows the template's generation prompt."""
+        return self.response(thinking.fit_to(self.generation_prompt, text), finished)
 
     def is_finished(self, tokens: Sequence[int]) -> bool:
         return bool(tokens) and tokens[-1] in self.end_tokens
@@ -110,11 +141,12 @@ class Prompter:
         parts = [with_choices(question), hint and f"A solution begins:\n{hint}", instruction]
         return "\n".join(filter(None, parts))
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], **changes: Any) -> str:
         if self.config.system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.config.system}, *messages]
         if self._chat:
-            return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
+            options = self.config.template_arguments | changes | {"tokenize": False, "add_generation_prompt": True}
+            return str(self.tokenizer.apply_chat_template(list(messages), **options))
         template = self.config.template or PLAIN_TEMPLATE
         return "".join(
             template.replace("{question}", turn["content"]) if turn["role"] == "user" else turn["content"] + "\n\n"

@@ -35,7 +35,7 @@ def judge_auc(run: Run, number: int, source: Source) -> dict[str, Any]:
 
     async def assess(solution: tuple[Question, str, bool]) -> None:
         question, response, label = solution
-        assessment = await judge.assess(Attempt(question, prompter.prompt(question), prompter.response(response), True))
+        assessment = await judge.assess(Attempt(question, prompter.prompt(question), prompter.reply(response), True))
         if assessment and assessment.score is not None:
             scored.append((assessment.score, label))
 

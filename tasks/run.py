@@ -7,7 +7,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -58,7 +58,22 @@ class Run(RunRecord):
     def engine(self, number: int) -> Engine:
         """The engine, serving a round's weights."""
         probe = self.weights(number).details.get("probe")
-        return self.bench.serve(self.model(number), probe and Probe(**probe))
+        remote = self.config.engine.urls and not self.config.engine.weights_dir
+        return self.bench.serve(
+            self.shared(self.model(number)) if remote else self.model(number), probe and Probe(**probe)
+        )
+
+    def shared(self, model: Path) -> Path:
+        """The model where other machines see it. One from the hub is at first only in this machine's cache."""
+        if model.is_relative_to(self.store.local("") or home()):
+            return model
+        name = f"model-{models.weights_fingerprint(model)}"
+        if not (copy := self.store.local(f"scratch/{name}") or self._scratch(name)).exists():
+            partial = shutil.copytree(model, copy.with_name(f".{copy.name}-{secrets.token_hex(4)}"))
+            with suppress(OSError):  # another shard was quicker
+                partial.rename(copy)
+            shutil.rmtree(partial, ignore_errors=True)
+        return copy
 
     def check(self) -> None:
         """Raise `UserError` if this config may not continue what the store holds."""

@@ -71,6 +71,9 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
         present = weights.round and any(file == name or file.startswith(f"{name}/") for file in weights.files)
         return run.fetch(weights, name) if present else None
 
+    def model(number: int) -> Path:
+        return run.shared(run.model(number)) if config.trainer.hostfile else run.model(number)
+
     state = None
     if config.train.keep_optimizer and weights.round:
         if weights.details["layout"] == launch.state_layout(_trainer(run)):
@@ -85,11 +88,9 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
         trainer=_trainer(run),
         seed=derive_seed(config.seed, "train", draft.round),
         work=draft.scratch,
-        model=run.model(0 if config.train.lora.rank else start),
+        model=model(0 if config.train.lora.rank else start),
         examples=run.fetch(pairs, EXAMPLES),
-        reference=run.model(0 if config.train.reference == "fixed" else start)
-        if config.train.needs_reference
-        else None,
+        reference=model(0 if config.train.reference == "fixed" else start) if config.train.needs_reference else None,
         lessons=run.fetch(pairs, LESSONS) if LESSONS in pairs.files else None,
         held_out=run.fetch(pairs, HELD_OUT) if pairs.summary["held_out"] else None,
         adapter=carried(ADAPTER),
@@ -124,9 +125,8 @@ def _warm_start(run: Run) -> None:
             **warm.model_dump(include={"epochs", "batch_size", "learning_rate"}),
             **config.train.model_dump(include={"adam_betas", "weight_decay", "max_grad_norm"}),
         )
-        job = Job(
-            settings, _trainer(run), derive_seed(config.seed, "warm"), draft.scratch, run.starting_model(), examples
-        )
+        model = run.shared(run.starting_model()) if config.trainer.hostfile else run.starting_model()
+        job = Job(settings, _trainer(run), derive_seed(config.seed, "warm"), draft.scratch, model, examples)
         stopping = warm.model_dump(include={"stop_loss", "stop_window", "average_updates"})
         _execute(run, draft, replace(job, goal=_goal(run), **stopping), {})
 
@@ -155,7 +155,12 @@ def _execute(run: Run, draft: Draft, job: Job, details: dict[str, Any]) -> None:
             if "checkpoint" in event:
                 checkpoints.add(Path(event["checkpoint"]))
 
-        result = launch.train(job, follow)
+        for _ in range(run.bench.lightened):
+            job = launch.lighter(job)
+        result = launch.train(job, follow, checkpoints.latest)
+    run.bench.lightened += result.lightened
+    if result.obstacle and draft.round <= 1:
+        log.info("The trainer took the slow path, with one row an example: %s", result.obstacle)
     (draft.output / "curve.json").write_text(json.dumps(result.curve))
     tail = result.curve[-math.ceil(len(result.curve) * LAST_SHARE) :]
     summary = {

@@ -30,6 +30,8 @@ class Workbench:
     def __init__(self, config: Config, engine: Engine | None = None) -> None:
         self.config, self._engine = config, engine
         self._serving: Path | None = None
+        self.lightened = 0
+        """How often the trainer has had to shrink its rows. Later rounds begin at that size."""
         self._cleanup = ExitStack()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="workbench", daemon=True)
@@ -74,6 +76,7 @@ class Workbench:
         return Merger(self.config.search.merge)
 
     def searcher(self, engine: Engine, prompter: Prompter, judge: JudgeConfig) -> Searcher:
+        prompter = prompter.within(getattr(engine, "longest", None))
         search = self.config.search.model_copy(update={"judge": judge})
         return Searcher(engine, prompter, self._judge(engine, prompter, judge), self.merger, search)
 

@@ -53,4 +53,4 @@ def solve(arguments: Namespace) -> None:
     with Workbench(config) as bench:
         tree = bench.wait(bench.searcher(bench.serve(folder), prompter, config.eval.judge).blind(question, config.seed))
     Console().print(draw(tree))
-    print(f"\n{_printable(prompter.decode(tree.response(tree.final)))}")
+    print(f"\n{_printable(prompter.text(tree.response(tree.final)))}")

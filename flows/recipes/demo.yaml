@@ -1,5 +1,5 @@
-# SmolLM2-135M learns two-step word problems on a CPU. The model seldom solves them unaided, so the search sets
-# the reference solution's steps against the model's own.
+# SmolLM2-135M learns two-step word problems on a CPU with 8 GB. The model seldom solves them unaided, so the search
+# sets the reference solution's steps against the model's own.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 rounds: 2
 data:

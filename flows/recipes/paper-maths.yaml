@@ -1,4 +1,4 @@
-# The paper's maths run (arXiv 2405.00451) on one node of eight GPUs. The paper searches anew after every update of
+# The paper's maths run (arXiv 2405.00451) on eight 40 GB GPUs. The paper searches anew after every update of
 # 32 problems; here a round holds 32 such updates, so that it is worth starting a trainer for.
 model: akjindal53244/Arithmo-Mistral-7B
 rounds: 12

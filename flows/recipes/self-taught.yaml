@@ -1,5 +1,5 @@
-# SmolLM2-135M teaches itself two-step word problems on a CPU. It sees two worked examples in its prompt; of the
-# problems, only the final answers are used, and only to tell which of its own answers are right.
+# SmolLM2-135M teaches itself two-step word problems on a CPU with 8 GB. It sees two worked examples in its prompt;
+# of the problems, only the final answers are used, and only to tell which of its own answers are right.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 rounds: 4
 data:

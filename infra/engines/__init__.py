@@ -1,10 +1,15 @@
 """The engines that implement `mcts_core.engine.Engine`."""
 
+from __future__ import annotations
+
 import os
+from typing import TYPE_CHECKING
 
 from infra.devices import gpu_count
-from mcts_core.config import EngineConfig
 from mcts_core.engine import Engine
+
+if TYPE_CHECKING:  # so that `benchmarks.gpu` runs on a machine that has only PyTorch and Transformers
+    from mcts_core.config import EngineConfig
 
 
 def uses_sglang(config: EngineConfig) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,25 +12,30 @@ from typing import Any
 import torch
 
 from infra import memory, models, processor
-from infra.engines.batcher import Batcher, Request
+from infra.engines.batcher import Batcher
+from infra.engines.cohorts import Cohorts
+from infra.engines.requests import Request
 from infra.engines.runner import Runner
 from mcts_core.config import EngineConfig
 from mcts_core.engine import Finish, Probe, Sample, Sampling, Tokens, Usage, check_probe, check_tokens
 from mcts_core.errors import EngineError, UserError
+from mcts_core.families import obstacle
 
+log = logging.getLogger("mcts_dpo")
 SETTLE_TURNS = 8  # turns of the event loop in which a finished request's follow-up can join the very next step
 
 
 class EmbeddedEngine:
     def __init__(self, config: EngineConfig) -> None:
         self.config, self.usage = config, Usage()
-        self.batcher: Batcher | None = None
+        self.batcher: Batcher | Cohorts | None = None
         self._thread = ThreadPoolExecutor(1, "engine")
         self._futures: dict[Request, asyncio.Future[None]] = {}
         self._pump: asyncio.Task[None] | None = None
         self._tokenizer: Any = None
         self._end_tokens: set[int] = set()
         self._pieces: dict[int, str] = {}
+        self._vocabulary, self._announced = 0, ""
 
     async def sample(self, prefix: Tokens, draws: Sequence[Sampling], *, affinity: str = "") -> list[Sample]:
         requests = [Request(prefix, draw) for draw in draws]
@@ -53,7 +59,7 @@ class EmbeddedEngine:
         except (UserError, OSError) as error:
             raise (EngineError(str(error)) if probe else error) from None
         if probe:
-            exact = self.batcher is not None and self.batcher.runner.model.dtype == torch.float32
+            exact = self.batcher is not None and self.batcher.model.dtype == torch.float32
             served = await self.score(probe.tokens[:1], probe.tokens[1:])
             check_probe(probe, served, folder, exact=exact, tolerance=self.config.probe_tolerance)
 
@@ -61,17 +67,34 @@ class EmbeddedEngine:
         memory.keep_freed_memory()
         torch.set_num_threads(processor.thread_count(folder))
         precision = processor.with_cpu_precision(self.config, folder).precision
-        model = models.load_model(folder, precision).to(models.default_device())
         self._tokenizer, self._pieces = models.load_tokenizer(folder), {}
         self._end_tokens = models.end_tokens(folder) | {self._tokenizer.eos_token_id}
-        self.batcher = Batcher(Runner(model, self.config.batch_mb << 20), self.config, self.usage, self._finish_of)
+
+        def load() -> Any:
+            return models.load_model(folder, precision).to(models.default_device())
+
+        model = load()
+        self._vocabulary, reason = model.get_input_embeddings().num_embeddings, obstacle(model.config)
+        if not reason:
+            try:
+                self.batcher = Batcher(
+                    Runner(model, self.config.batch_mb << 20), self.config, self.usage, self._finish_of
+                )
+            except UserError as unfaithful:
+                reason, model = str(unfaithful), load()  # the attempt has changed its layers
+        if reason:
+            self.batcher = Cohorts(model, self.config, self.usage, self._finish_of)
+        path = f"the slow path, with no shared prefixes: {reason}" if reason else "the fast path"
+        if path != self._announced:
+            self._announced = path
+            log.info("The embedded engine runs %s on %s", model.config.model_type, path)
 
     async def release(self) -> None:
         if self._pump:
             await self._pump
         if self.batcher:
-            model = weakref.ref(self.batcher.runner.model)
-            self.batcher.cache.clear()
+            model = weakref.ref(self.batcher.model)
+            self.batcher.clear()
             self.batcher = None
             if model() is not None:  # some models hold cycles
                 gc.collect()
@@ -87,7 +110,7 @@ class EmbeddedEngine:
     async def _run(self, requests: list[Request]) -> None:
         if self.batcher is None:
             raise EngineError("the engine has no weights loaded")
-        check_tokens(requests[0].tokens, requests[0].targets, self.batcher.runner.vocabulary)
+        check_tokens(requests[0].tokens, requests[0].targets, self._vocabulary)
         futures = {request: asyncio.get_running_loop().create_future() for request in requests}
         self._futures |= futures
         self.batcher.waiting.extend(requests)
@@ -103,7 +126,7 @@ class EmbeddedEngine:
                 if future.done() and not future.cancelled():
                     future.exception()  # seen, so that asyncio does not report it again
 
-    async def _keep_stepping(self, batcher: Batcher) -> None:
+    async def _keep_stepping(self, batcher: Batcher | Cohorts) -> None:
         while batcher.waiting or batcher.running:
             try:
                 finished, failure = await asyncio.wrap_future(self._thread.submit(_step_until_news, batcher)), None
@@ -133,7 +156,7 @@ class EmbeddedEngine:
         return "length" if len(tokens) >= draw.max_tokens else None
 
 
-def _step_until_news(batcher: Batcher) -> list[Request]:
+def _step_until_news(batcher: Batcher | Cohorts) -> list[Request]:
     while not (finished := batcher.step()) and (batcher.running or batcher.waiting):
         pass
     return finished

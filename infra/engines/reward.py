@@ -31,7 +31,7 @@ class RewardModel:
     def __init__(self, folder: Path, policy: Prompter, config: EngineConfig) -> None:
         settings = models.read_config(folder)
         head = settings.get(models.VALUE_HEAD)
-        if not head and not models.is_reward_model(folder):
+        if not models.is_judge(folder):
             raise UserError(f"{folder} is not a reward model; train one with train.objective=value or reward")
         self.policy, self.budget = policy, 4 * config.batch_tokens
         self.scorer = on_passing_thread(_load, folder, config, head)
@@ -49,8 +49,8 @@ class RewardModel:
     async def score(self, attempt: Attempt) -> float | None:
         prompt, response = attempt.prompt, attempt.response
         if self._own:  # only a model with another vocabulary needs the text encoded again
-            text = self.policy.decode(attempt.response)
-            prompt, response = self._own.prompt(attempt.question), self._own.response(text, attempt.finished)
+            text = self.policy.text(attempt.response)
+            prompt, response = self._own.prompt(attempt.question), self._own.reply(text, attempt.finished)
         if len(prompt) + len(response) > self.context or (self.scorer.critic is not None and not response):
             return None
         future = asyncio.get_running_loop().create_future()

@@ -12,14 +12,14 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from infra.engines.last_token import PaddedAttention, SparseAttention, position_mask
 from mcts_core import onednn
+from mcts_core.attention import avoid_cudnn, masked_attention
 from mcts_core.engine import Tokens
 from mcts_core.errors import UserError
-from mcts_core.learning.scoring import rounding_tolerance, trial_tokens
+from mcts_core.families import obstacle, rounding_tolerance, trial_tokens
 
 NAME = "mcts_dpo_slots"
 
@@ -92,8 +92,8 @@ def _attend(
     if attend_last:
         output[step.last] = attend_last(flat[step.last], keys, values, scale)
     for (slot, span, reach), mask in zip(step.prompts, prompt_masks, strict=True):
-        known = (keys[slot, None, :, :reach], values[slot, None, :, :reach])
-        attended = scaled_dot_product_attention(queries[:, :, span], *known, mask, scale=scale, enable_gqa=True)
+        known_keys, known_values = keys[slot, None, :, :reach], values[slot, None, :, :reach]
+        attended = masked_attention(queries[:, :, span], known_keys, known_values, mask, scale)
         output[span] = attended[0].transpose(0, 1)
     return output.to(query.dtype)[None], None
 
@@ -112,6 +112,10 @@ def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
 class Runner:
     @torch.inference_mode()
     def __init__(self, model: Any, budget_bytes: int) -> None:
+        """Raises `UserError`, with the reason, for a model that it might get wrong."""
+        if reason := obstacle(model.config):
+            raise UserError(reason)
+        avoid_cudnn()
         self.model, self.budget_bytes = model, budget_bytes
         self.positions_run = self.logits_run = 0
         self.vocabulary = model.get_input_embeddings().num_embeddings
@@ -135,8 +139,8 @@ class Runner:
             faithful = float((found.log_softmax(-1) - expected).abs().mean()) <= rounding_tolerance(model.dtype)
         except (TypeError, RuntimeError, AttributeError, IndexError):
             faithful = False
-        if not faithful or getattr(config, "attn_logit_softcapping", None):
-            raise UserError(f"the embedded engine cannot run {config.model_type} models; set engine.kind=sglang")
+        if not faithful:
+            raise UserError("the fast one failed its self-check")
         self.positions_run = self.logits_run = 0
 
     def make_room(self, slots: int, length: int, live: int) -> bool:
@@ -170,7 +174,7 @@ class Runner:
             input_ids=torch.tensor([[token for feed in feeds for token in feed.tokens]], device=device),
             position_ids=step.positions[None],
             use_cache=False,
-            logits_to_keep=torch.tensor(step.outputs, device=device),
+            logits_to_keep=torch.tensor(step.outputs or [0], device=device),  # some kernels take no empty input
             slot_step=step,
         ).logits[0]
-        return logits.float()
+        return logits[: len(step.outputs)].float()

@@ -50,6 +50,8 @@ class SGLangEngine:
         self._vocabulary = 0
         self._end_tokens: set[int] = set()
         self._released = self._exact = False
+        self.longest: int | None = None
+        """The most tokens that a request may hold, which is a few less than the server's context."""
 
     async def sample(self, prefix: Tokens, draws: Sequence[Sampling], *, affinity: str = "") -> list[Sample]:
         check_tokens(prefix, [], self._vocabulary)
@@ -169,11 +171,12 @@ class SGLangEngine:
         return copy
 
     async def _find_replicas(self) -> None:
-        self._replicas = []
+        self._replicas, self.longest = [], None
         for url in self.urls:
             info = await self._request(url, "/server_info")
             ranks = range(info["dp_size"]) if info["dp_size"] > 1 else [None]
             self._replicas += [_Replica(url, rank, asyncio.Semaphore(self.config.max_requests)) for rank in ranks]
+            self.longest = min(filter(None, (self.longest, info.get("max_req_input_len"))), default=None)
             self._exact = info.get("dtype") == "float32"
 
     async def _check_logprobs_are_untempered(self) -> None:

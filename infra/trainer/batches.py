@@ -9,7 +9,7 @@ from infra.trainer.job import Job
 from mcts_core import records
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.objectives import example_count
-from mcts_core.learning.packing import cost, plan_rows
+from mcts_core.learning.packing import cost, plan_rows, split
 from mcts_core.seeds import derive_seed
 
 
@@ -82,6 +82,9 @@ class Batches:
             rng = random.Random(derive_seed(self.job.seed, "lessons", number))
             drawn = rng.sample(range(available), min(available, self.job.train.ptx_batch_size))
             bundles += [replace(bundle, traces=[], lessons=bundle.traces) for bundle in self.lessons.read(drawn)]
+        examples, lessons = sum(map(example_count, bundles)), sum(len(bundle.lessons) for bundle in bundles)
+        if self.job.split_trees or not packed:
+            bundles = [part for bundle in bundles for part in split(bundle, self.job.trainer.row_tokens, packed)]
         plan = plan_rows([cost(bundle, packed) for bundle in bundles], self.job.trainer.row_tokens, self.ranks)
         rows = [[bundles[index] for index in row] for row in plan[self.rank]]
-        return Batch(rows, sum(map(example_count, bundles)), sum(len(bundle.lessons) for bundle in bundles))
+        return Batch(rows, examples, lessons)

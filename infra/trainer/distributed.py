@@ -1,18 +1,21 @@
 """DeepSpeed's set-up, and sums over ranks."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from infra import models
 from infra.trainer.job import Job
 from mcts_core.learning.scoring import Scorer
 
 RENDEZVOUS = "MCTS_DPO_RENDEZVOUS"
+GATHERED = {"cpu": 10_000_000, "cuda": 200_000_000}
 CPU_BUCKET = 20_000_000  # DeepSpeed's default communication buffers take gigabytes
 
 
@@ -29,17 +32,8 @@ def join() -> torch.device:
     return device
 
 
-def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
+def _settings(job: Job, device: torch.device) -> dict[str, Any]:
     train, trainer = job.train, job.trainer
-    if trainer.gradient_checkpointing:
-        scorer.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-    trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    # PyTorch's own AdamW, because each of DeepSpeed's is compiled on first use.
-    optimizer = torch.optim.AdamW([g for g in groups if g["params"]], train.learning_rate, train.adam_betas, fused=True)
     half = models.dtype_of(trainer.precision) == torch.bfloat16
     # Without ZeRO, DeepSpeed sends bfloat16 down an older path whose updates strayed from float32's in our tests.
     zero: dict[str, Any] = {"stage": max(trainer.zero, int(half))}
@@ -47,7 +41,10 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
     if device.type == "cpu":
         zero |= {"reduce_bucket_size": CPU_BUCKET, "allgather_bucket_size": CPU_BUCKET}
-    settings = {
+    if trainer.zero == 3:  # by default it may keep a billion gathered parameters, and updates as many at once
+        zero |= dict.fromkeys(("stage3_max_live_parameters", "stage3_max_reuse_distance"), GATHERED[device.type])
+        zero |= {"sub_group_size": GATHERED[device.type], "stage3_prefetch_bucket_size": GATHERED[device.type] // 4}
+    return {
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,  # updates differ in their number of rows
         "gradient_clipping": train.max_grad_norm,
@@ -56,20 +53,52 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
         "zero_force_ds_cpu_optimizer": False,
         "steps_per_print": 1 << 30,
     }
-    engine = deepspeed.initialize(model=scorer.train(), optimizer=optimizer, config=settings)[0]
-    if dist.get_world_size() == 1 and zero["stage"] == 0:
+
+
+@contextmanager
+def loading(job: Job, device: torch.device) -> Iterator[None]:
+    """Under ZeRO-3, Transformers builds a model in shards while this is open, so that no rank holds all of it."""
+    marker = HfDeepSpeedConfig(_settings(job, device)) if job.trainer.zero == 3 else None
+    try:
+        yield
+    finally:
+        del marker
+        unset_hf_deepspeed_config()
+
+
+def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
+    train = job.train
+    if job.trainer.gradient_checkpointing:
+        scorer.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    trained = [(p, len(getattr(p, "ds_shape", p.shape)) > 1) for p in scorer.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p, is_matrix in trained if is_matrix], "weight_decay": train.weight_decay},
+        {"params": [p for p, is_matrix in trained if not is_matrix], "weight_decay": 0.0},
+    ]
+    # PyTorch's own AdamW, because each of DeepSpeed's is compiled on first use.
+    optimizer = torch.optim.AdamW([g for g in groups if g["params"]], train.learning_rate, train.adam_betas, fused=True)
+    engine = deepspeed.initialize(model=scorer.train(), optimizer=optimizer, config=_settings(job, device))[0]
+    if dist.get_world_size() == 1 and engine.zero_optimization_stage() == 0:
         engine.enable_backward_allreduce = False  # with no peer, it would only copy every gradient twice
     return engine
 
 
-def whole_state(engine: Any) -> dict[str, torch.Tensor]:
+@contextmanager
+def for_scoring(job: Job, scorer: Scorer, device: torch.device) -> Iterator[Any]:
+    """A model that is not trained. Under ZeRO-3 it needs an engine, which gathers each layer as it runs."""
+    if job.trainer.zero < 3:
+        yield scorer
+        return
+    engine = deepspeed.initialize(model=scorer.requires_grad_(False), config=_settings(job, device))[0]
+    yield engine
+    engine.destroy()
+
+
+def whole_state(engine: Any, without_frozen: bool = False) -> dict[str, torch.Tensor]:
     """Every rank must call this. Under ZeRO-3, a plain `state_dict` holds empty tensors."""
-    state = (
-        engine._zero3_consolidated_16bit_state_dict()
-        if engine.zero_optimization_stage() == 3
-        else engine.module.state_dict()
-    )
-    return dict(state or {})
+    if engine.zero_optimization_stage() == 3:
+        return dict(engine._zero3_consolidated_16bit_state_dict(without_frozen) or {})
+    return dict(engine.module_state_dict(exclude_frozen_parameters=without_frozen))
 
 
 def gather(value: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from mcts_core.evaluation.statistics import proportion
 from mcts_core.grading.grader import Grader
 from mcts_core.problems.types import Problem
 from mcts_core.prompts import Prompter
-from mcts_core.search.steps import cut_at_new_question
+from mcts_core.search.steps import cut_at_new_question, sample_response
 
 FIRST_LOOK = 32  # problems; each further look takes four times as many
 
@@ -54,6 +54,7 @@ async def _is_right(problem: Problem, engine: EmbeddedEngine, prompter: Prompter
     prompt = prompter.prompt(problem.without_labels())
     if (room := prompter.room(prompt)) <= 0:
         return False
-    [sample] = await engine.sample(prompt, [Sampling(0, room, 0, stop=tuple(prompter.config.stop))])
+    greedy = Sampling(0, room, 0, stop=tuple(prompter.config.stop))
+    [sample] = await sample_response(engine, prompter, prompt, [], [greedy])
     sample = cut_at_new_question(sample, prompter) or sample
-    return await grader.grade(problem, prompter.decode(sample.tokens), sample.finish == "length") == "correct"
+    return await grader.grade(problem, prompter.text(sample.tokens), sample.finish == "length") == "correct"

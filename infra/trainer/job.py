@@ -46,6 +46,8 @@ class Job:
     stop_window: int = 1
     goal: Goal | None = None
     average_updates: int = 1
+    split_trees: bool = False
+    """Spread a problem's examples over several rows, if together they are more than a row's budget."""
 
     @property
     def output(self) -> Path:
@@ -70,3 +72,7 @@ class Result:
     seconds: float
     """From the first reference pass to the last update."""
     held_out: dict[str, float] = field(default_factory=dict)
+    obstacle: str | None = None
+    """Why trees were not packed."""
+    lightened: int = 0
+    """How often the job ran out of memory, and was started again in smaller pieces."""

@@ -2,12 +2,14 @@
 
 import atexit
 import json
+import logging
 import os
 import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ from mcts_core import records
 from mcts_core.config import TrainerConfig
 from mcts_core.errors import FinalError, TrainerError, UserError
 
+log = logging.getLogger("mcts_dpo")
+HALVED, SMALLEST = {"row_tokens", "logit_chunk"}, 64
 PRELOADED, WORKER = "infra.trainer.preloaded", "infra.trainer.worker"
 FULL_DISK_BYTES = 1 << 20
 POLL_SECONDS = 0.05
@@ -135,11 +139,51 @@ def _hostfile_ranks(job: Job, file: Path) -> Iterator[Callable[[], bool]]:
     launcher.log.unlink()
 
 
-def train(job: Job, on_event: Callable[[dict[str, Any]], None] = lambda _: None) -> Result:
-    """Run the job. Its files are then in `job.output`."""
+class _OutOfMemoryError(Exception):
+    pass
+
+
+def lighter(job: Job) -> Job:
+    """The same updates in less memory: rows of half the size, and from the second time on, recomputed activations."""
+    trainer = job.trainer
+    changes = {name: max(min(SMALLEST, size), size // 2) for name, size in trainer.model_dump(include=HALVED).items()}
+    changes["gradient_checkpointing"] = trainer.gradient_checkpointing or job.split_trees
+    return replace(job, trainer=trainer.model_copy(update=changes), split_trees=True)
+
+
+def train(
+    job: Job,
+    on_event: Callable[[dict[str, Any]], None] = lambda _: None,
+    latest_checkpoint: Callable[[], Path | None] = lambda: None,
+) -> Result:
+    """Run the job. Its files are then in `job.output`.
+
+    When a rank runs out of memory, all start again from the latest checkpoint, since the others are left waiting in
+    the middle of a pass. Rows only split a sum, so smaller ones give the same result.
+    """
+    for lightened in count():
+        try:
+            return replace(_attempt(job, on_event), lightened=lightened)
+        except _OutOfMemoryError:
+            if lighter(job) == job:
+                break
+        job = lighter(job)
+        if state := latest_checkpoint():
+            job = replace(job, state=state, resume=True)
+        log.warning("The trainer ran out of memory, and goes on with trainer.row_tokens=%d", job.trainer.row_tokens)
+    raise FinalError(
+        "the trainer ran out of memory even with one example at a time. Raise trainer.zero, or set "
+        "trainer.offload_optimizer=true or train.lora.rank"
+    )
+
+
+def _attempt(job: Job, on_event: Callable[[dict[str, Any]], None]) -> Result:
+    shutil.rmtree(job.output, ignore_errors=True)
+    job.output.mkdir()
+    (job.work / "rendezvous").unlink(missing_ok=True)
     file = job.work / "job.json"
     file.write_bytes(records.dump(job))
-    job.events.touch()
+    job.events.write_bytes(b"")
     start_ranks = _hostfile_ranks if job.trainer.hostfile else _local_ranks
     with start_ranks(job, file) as have_ended, job.events.open() as events:
         ended, pending = False, ""
@@ -149,6 +193,8 @@ def train(job: Job, on_event: Callable[[dict[str, Any]], None] = lambda _: None)
             finally:  # a rank's own account of its failure says more than its exit code
                 *lines, pending = (pending + events.read()).split("\n")
                 for event in map(json.loads, lines):
+                    if "out_of_memory" in event:
+                        raise _OutOfMemoryError
                     if "error" in event:
                         raise (UserError if event.get("mistake") else FinalError)(event["error"])
                     on_event(event)

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from infra import models
+from infra.trainer import distributed
 from infra.trainer.job import ADAPTER, CRITIC, MODEL, Job
 from mcts_core import onednn
 from mcts_core.learning.normaliser import CONFIG_KEY
@@ -21,32 +22,50 @@ _TOKENIZER_FILES = (
     "merges.txt",
     "*.jinja",
     "*.model",
+    "*processor*.json",
+    "chat_template.json",
 )
 
 
-def _load(job: Job) -> Any:
-    torch.manual_seed(job.seed)  # a new head or adapter starts the same on every rank
-    reward, lora = job.train.objective == "reward", job.train.lora
-    model = models.load_model(job.model, job.trainer.precision, reward=reward)
-    if not lora.rank:
+def _load(job: Job, folder: Path) -> Any:
+    torch.manual_seed(job.seed)  # a new head starts the same on every rank
+    return models.load_model(folder, job.trainer.precision, reward=job.train.objective == "reward")
+
+
+def _adapted(job: Job, model: Any) -> Any:
+    if not (lora := job.train.lora).rank:
         return model
     import peft
 
     if job.adapter:
         return peft.PeftModel.from_pretrained(model, job.adapter, is_trainable=True)
-    task = "SEQ_CLS" if reward else "CAUSAL_LM"
+    torch.manual_seed(job.seed)
+    task = "SEQ_CLS" if job.train.objective == "reward" else "CAUSAL_LM"
     return peft.get_peft_model(
         model, peft.LoraConfig(task_type=task, r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules)
     )
 
 
+def _freeze_vision_tower(model: Any) -> None:
+    """Text never reaches it, and ZeRO expects a gradient for whatever is trained."""
+    parts = (model.get_decoder(), model.get_output_embeddings() or model.score)
+    textual = {id(parameter) for part in parts for parameter in part.parameters()}
+    for parameter in model.parameters():
+        parameter.requires_grad &= id(parameter) in textual
+
+
 def build_scorer(job: Job, device: torch.device, reference: Path | None = None) -> Scorer:
-    """The policy, or the given reference."""
-    model = models.load_model(reference, job.trainer.precision) if reference else _load(job)
+    """The policy, or the given reference. Under ZeRO-3 it is in shards, and has yet to choose its path."""
+    with distributed.loading(job, device):
+        base = _load(job, reference or job.model)
+    model, sharded = base if reference else _adapted(job, base), job.trainer.zero == 3
+    if hasattr(base.config, "vision_config"):
+        _freeze_vision_tower(base)
     if device.type == "cpu":
         onednn.accelerate(model)
     critic = job.train.objective in ("ppo", "value") and not reference
-    scorer = Scorer(model.to(device), packing=job.trainer.packing, logit_chunk=job.trainer.logit_chunk, critic=critic)
+    options = job.trainer.model_dump(include={"packing", "logit_chunk"})
+    scorer = Scorer(model.to(device), critic=critic, choose=not sharded, **options)
     if scorer.critic is not None and job.critic:
         safetensors.torch.load_model(scorer.critic, job.critic)
     return scorer
@@ -61,10 +80,12 @@ def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: d
     if scorer.critic is not None:
         (job.output / CRITIC).parent.mkdir(parents=True)
         safetensors.torch.save_file({k: v.cpu().clone() for k, v in part("critic.").items()}, job.output / CRITIC)
-    model = scorer.model
-    if job.train.lora.rank or job.trainer.zero == 3 or job.average_updates > 1 or job.goal:
-        model = _load(job)
-        model.load_state_dict(part("model."))
+    model, weights = scorer.model, None
+    if job.train.lora.rank or job.average_updates > 1 or job.goal:
+        model = _adapted(job, _load(job, job.model))
+        model.load_state_dict(part("model."), strict=not job.train.lora.rank)
+    elif job.trainer.zero == 3:
+        weights = part("model.")
     if job.train.lora.rank:
         model.save_pretrained(job.output / ADAPTER)
         model = model.merge_and_unload()
@@ -73,10 +94,10 @@ def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: d
     if job.train.objective == "value":  # one vector, kept in the config so that the folder stays a plain language model
         setattr(model.config, models.VALUE_HEAD, {name: tensor.tolist() for name, tensor in part("critic.").items()})
     # Under ZeRO-1 and 2 all parameters are views of one buffer, which safetensors would take for tied weights.
-    for parameter in model.parameters():
+    for parameter in () if weights else model.parameters():
         if parameter.untyped_storage().nbytes() > parameter.nbytes:
             parameter.data = parameter.data.to("cpu", copy=True)
-    model.save_pretrained(job.output / MODEL)
+    model.save_pretrained(job.output / MODEL, state_dict=weights)
     # Copied, not saved anew, so that the tokenizer stays exactly the one that the model came with.
     for pattern in _TOKENIZER_FILES:
         for file in job.model.glob(pattern):

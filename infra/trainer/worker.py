@@ -28,10 +28,9 @@ from mcts_core.learning.normaliser import Normaliser
 from mcts_core.learning.objectives import Baseline, estimate_advantages, row_loss
 from mcts_core.learning.packing import Completion, completions
 from mcts_core.learning.schedule import learning_rate
-from mcts_core.learning.scoring import Scorer, Scores
+from mcts_core.learning.scoring import FILLER, Scorer, Scores
 
 PROBE_TOKENS = 64
-FILLER = Completion([3, 4], 1)  # what a rank runs when it has no row, because the others wait for it
 TAG = "checkpoint"
 
 
@@ -52,12 +51,11 @@ class Trainer:
 
     def run(self) -> None:
         job = self.job
-        scorer = self._prepare()
+        scorer, engine = self._prepare()
         probe_tokens = completions(list(self.batches.file.read([0])))[0].tokens[-PROBE_TOKENS:]
-        before = self._probe(scorer, probe_tokens)
-        engine = distributed.start_engine(job, scorer, self.device)
+        before = self._probe(engine, probe_tokens)
         if job.state:
-            _, saved = engine.load_checkpoint(str(job.state), TAG)
+            _, saved = engine.load_checkpoint(str(job.state), TAG, load_module_strict=not job.train.lora.rank)
             if job.resume:
                 self.curve, self.average = saved["curve"], saved.get("average", {})
                 self.next_check = saved.get("next_check", 0)
@@ -91,39 +89,53 @@ class Trainer:
                 after = self._probe(Scorer(model, packing=False), probe_tokens)
             exact = models.dtype_of(job.trainer.precision) == torch.float32
             probe = None if scorer.is_reward_model else Probe(probe_tokens, after, before, exact)
-            result = Result(self.curve, probe, scorer.packed, self.positions, self.seconds, held_out)
+            result = Result(self.curve, probe, scorer.packed, self.positions, self.seconds, held_out, scorer.obstacle)
             (job.work / "result.json").write_bytes(records.dump(result))
         dist.barrier()
 
-    @torch.no_grad()
-    def _prepare(self) -> Scorer:
+    def _prepare(self) -> tuple[Scorer, Any]:
         """Score everything that stays fixed through the round, with one model in memory at a time."""
-        job, scorer = self.job, None
-        if job.reference:
-            is_policy = job.reference == job.model and not job.adapter
-            scorer = policy.build_scorer(job, self.device, None if is_policy else job.reference)
-            for baseline, _, scores in self._pass(scorer):
+        job = self.job
+        is_own_reference = job.reference == job.model and not job.adapter
+        if job.reference and not is_own_reference:
+            self._score_with_reference()
+            gc.collect()
+            memory.return_freed_memory()
+        scorer = policy.build_scorer(job, self.device)
+        engine = distributed.start_engine(job, scorer, self.device)
+        if job.trainer.zero == 3:
+            scorer.choose_path()
+        if is_own_reference:
+            for baseline, _, scores in self._pass(engine, scorer.packed):
                 baseline.reference = scores.scores
-            if not is_policy:
-                self.positions, scorer = scorer.positions_run, None
-                gc.collect()
-        scorer = scorer or policy.build_scorer(job, self.device)
         if job.train.objective == "ppo":
-            self._estimate_advantages(scorer)
-        return scorer
+            self._estimate_advantages(engine, scorer.packed)
+        return scorer, engine
 
-    def _pass(self, scorer: Scorer) -> Any:
+    def _score_with_reference(self) -> None:
+        scorer = policy.build_scorer(self.job, self.device, self.job.reference)
+        with distributed.for_scoring(self.job, scorer, self.device) as model:
+            if self.job.trainer.zero == 3:
+                scorer.choose_path()
+            for baseline, _, scores in self._pass(model, scorer.packed):
+                baseline.reference = scores.scores
+        self.positions = scorer.positions_run
+
+    @torch.no_grad()
+    def _pass(self, model: Any, packed: bool) -> Any:
         started = time.perf_counter()
         for number in range(len(self.batches)):
-            for place, row in enumerate(self.batches.load(number, scorer.packed).rows):
+            for place, row in enumerate(self.batches.load(number, packed).rows):
                 if any(bundle.size for bundle in row):
-                    yield self.baselines.setdefault((number, place), Baseline()), row, _score(scorer, row)
+                    yield self.baselines.setdefault((number, place), Baseline()), row, _score(model, row)
+                elif self.job.trainer.zero == 3:  # the other ranks need this one's shards
+                    _score(model, [])
         self.seconds += time.perf_counter() - started
 
-    def _estimate_advantages(self, scorer: Scorer) -> None:
+    def _estimate_advantages(self, model: Any, packed: bool) -> None:
         """PPO's advantages, whitened over all the tokens of the round."""
         sums: Counter[str] = Counter()
-        for baseline, row, scores in self._pass(scorer):
+        for baseline, row, scores in self._pass(model, packed):
             estimate_advantages(row, scores, baseline, self.job.train)
             real = baseline.advantages[scores.mask[: len(baseline.advantages)]].double()
             sums.update({"count": len(real), "sum": float(real.sum()), "squares": float(real.square().sum())})
@@ -169,7 +181,9 @@ class Trainer:
         return len(recent) == self.job.stop_window and sum(recent) / len(recent) < (self.job.stop_loss or -math.inf)
 
     def _weights(self, engine: Any) -> dict[str, torch.Tensor]:
-        return self.average if self.job.average_updates > 1 else distributed.whole_state(engine)
+        if self.job.average_updates > 1:
+            return self.average
+        return distributed.whole_state(engine, without_frozen=bool(self.job.train.lora.rank))
 
     def _meets_goal(self, engine: Any, scorer: Scorer) -> bool:
         job, reached = self.job, 0.0
@@ -206,7 +220,8 @@ class Trainer:
 
     def _save_state(self, engine: Any, folder: Path) -> None:
         progress = {"curve": self.curve, "average": self.average, "next_check": self.next_check}
-        engine.save_checkpoint(str(folder), TAG, client_state=progress, save_latest=False)
+        adapter_only = bool(self.job.train.lora.rank)
+        engine.save_checkpoint(str(folder), TAG, progress, save_latest=False, exclude_frozen_parameters=adapter_only)
         dist.barrier()
         (folder / "zero_to_fp32.py").unlink(missing_ok=True)
 
@@ -232,11 +247,9 @@ def main() -> None:
     torch.set_num_threads(processor.thread_count(job.model, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     try:
         Trainer(job).run()
-    except torch.OutOfMemoryError:
-        job.emit(
-            error="the trainer ran out of GPU memory. Lower trainer.row_tokens, raise trainer.zero, "
-            "or set trainer.gradient_checkpointing=true"
-        )
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error):
+            job.emit(out_of_memory=True)
         raise
     except FinalError as error:
         job.emit(error=str(error), mistake=isinstance(error, UserError))

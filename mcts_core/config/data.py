@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    JsonValue,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -93,6 +94,8 @@ class Example(Section):
 class PromptConfig(Section):
     template: str | None = None
     """A plain template that holds `{question}`. By default, the model's chat template."""
+    template_arguments: dict[str, JsonValue] = {}
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
     system: str | None = None
     """The system message, or the text before a plain prompt."""
     instruction: str | None = None

@@ -7,6 +7,7 @@ from typing import Any
 ADDED_SETTINGS: dict[str, Any] = {
     "engine.cpu_precision": "float32",
     "trainer.cpu_precision": "float32",
+    "prompt.template_arguments": {},
     "search.strategy": "puct",
     "search.tokens": None,
     "search.revisit_share": 0.0,

@@ -14,6 +14,9 @@ from mcts_core.errors import UserError
 MAX_CONFIG_BYTES = 1 << 20
 Model = TypeVar("Model", bound=BaseModel)
 
+# Settings whose keys are the user's own. Each is compared whole, so that a new key counts as a change.
+FREE_FORM = ("template_arguments",)
+
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -116,5 +119,6 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under their dotted keys."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        nested = isinstance(value, dict) and name not in FREE_FORM
+        flat |= flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}
     return flat

@@ -10,7 +10,7 @@ from mcts_core.grading.grader import stated_answer
 from mcts_core.problems.types import Question
 from mcts_core.search.judges import Attempt
 from mcts_core.search.searcher import Searcher
-from mcts_core.search.steps import cut_at_new_question
+from mcts_core.search.steps import cut_at_new_question, sample_response
 from mcts_core.seeds import derive_seed
 
 
@@ -40,13 +40,13 @@ async def decode(question: Question, mode: EvalMode, searcher: Searcher, config:
     if mode == "search":
         tree = await searcher.blind(question, seed)
         tokens, last = tree.response(tree.final), tree.final
-        response = Response(prompter.decode(tokens), len(tokens), last.ending == "length", last.score)
+        response = Response(prompter.text(tokens), len(tokens), last.ending == "length", last.score)
         return Decoded([response], 0, tree.sampled_tokens)
 
     count, temperature = (1, 0.0) if mode == "greedy" else (config.samples, config.temperature)
     stop = tuple(prompter.config.stop)
     draws = [Sampling(derive_seed(seed, question.key, i), room, temperature, stop=stop) for i in range(count)]
-    drawn = await engine.sample(prompt, draws, affinity=question.key)
+    drawn = await sample_response(engine, prompter, prompt, [], draws, question.key)
     samples = [cut_at_new_question(sample, prompter) or sample for sample in drawn]
     scores: list[float | None] = [None] * count
     if mode == "best_of_n" or question.kind == "open":
@@ -56,7 +56,7 @@ async def decode(question: Question, mode: EvalMode, searcher: Searcher, config:
         score_of = {t: assessment.score for t, assessment in zip(distinct, judged, strict=True) if assessment}
         scores = [score_of.get(tuple(sample.tokens)) for sample in samples]
     responses = [
-        Response(prompter.decode(sample.tokens), len(sample.tokens), sample.finish == "length", score)
+        Response(prompter.text(sample.tokens), len(sample.tokens), sample.finish == "length", score)
         for sample, score in zip(samples, scores, strict=True)
     ]
     pick = _best(responses) if mode == "best_of_n" else _majority(question, responses)

@@ -17,12 +17,15 @@ from mcts_core.grading.pool import WorkerPool
 from mcts_core.grading.verdict import Verdict, verdict_of
 from mcts_core.problems.python_code import canonical_code, extract_code
 from mcts_core.problems.types import Problem, Question
+from mcts_core.thinking import after_thinking
 
 CACHED_RESULTS = 1 << 16
 
 
 def stated_answer(question: Question, response: str) -> str | None:
     """A response's answer in the form in which votes are counted. It needs no label."""
+    if not (response := after_thinking(response) or ""):
+        return None
     if question.kind == "choice":
         letters = chosen_options(response, question.choices)
         return letters.pop() if len(letters) == 1 else None
@@ -58,6 +61,9 @@ class Grader:
     def _plan(self, problem: Problem, response: str, cut_off: bool) -> Verdict | Callable[[], Verdict]:
         if cut_off:
             return "cut_off"
+        if (answer := after_thinking(response)) is None:
+            return "no_answer"
+        response = answer
         if self._custom:
             return lambda: self._ask({"response": response, "problem": asdict(problem)})
         if problem.kind == "choice":

@@ -15,6 +15,7 @@ from mcts_core.problems.parsing import SkippedRow, to_problem
 from mcts_core.problems.types import Problem
 from mcts_core.prompts import Prompter
 from mcts_core.seeds import fingerprint
+from mcts_core.thinking import fit_to
 
 GIVEN_COLUMNS = frozenset({"chosen", "rejected", "response0", "response1", "completion", "messages", "plaintext"})
 STEP_BREAK = "\n\n"
@@ -103,10 +104,15 @@ def encode_pairs(pairs: list[TextPair], prompter: Prompter, dropped: Counter[str
         return
     text = pairs[0].prompt
     prompt = prompter.begin(text) if isinstance(text, str) else prompter.conversation(text)
-    kept = []
+    kept, context = [], text if isinstance(text, str) else prompter.generation_prompt
     for pair in pairs:
-        prefix = [token for step in pair.before for token in prompter.encode(step)]
-        chosen, rejected = map(prompter.response, (pair.chosen, pair.rejected), pair.finished)
+        before, sides = list(pair.before), [pair.chosen, pair.rejected]
+        if before:
+            before[0] = fit_to(context, before[0])
+        else:  # what follows a plain prompt may be thinking that was never closed, as in our own exports
+            sides = [fit_to(context, side, close=not isinstance(text, str)) for side in sides]
+        prefix = [token for step in before for token in prompter.encode(step)]
+        chosen, rejected = map(prompter.response, sides, pair.finished)
         if chosen == rejected or not chosen or not rejected:
             dropped["tie"] += 1
         elif len(prompt) + len(prefix) + max(len(chosen), len(rejected)) > prompter.config.max_tokens:
@@ -126,7 +132,8 @@ def encode_instruction(row: Row, source: Source, prompter: Prompter, dropped: Co
         if isinstance(values.get("completion"), list):
             turns = (parse_dialogue(values.get("prompt")) or []) + (parse_dialogue(values["completion"]) or [])
         elif values.get("prompt") and isinstance(values.get("completion"), str):
-            reply = (prompter.begin(str(values["prompt"])), prompter.response(values["completion"]))
+            completion = fit_to(prompt := str(values["prompt"]), values["completion"], close=False)
+            reply = (prompter.begin(prompt), prompter.response(completion))
             return _supervised([reply], prompter, dropped)
         for asked, answered in (("instruction", "output"), ("instruction", "response"), ("input", "target")):
             if turns is None and values.get(asked) and answered in values:
@@ -138,7 +145,7 @@ def encode_instruction(row: Row, source: Source, prompter: Prompter, dropped: Co
             problem if problem.solution else replace(problem, kind="open", solution=problem.answer), prompter, dropped
         )
     replies = [
-        (prompter.conversation(turns[:index]), prompter.response(turn["content"]))
+        (prompter.conversation(turns[:index]), prompter.reply(turn["content"]))
         for index, turn in enumerate(turns)
         if index and turn["role"] == "assistant" and turn["content"]
     ]
@@ -147,7 +154,7 @@ def encode_instruction(row: Row, source: Source, prompter: Prompter, dropped: Co
 
 def encode_solution(problem: Problem, prompter: Prompter, dropped: Counter[str]) -> Bundle:
     reference = prompter.reference(problem)
-    replies = [(prompter.prompt(problem.without_labels()), prompter.response(reference))] if reference else []
+    replies = [(prompter.prompt(problem.without_labels()), prompter.reply(reference))] if reference else []
     return _supervised(replies, prompter, dropped)
 
 

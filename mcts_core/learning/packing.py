@@ -1,7 +1,7 @@
 """Packing: sequences that share prefixes become one row, in which each shared token stands once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mcts_core.engine import Tokens
 from mcts_core.learning.examples import Bundle, shared_length
@@ -62,6 +62,17 @@ def cost(bundle: Bundle, packed: bool = True) -> int:
     if not packed:
         return len(sequences) * max(map(len, sequences), default=0)
     return sum(len(b) - shared_length(a, b) for a, b in zip([[], *sequences], sequences, strict=False))
+
+
+def split(bundle: Bundle, budget: int, packed: bool = True) -> list[Bundle]:
+    """Parts that fit the budget, or hold one example. Their losses add up to the whole's; shared text runs twice."""
+    kind = "traces" if bundle.traces else "pairs" if bundle.pairs else "lessons"
+    examples = getattr(bundle, kind)
+    if len(examples) < 2 or cost(bundle, packed) <= budget:
+        return [bundle]
+    first = replace(bundle, **{kind: examples[: len(examples) // 2]})
+    rest = Bundle(bundle.problem, bundle.prompt, **{kind: examples[len(examples) // 2 :]})
+    return split(first, budget, packed) + split(rest, budget, packed)
 
 
 def plan_rows(costs: Sequence[int], budget: int, ranks: int) -> list[list[list[int]]]:

@@ -6,22 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
-from mcts_core import onednn
-from mcts_core.engine import BFLOAT16_TOLERANCE, FLOAT32_TOLERANCE
+from mcts_core import attention, families
 from mcts_core.learning import tree_attention
+from mcts_core.learning.head import ChunkedHead
 from mcts_core.learning.packing import Completion, pack
 
-
-def rounding_tolerance(dtype: torch.dtype) -> float:
-    return FLOAT32_TOLERANCE if dtype == torch.float32 else BFLOAT16_TOLERANCE
-
-
-def trial_tokens(model: Any, count: int) -> list[int]:
-    """Ordinary tokens for a self-check. The lowest ids are often untrained, and in bfloat16 they amplify rounding."""
-    vocabulary = model.get_input_embeddings().num_embeddings
-    return [(vocabulary // 50 + 3 + step) % vocabulary for step in range(count)]
+FILLER = Completion([3, 4], 1)  # what a rank runs when it has nothing to run, because the others wait for it
+# What a model raises when it is given a shortcut that does not suit it.
+UNSUITED = (TypeError, ValueError, AttributeError, IndexError, KeyError, RuntimeError)
 
 
 class Scores(NamedTuple):
@@ -32,56 +25,16 @@ class Scores(NamedTuple):
     values: Tensor | None = None
 
 
-class _LogSoftmaxAt(torch.autograd.Function):
-    """`logits.log_softmax(-1)[rows, targets]`, in the logits' own memory. Autograd would take four times as much."""
-
-    @staticmethod
-    def forward(context: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        shifted = logits.detach().sub_(logits.amax(-1, keepdim=True))
-        picked, totals = shifted[rows, targets], shifted.exp_().sum(-1)
-        context.save_for_backward(shifted, totals, rows, targets)
-        return picked - totals.log()[rows]
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weights, totals, rows, targets = context.saved_tensors
-        weights *= (torch.zeros_like(totals).index_add_(0, rows, -gradient) / totals)[:, None]
-        return weights.index_put_((rows, targets), gradient, accumulate=True), None, None
-
-
-class _ChunkedHead(nn.Module):
-    """The language head and log-softmax, for a chunk of positions at a time.
-
-    It is one module because ZeRO-3 gathers weights at each module call, and ranks differ in their number of chunks.
-    """
-
-    def __init__(self, head: nn.Linear, chunk: int) -> None:
-        super().__init__()
-        self.weight, self.bias, self.chunk = head.weight, head.bias, chunk
-
-    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        """log p(targets[i] | hidden[rows[i]]), for sorted `rows`."""
-        if len(hidden) <= self.chunk:
-            return self._pick(hidden, rows, targets)
-        parts = []
-        for start in range(0, len(hidden), self.chunk):
-            inside = (rows >= start) & (rows < start + self.chunk)
-            arguments = (hidden[start : start + self.chunk], rows[inside] - start, targets[inside])
-            parts.append(checkpoint(self._pick, *arguments, use_reentrant=False))
-        return torch.cat(parts)
-
-    def _pick(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        picked: Tensor = _LogSoftmaxAt.apply(onednn.linear(hidden, self.weight, self.bias).float(), rows, targets)
-        return picked
-
-
 class Scorer(nn.Module):
     """Token log-probabilities from a language model, or one score a completion from a sequence classifier.
 
     Dropout is off for good: with it, policy and reference would differ before any update.
     """
 
-    def __init__(self, model: Any, *, packing: bool = True, logit_chunk: int = 1024, critic: bool = False) -> None:
+    def __init__(
+        self, model: Any, *, packing: bool = True, logit_chunk: int = 1024, critic: bool = False, choose: bool = True
+    ) -> None:
+        """Without `choose`, call `choose_path` once the model can run, which under ZeRO-3 is later."""
         super().__init__()
         self.model = model
         for module in model.modules():
@@ -92,49 +45,85 @@ class Scorer(nn.Module):
                     setattr(module, name, 0.0)
         head = model.get_output_embeddings()
         self.is_reward_model = head is None
-        self.head = None if head is None else _ChunkedHead(head, logit_chunk)
+        self.head = None if head is None else ChunkedHead(head, logit_chunk, model.config.get_text_config())
         self.critic = None
         if critic:
-            self.critic = nn.Linear(head.weight.shape[1], 1, dtype=head.weight.dtype, device=head.weight.device)
+            self.critic = nn.Linear(head.in_features, 1, dtype=head.weight.dtype, device=head.weight.device)
             nn.init.zeros_(self.critic.weight)
             nn.init.zeros_(self.critic.bias)
         self.positions_run = 0
-        self.packed = False
-        if packing:
-            self._pack_if_faithful()
+        self.packed = self.chunked = False
+        self.obstacle = families.obstacle(self._inner.config) if packing else "trainer.packing is off"
+        """Why trees are not packed."""
+        attention.avoid_cudnn()
+        if choose:
+            self.choose_path()
 
     @property
     def _inner(self) -> Any:
         return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
 
-    def _pack_if_faithful(self) -> None:
-        """Try a small tree both ways. Recurrent layers, capped logits and the like give different results."""
-        inner = self._inner
-        if not inner.is_backend_compatible() or (self.is_reward_model and not hasattr(inner, "score")):
-            return
-        if any(
-            "attention" not in kind or "linear" in kind for kind in getattr(inner.config, "layer_types", None) or ()
-        ):
-            return
-        if getattr(inner.config, "attn_logit_softcapping", None) or getattr(inner.config, "attention_chunk_size", None):
-            return
-        ids = trial_tokens(inner, 11)
+    @property
+    def _body(self) -> Any:
+        """The layers that read text."""
+        body = self._inner.base_model if self.is_reward_model else self._inner.get_decoder()
+        return getattr(body, "model", body) if body is self._inner else body
+
+    def train(self, mode: bool = True) -> "Scorer":
+        """Only recomputation learns of it. In training, some routers draw their experts at random."""
+        super().train(mode)
+        for module in self.model.modules():
+            module.training = mode and hasattr(module, "gradient_checkpointing")
+        return self
+
+    @torch.no_grad()
+    def choose_path(self) -> None:
+        """Keep each shortcut that applies, if it also gives the plain result on a small tree."""
+        inner, ids = self._inner, families.trial_tokens(self._inner, 11)
         trial = [Completion(ids[:6], 2), Completion(ids[:3] + ids[6:8], 3), Completion(ids[8:], 1)]
-        plain_attention = inner.config._attn_implementation
-        with torch.no_grad():
-            expected = self(trial).scores
-            inner.set_attn_implementation(tree_attention.NAME)
-            self.packed = True
+        expected, plain = self(trial).scores, inner.config.get_text_config()._attn_implementation
+
+        def agrees() -> bool:
             try:
-                error = float((self(trial).scores - expected).abs().sum() / expected.count_nonzero().clamp(min=1))
-            except TypeError:  # the model does not hand extra arguments to its attention
-                error = float("inf")
-        if not error <= rounding_tolerance(inner.dtype):
-            inner.set_attn_implementation(plain_attention)
-            self.packed = False
+                error = (self(trial).scores - expected).abs().sum() / expected.count_nonzero().clamp(min=1)
+            except torch.OutOfMemoryError:
+                raise
+            except UNSUITED:
+                return False
+            return float(error) <= families.rounding_tolerance(inner.dtype)
+
+        self.chunked = not self.is_reward_model
+        self.chunked = self.chunked and agrees()
+        if not self.obstacle:
+            inner.set_attn_implementation(tree_attention.NAME)
+            self.packed = hasattr(inner, "score") if self.is_reward_model else self.chunked
+            self.packed = self.packed and agrees()
+            self.obstacle = None if self.packed else "the fast one failed its self-check"
+        if not self.packed and plain in attention.IN_BLOCKS and inner.is_backend_compatible():
+            inner.set_attn_implementation(attention.IN_BLOCKS[plain])
+            with attention.blocks_of(2 * len(trial) * len(ids[:6])):
+                if not agrees():
+                    inner.set_attn_implementation(plain)
         self.positions_run = 0
 
     def forward(self, batch: Sequence[Completion]) -> Scores:
+        if not (limit := families.rescales_at(self._inner.config)):
+            return self._score(batch)
+        # A long sequence would change how its short neighbours are encoded. Both groups always run, on every rank.
+        groups = [[i for i, item in enumerate(batch) if (len(item.tokens) > limit) == long] for long in (False, True)]
+        parts = [self._score([batch[i] for i in group] or [FILLER]) for group in groups]
+        order = sorted((i, side, row) for side, group in enumerate(groups) for row, i in enumerate(group))
+        width = max(part.mask.shape[1] for part in parts)
+
+        def joined(tensors: Sequence[Any]) -> Any:
+            if tensors[0] is None:
+                return None
+            whole = torch.cat([nn.functional.pad(tensor, (0, width - tensor.shape[1])) for tensor in tensors])
+            return whole[[side * len(tensors[0]) + row for _, side, row in order]]
+
+        return Scores(*map(joined, zip(*parts, strict=True)))
+
+    def _score(self, batch: Sequence[Completion]) -> Scores:
         device = self._inner.get_input_embeddings().weight.device
         if self.is_reward_model:
             rewards = (self._packed_rewards if self.packed else self._plain_rewards)(batch, device).float()[:, None]
@@ -149,7 +138,7 @@ class Scorer(nn.Module):
     def _run_packed(self, sequences: list[list[int]], device: torch.device) -> tuple[Tensor, list[list[int]]]:
         row = pack(sequences)
         self.positions_run += len(row.tokens)
-        output = self._inner.base_model(
+        output = self._body(
             input_ids=torch.tensor([row.tokens], device=device),
             position_ids=torch.tensor([row.positions], device=device),
             use_cache=False,
@@ -181,17 +170,21 @@ class Scorer(nn.Module):
 
     def _plain_logprobs(self, batch: Sequence[Completion], device: torch.device) -> tuple[Tensor, Tensor | None]:
         inputs = self._pad([item.tokens for item in batch], device)
-        output = self._inner(**inputs, use_cache=False, output_hidden_states=self.critic is not None)
-        starts = torch.tensor([item.start for item in batch], device=device)
-        columns = torch.arange(1, inputs["input_ids"].shape[1], device=device)
+        ids, starts = inputs["input_ids"], torch.tensor([item.start for item in batch], device=device)
+        columns = torch.arange(1, ids.shape[1], device=device)
         scored = inputs["attention_mask"][:, 1:].bool() & (columns >= starts[:, None])
-        logits, targets = output.logits[:, :-1][scored].float(), inputs["input_ids"][:, 1:][scored]
+        targets = ids[:, 1:][scored]
+        # Padding follows the text, so a causal model needs no mask for it.
+        if self.head is not None and self.chunked:
+            hidden = self._body(input_ids=ids, use_cache=False).last_hidden_state[:, :-1][scored]
+            return self.head(hidden, torch.arange(len(hidden), device=device), targets), hidden
+        output = self._inner(input_ids=ids, use_cache=False, output_hidden_states=self.critic is not None)
         hidden = None if self.critic is None else output.hidden_states[-1][:, :-1][scored]
-        return -nn.functional.cross_entropy(logits, targets, reduction="none"), hidden
+        return -nn.functional.cross_entropy(output.logits[:, :-1][scored].float(), targets, reduction="none"), hidden
 
     def _plain_rewards(self, batch: Sequence[Completion], device: torch.device) -> Tensor:
         # The head pools at the last token that is not the pad id, so pad with an id that ends no sequence.
-        config = self._inner.config
+        config = self._inner.config.get_text_config()
         stored, last = config.pad_token_id, {item.tokens[-1] for item in batch}
         config.pad_token_id = (
             stored if stored is not None and stored not in last else min({*range(len(last) + 1)} - last)

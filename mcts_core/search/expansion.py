@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mcts_core.engine import Alternative, Sample, Sampling, Tokens, together
 from mcts_core.problems.types import Question
 from mcts_core.search.judges import Attempt, Labels
-from mcts_core.search.steps import Splitter, cut_at_new_question
+from mcts_core.search.steps import Splitter, cut_at_new_question, sample_response
 from mcts_core.search.tree import Ending, Node, Tree
 from mcts_core.seeds import derive_seed
 
@@ -30,7 +30,7 @@ class Expander:
 
     @functools.cached_property
     def reference(self) -> Tokens:
-        return self.prompter.response(self.labels.reference) if self.labels and self.labels.reference else []
+        return self.prompter.reply(self.labels.reference) if self.labels and self.labels.reference else []
 
     @functools.cached_property
     def allowance(self) -> int:
@@ -105,7 +105,7 @@ class Expander:
             tree.attach(tree.root, leaf)
 
     async def _sample(self, before: Tokens, draws: Sequence[Sampling]) -> list[Sample]:
-        return await self.engine.sample(self.prompt + before, draws, affinity=self.question.key)
+        return await sample_response(self.engine, self.prompter, self.prompt, before, draws, self.question.key)
 
     async def _settle(self, tree: Tree, node: Node, samples: list[Sample], children: list[Node], seed: int) -> None:
         """Count the samples, keep those that no child holds whole, and value the children."""
@@ -146,7 +146,7 @@ class Expander:
         """Sample on where a newline came too early: after next to nothing, or inside a statement."""
         while (
             sample.finish == "stop"
-            and not cut_at_new_question(sample, self.prompter)
+            and not cut_at_new_question(sample, self.prompter, before)
             and not self.splitter.boundaries(before, sample.tokens)
             and (room := draw.max_tokens - len(sample.tokens)) > 0
         ):
@@ -173,7 +173,8 @@ class Expander:
         """A stop string can begin in the previous step, as when that ended with its newline."""
         if not before:
             return cut_at_new_question(sample, self.prompter)
-        cut = cut_at_new_question(Sample(before[-1:] + sample.tokens, [0.0, *sample.logprobs], "stop"), self.prompter)
+        longer = Sample(before[-1:] + sample.tokens, [0.0, *sample.logprobs], "stop")
+        cut = cut_at_new_question(longer, self.prompter, before[:-1])
         return cut and Sample(cut.tokens[1:], cut.logprobs[1:], "stop")
 
     async def _injected(self, before: Tokens, to_the_end: bool) -> Node:
@@ -209,7 +210,7 @@ class Expander:
             child.value = assessment.confidence / discount + assessment.expected_outcome
             tree.sampled_tokens += assessment.sampled_tokens
         if child.ending and self.labels:
-            child.verdict = await self.labels.grade(self.prompter.decode(response), child.ending == "length")
+            child.verdict = await self.labels.grade(self.prompter.text(response), child.ending == "length")
             child.value += self._outcome(child.verdict == "correct", response, parent.depth)
         elif self.config.stop_when_settled and len(set(child.rollouts)) == 1 and not child.injected:
             child.ending = "settled"

@@ -10,7 +10,7 @@ from mcts_core.engine import Engine, Sampling, Tokens, together
 from mcts_core.grading.verdict import Verdict
 from mcts_core.problems.types import Question
 from mcts_core.prompts import Prompter, with_choices
-from mcts_core.search.steps import cut_at_new_question
+from mcts_core.search.steps import cut_at_new_question, sample_response
 from mcts_core.search.tree import Node
 from mcts_core.seeds import derive_seed
 
@@ -86,10 +86,11 @@ class RolloutJudge:
             Sampling(derive_seed(attempt.seed, i), room, config.temperature, config.top_p, config.top_k, stop)
             for i in range(config.judge.rollouts)
         ]
-        samples = await self.engine.sample(attempt.prompt + attempt.response, draws, affinity=attempt.question.key)
-        endings = [cut_at_new_question(sample, self.prompter) or sample for sample in samples]
+        before = attempt.response
+        samples = await sample_response(self.engine, self.prompter, attempt.prompt, before, draws, attempt.question.key)
+        endings = [cut_at_new_question(sample, self.prompter, before) or sample for sample in samples]
         verdicts = await together(
-            attempt.labels.grade(self.prompter.decode(attempt.response + ending.tokens), ending.finish == "length")
+            attempt.labels.grade(self.prompter.text(before + ending.tokens), ending.finish == "length")
             for ending in endings
         )
         rollouts = [verdict == "correct" for verdict in verdicts]

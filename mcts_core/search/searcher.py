@@ -55,6 +55,9 @@ class Searcher:
     async def _search(self, question: Question, labels: Labels | None, seed: int, hint: str = "") -> Tree:
         prompt = self.prompter.prompt(question, hint)
         tree = Tree(question.key, prompt, with_choices(question), labels.answer if labels else "", hint)
+        if self.prompter.room(prompt) <= 0:  # an engine's limit can be a little lower than that of the frozen sets
+            tree.root.ending = "length"
+            return tree
         expander = Expander(self, question, labels, prompt, derive_seed(seed, question.key))
         await STRATEGIES[self.config.strategy](tree, expander)
         if not tree.commits:  # a strategy that only adds leaves

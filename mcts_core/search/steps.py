@@ -1,30 +1,61 @@
 """Where a step ends. Cuts fall between tokens, so ids, log-probabilities and text always agree."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from mcts_core.config import SearchConfig
 from mcts_core.config.data import Kind
-from mcts_core.engine import Sample, Tokens
+from mcts_core.engine import Engine, Sample, Sampling, Tokens, together
 from mcts_core.grading.extraction import states_answer
 from mcts_core.problems.python_code import ends_statement
 from mcts_core.prompts import Prompter
+from mcts_core.seeds import derive_seed
+from mcts_core.thinking import after_thinking, answer_start
 
 SENTENCE_END = re.compile(r"[.!?]\s*$")
 
 
-def cut_at_new_question(sample: Sample, prompter: Prompter) -> Sample | None:
-    """The sample before the token in which a stop string begins; None if it holds none."""
+def cut_at_new_question(sample: Sample, prompter: Prompter, before: Sequence[int] = ()) -> Sample | None:
+    """The sample before the token in which a stop string begins; None if it holds none outside its thinking."""
     if sample.finish != "stop" or not prompter.config.stop:
         return None
     pieces = [prompter.piece(token) for token in sample.tokens]
     text = "".join(pieces)
-    starts = [start for stop in prompter.config.stop if (start := text.find(stop)) >= 0]
+    if not any(stop in text for stop in prompter.config.stop):
+        return None
+    earlier = prompter.text(before)
+    if (answer := answer_start(earlier + text)) is None:
+        return None
+    starts = [start for stop in prompter.config.stop if (start := text.find(stop, max(0, answer - len(earlier)))) >= 0]
     if not starts:
         return None
     # A token that straddles the start may hold the end of the answer, so it stays whole.
     keep = sum(offset < min(starts) for offset in accumulate(map(len, pieces[:-1]), initial=0))
     return Sample(sample.tokens[:keep], sample.logprobs[:keep], "stop")
+
+
+async def sample_response(
+    engine: Engine, prompter: Prompter, prompt: Tokens, before: Tokens, draws: Sequence[Sampling], affinity: str = ""
+) -> list[Sample]:
+    """Samples that follow `prompt` and `before`. One that met a stop string while it was thinking goes on."""
+
+    def interrupted(sample: Sample, draw: Sampling) -> bool:
+        return sample.finish == "stop" and "\n" not in draw.stop and prompter.is_thinking(before + sample.tokens)
+
+    async def resumed(sample: Sample, draw: Sampling) -> Sample:
+        while interrupted(sample, draw):
+            if not (room := draw.max_tokens - len(sample.tokens)):
+                return replace(sample, finish="length")
+            again = replace(draw, seed=derive_seed(draw.seed, room), max_tokens=room)
+            [more] = await engine.sample(prompt + before + sample.tokens, [again], affinity=affinity)
+            alternatives = sample.alternatives + more.alternatives
+            sample = Sample(sample.tokens + more.tokens, sample.logprobs + more.logprobs, more.finish, alternatives)
+        return sample
+
+    samples = await engine.sample(prompt + before, draws, affinity=affinity)
+    return await together(map(resumed, samples, draws)) if any(map(interrupted, samples, draws)) else samples
 
 
 class Splitter:
@@ -44,7 +75,8 @@ class Splitter:
         pieces = [self.prompter.piece(token) for token in tokens]
         ends = [i + 1 for i, piece in enumerate(pieces) if "\n" in piece]
         if self.is_code:
-            ends = [end for end in ends if ends_statement(self.prompter.decode(before + tokens[:end]))]
+            answers = (after_thinking(self.prompter.text(before + tokens[:end])) for end in ends)
+            ends = [end for end, code in zip(ends, answers, strict=True) if not code or ends_statement(code)]
         elif not ends and self.config.step == "chunk":
             ends = [i + 1 for i, (a, b) in enumerate(pairwise(pieces)) if SENTENCE_END.search(a) and b[:1].isspace()]
         kept: list[int] = []
@@ -63,7 +95,7 @@ class Splitter:
         texts = ["".join(map(self.prompter.piece, tokens[start:end])) for start, end in pieces]
         if not self.is_code:
             for (start, end), text in zip(pieces, texts, strict=True):
-                if states_answer(text):
+                if states_answer(text) and not self.prompter.is_thinking(before + tokens[:end]):
                     # A first step must leave something to decide; a later one ends with its answer.
                     return start if start and not before else end
         unfinished = content == len(tokens) and (self.is_code or not SENTENCE_END.search(texts[-1]))

@@ -60,7 +60,8 @@ def test_ranks_get_equally_many_rows_within_the_budget(costs, ranks):
         ("mistral", {"sliding_window": 9}, True),
         ("qwen3", {}, True),
         ("gpt2", {}, True),
-        ("granite", {"logits_scaling": 4.0}, False),
+        ("granite", {"logits_scaling": 4.0}, True),
+        ("gemma2", {"sliding_window": 9}, False),
     ],
 )
 @pytest.mark.parametrize("checkpointing", [False, True])

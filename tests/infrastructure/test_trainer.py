@@ -1,11 +1,14 @@
 """Real DeepSpeed processes."""
 
 import math
+import shutil
 from dataclasses import replace
 from itertools import count
 
 import psutil
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from infra.trainer import launch
 from infra.trainer.job import Job
@@ -13,6 +16,7 @@ from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
 from mcts_core.errors import FinalError, TrainerError
 from mcts_core.learning.examples import Bundle, Pair, Trace
+from tests.support.families import with_vision_tower
 from tests.support.models import architecture, plain_logprobs, saved, weight_gap
 from tests.support.services import wait_for
 
@@ -115,6 +119,8 @@ def test_lora_is_merged_for_serving_and_continues_next_round(train):
         two.probe.previous == pytest.approx(one.probe.logprobs, abs=1e-4)
         and two.curve[-1]["loss"] < one.curve[-1]["loss"] < 0.69
     )
+    states = [torch.load(file, weights_only=False) for file in (second / "state").rglob("*model_states.pt")]
+    assert states and all("lora" in name for state in states for name in state["module"])
     tokens = two.probe.tokens
     assert plain_logprobs(second / "model", tokens[:1], tokens[1:]) == pytest.approx(two.probe.logprobs, abs=1e-4)
 
@@ -158,6 +164,52 @@ def test_a_fork_that_cannot_use_cuda_trains_in_a_new_interpreter(train, alone, t
     output, _ = train()
     launch.shut_down()
     assert (tmp_path / "tried").exists() and weight_gap(output / "model", alone[0] / "model") == 0
+
+
+@pytest.fixture
+def short_of_memory(tmp_path, monkeypatch):
+    """From the third update on, a rank cannot run a row of more positions than the file that this returns says."""
+    (tmp_path / "cramped.py").write_text(
+        "import pathlib, torch\n"
+        "from infra.trainer import worker\n"
+        "from mcts_core.learning.packing import cost\n"
+        "update = worker.Trainer._update\n"
+        "def limited(self, engine, number, batch):\n"
+        f"    limit = int(pathlib.Path({str(tmp_path / 'limit')!r}).read_text())\n"
+        "    if len(self.curve) > 1 and any(sum(map(cost, row)) > limit for row in batch.rows):\n"
+        "        raise torch.OutOfMemoryError\n"
+        "    return update(self, engine, number, batch)\n"
+        "worker.Trainer._update = limited\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(launch, "PRELOADED", "cramped")
+    monkeypatch.setattr(launch, "_idle", [])
+    yield tmp_path / "limit"
+    launch.shut_down()
+
+
+def test_out_of_memory_shrinks_the_rows_and_changes_no_weight(train, short_of_memory):
+    tree = [Bundle("", [0, 9], [Pair([], [*range(20 + n, 60 + n)], [90 + n, 1]) for n in range(4)]), *PAIRS]
+    results = []
+    for limit in (1000, 100):
+        short_of_memory.write_text(str(limit))
+        results.append(train(tree, {"row_tokens": 256}))
+    (roomy, _), (cramped, result) = results
+    assert result.lightened == 2 and weight_gap(roomy / "model", cramped / "model") < 5e-5
+    short_of_memory.write_text("10")
+    with pytest.raises(FinalError, match=r"even with one example.*trainer.zero"):
+        train(tree, {"row_tokens": 64})
+
+
+@pytest.mark.parametrize("layout", [{}, {"ranks": 2, "zero": 3}], ids=str)
+def test_a_reference_of_its_own_and_a_vision_tower_that_text_leaves_alone(train, tiny, tmp_path, layout):
+    start = saved(with_vision_tower("gemma3"), tiny, tmp_path / "start")
+    reference = shutil.copytree(start, tmp_path / "reference")
+    output, result = train(trainer=layout, job={"model": start, "reference": reference})
+    before, after = (load_file(folder / "model.safetensors") for folder in (start, output / "model"))
+    changed = {name for name in before if not before[name].equal(after[name])}
+    assert before.keys() == after.keys() and changed == {name for name in before if "language_model" in name}
+    assert result.curve[0]["loss"] == pytest.approx(math.log(2)) and result.curve[-1]["loss"] < 0.6
 
 
 def test_a_wide_model_on_the_fast_linear_layers_trains_alike_under_zero_3(train, tiny, tmp_path):

@@ -3,21 +3,31 @@ import json
 import signal
 import subprocess
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 import pytest
 
+from flows.configuring import load_config
+from infra import models
 from infra.engines.sglang import SGLangEngine
-from mcts_core.config import EngineConfig, GradingConfig
+from mcts_core.config import EngineConfig, GradingConfig, JudgeConfig
 from mcts_core.engine import for_each
 from mcts_core.errors import EngineError
 from mcts_core.grading.grader import Grader
 from mcts_core.learning.examples import shared_length
 from mcts_core.problems.generators import generate
+from mcts_core.problems.types import Question
+from mcts_core.search.judges import Attempt
 from tasks.record import RunRecord
-from tests.support.models import plain_logprobs
+from tasks.workbench import Workbench
+from tests.support.families import with_image_processor, with_vision_tower
+from tests.support.learning import assert_learned
+from tests.support.models import plain_logprobs, saved
 from tests.support.needs import ROOT
-from tests.support.runs import BIN, MARK, command, marked_processes
+from tests.support.runs import BIN, MARK, command, do, marked_processes, opened
 from tests.support.scripted import searcher_for
 from tests.support.services import sglang_command, wait_for
 
@@ -115,3 +125,34 @@ def test_engines_that_share_a_server_load_a_model_once_and_leave_one_copy(sglang
 
     asyncio.run(work())
     assert len(list(tmp_path.glob("*/model.safetensors"))) == 1
+
+
+def test_a_server_given_by_url_is_sent_no_path_outside_the_run(sglang_url, other_tiny, tmp_path):
+    given = [f"model={other_tiny}", f"engine.urls={sglang_url}", "warm_start.problems=0", "data.validation_size=2"]
+    with opened(tmp_path, *given) as run:
+        do(run, 0, "prepare", "train", "evaluate")
+    with urlopen(f"{sglang_url}/model_info") as reply:
+        assert Path(json.load(reply)["model_path"]).is_relative_to(tmp_path)
+
+
+def test_a_judges_prompt_that_only_just_fits_the_context_is_unjudged_and_no_error(sglang_url, tiny):
+    config = load_config("smoke", [f"engine.urls={sglang_url}", "prompt.max_tokens=2048"])  # the server's context
+    with Workbench(config) as bench:
+        judge = bench.searcher(bench.serve(tiny), models.load_prompter(tiny, config.prompt), JudgeConfig()).judge
+        empty = Attempt(Question("", "math", "1+1"), [0], [], False)
+        room = 2048 - len(judge.prompt(empty))
+        found = [bench.wait(judge.assess(replace(empty, response=[9] * (room - spare)))) for spare in range(1, 10)]
+    assert found[0] is None and found[-1] is not None
+
+
+def test_a_checkpoint_with_a_vision_tower_trains_on_text_and_reloads(tiny, tmp_path):
+    start = with_image_processor(saved(with_vision_tower("gemma3"), tiny, tmp_path / "model"))
+    given = [f"model={start}", f"engine.command={json.dumps(sglang_command())}", "warm_start.problems=0"]
+    given += ["train.objective=sft", "train.sft_source=solutions", "train.learning_rate=1e-3", "data.validation_size=2"]
+    with opened(tmp_path / "run", *given) as run:
+        do(run, 0, "prepare", "train", "evaluate")
+        do(run, 1, "pairs", "train", "evaluate")
+        served = run.bench.wait(run.engine(1).score([0, 20], [21, 22, 23]))
+        assert served == pytest.approx(plain_logprobs(run.model(1), [0, 20], [21, 22, 23]), abs=1e-3)
+        assert served != pytest.approx(plain_logprobs(start, [0, 20], [21, 22, 23]), abs=1e-2)
+        assert_learned(run)
