@@ -191,7 +191,9 @@ def lora(rig: Rig) -> None:
     expect(scorer.packed and curve[-1] < curve[0] - 0.1, f"the loss went from {curve[0]:.3f} to {curve[-1]:.3f}")
     with torch.no_grad():
         apart = pair_loss(scorer, tree)
-        merged = pair_loss(Scorer(scorer.model.merge_and_unload()), tree)
+        plain = rig.model()
+        plain.load_state_dict(scorer.model.merge_and_unload().state_dict())
+        merged = pair_loss(Scorer(plain), tree)
     expect(abs(merged - apart) < (curve[0] - curve[-1]) / 4, "merging loses what the adapter learned")
 
 

@@ -22,18 +22,19 @@ from flows.stages import Stage, perform
 from infra import processor
 from mcts_core.evaluation.statistics import Estimate, average
 from mcts_core.search.leaves import answers
-from tasks.record import evaluation_stage
+from tasks.evaluate import evaluate_set
 from tasks.run import Run
 
 BEDS = {"short": "testbed-tree", "long": "testbed-long"}
 TUNING_SEEDS = 2
-RATES = (1.25e-5, 2.5e-5, 5e-5, 1e-4, 2e-4, 4e-4, 8e-4, 1.6e-3, 3.2e-3)
+RATES = (4e-6, 1e-5, 3e-5, 1e-4, 3e-4, 8e-4, 2.4e-3, 7e-3)
 Figures = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Method:
-    """`rate` is the middle of the three that are tried first. An ablation has none, and takes the tree's."""
+    """`rate` is the middle of the three that are tried first. An ablation has none: it takes the tree's, and
+    runs on the short bed only."""
 
     settings: str
     rate: float | None = None
@@ -42,6 +43,7 @@ class Method:
 
 TREE = "repair"
 _SAMPLED = "search.strategy=sample search.leaves=6 search.temperature=0.8"
+_RESAMPLED = "search.strategy=sample search.greedy_first=true search.until_right=true search.temperature=0.5"
 _DPO = "train.objective=dpo train.reference=moving train.beta=0.2 train.length_exponent=1 train.nll_weight=1"
 _PUCT = (
     "search.strategy=puct search.step=line search.root_breadth=4 search.breadth=4 search.depth=3 search.iterations=2 "
@@ -49,16 +51,15 @@ _PUCT = (
 )
 METHODS = {
     TREE: Method("", 8e-4, is_tree=True),
-    "puct, step pairs": Method(f"{_PUCT} {_DPO}", 2e-4, is_tree=True),
-    "whole-answer pairs": Method(f"{_SAMPLED} {_DPO}", 2e-4),
-    "grpo": Method(f"{_SAMPLED} train.objective=grpo train.kl_weight=0", 2e-4),
-    "right answers: sampled": Method(f"{_SAMPLED} train.objective=sft", 2e-4),
-    "right answers: greedy": Method("search.strategy=sample search.leaves=1 search.greedy_first=true", 2e-4),
-    "right answers: greedy, then resampled": Method(
-        "search.strategy=sample search.greedy_first=true search.until_right=true search.temperature=0.5", 4e-4
-    ),
+    "puct, step pairs": Method(f"{_PUCT} {_DPO}", 1e-4, is_tree=True),
+    "whole-answer pairs": Method(f"{_SAMPLED} {_DPO}", 1e-4),
+    "grpo": Method(f"{_SAMPLED} train.objective=grpo train.kl_weight=0", 1e-4),
+    "right answers: sampled": Method(f"{_SAMPLED} train.objective=sft", 1e-4),
+    "right answers: greedy": Method("search.strategy=sample search.leaves=1 search.greedy_first=true", 3e-4),
+    "right answers: greedy, then up to 2 resampled": Method(f"{_RESAMPLED} search.leaves=3", 3e-4),
+    "right answers: greedy, then up to 5 resampled": Method(f"{_RESAMPLED} search.leaves=6", 3e-4),
     "repair, at a random fork": Method("search.fork=random", is_tree=True),
-    "repair, no contrast": Method("train.contrast=none", is_tree=True),
+    "repair, contrast on the fork's token": Method("train.contrast=token", is_tree=True),
     "repair, DPO at the fork": Method("train.contrast=dpo train.reference=moving", is_tree=True),
 }
 
@@ -70,14 +71,14 @@ def has_right_steps(question: str, response: str) -> bool:
     return response.splitlines()[:-1] == steps
 
 
-def train_and_test(recipe: str, out: str, overrides: list[str]) -> Figures:
-    """The loop without Prefect and MLflow. Only round 0 and the last round are evaluated."""
+def train_and_evaluate(recipe: str, out: str, overrides: list[str], on: str) -> Figures:
+    """The loop without Prefect and MLflow. Only the last round is evaluated, on the one set."""
     with Run(out, load_config(recipe, overrides)) as run, run.advancing():
         last = run.config.rounds
         stages = [Stage(name, number) for number in range(1, last + 1) for name in ("search", "pairs", "train")]
-        for stage in (Stage("prepare"), Stage("train"), *stages, Stage("evaluate", last, test=True)):
+        for stage in (Stage("prepare"), Stage("train"), *stages):
             perform(run, stage)
-        figures = {name: 100 * run.summary(last, evaluation_stage(name))["accuracy"] for name in ("validation", "test")}
+        figures = {on: 100 * evaluate_set(run, last, on, "greedy").summary["accuracy"]}
         for stage_name, figure in (("search", "sampled_tokens"), ("pairs", "tokens"), ("train", "updates")):
             figures[figure] = sum(run.summary(number, stage_name)[figure] for number in range(1, last + 1))
         sound = [
@@ -93,35 +94,34 @@ def train_and_test(recipe: str, out: str, overrides: list[str]) -> Figures:
 class Contest:
     def __init__(self, recipe: str, root: Path, seeds: list[int], overrides: list[str], workers: Executor) -> None:
         self.recipe, self.root, self.seeds, self.overrides, self.workers = recipe, root, seeds, overrides, workers
-        self.starts = self.runs("start", ["rounds=0"], seeds)
+        self.starts = self.runs("start", ["rounds=0"], seeds, "test")
 
-    def runs(self, name: str, settings: list[str], seeds: list[int]) -> list[Figures]:
+    def runs(self, name: str, settings: list[str], seeds: list[int], on: str) -> list[Figures]:
         with ThreadPoolExecutor() as threads:
-            return list(threads.map(lambda seed: self._run(name, settings, seed), seeds))
+            return list(threads.map(lambda seed: self._run(name, settings, seed, on), seeds))
 
-    def _run(self, name: str, settings: list[str], seed: int) -> Figures:
-        """A run goes on from a copy of its seed's warm start. Once it has ended, only its figures are kept."""
-        out = self.root / f"{re.sub('[ ,:]+', '-', name)}-{seed}"
-        if not (result := out.with_name(f"{out.name}.json")).exists():
+    def _run(self, name: str, settings: list[str], seed: int, on: str) -> Figures:
+        """A run goes on from a copy of its seed's warm start."""
+        out = self.root / f"{re.sub('[^a-z0-9.]+', '-', name.lower())}-{seed}"
+        if not (result := out.with_name(f"{out.name}.{on}.json")).exists():
             if name != "start" and not out.exists():
                 partial = out.with_name(f".{out.name}")
                 shutil.copytree(self.root / f"start-{seed}", partial, dirs_exist_ok=True).rename(out)
             overrides = [*self.overrides, *settings, f"seed={seed}"]
-            figures = self.workers.submit(train_and_test, self.recipe, str(out), overrides).result()
+            figures = self.workers.submit(train_and_evaluate, self.recipe, str(out), overrides, on).result()
             result.write_text(json.dumps(figures))
-            if name != "start":
-                shutil.rmtree(out)
         return dict(json.loads(result.read_text()))
 
-    def at(self, name: str, rate: float, seeds: list[int]) -> list[Figures]:
-        return self.runs(f"{name} {rate}", [*METHODS[name].settings.split(), f"train.learning_rate={rate}"], seeds)
+    def at(self, name: str, rate: float, seeds: list[int], on: str) -> list[Figures]:
+        return self.runs(f"{name} {rate}", [*METHODS[name].settings.split(), f"train.learning_rate={rate}"], seeds, on)
 
     def best_rate(self, name: str) -> float:
         """Further rates are tried until the best has a worse one on either side, or `RATES` ends."""
         best, scores = RATES.index(METHODS[name].rate), dict[int, float]()
         while untried := {best - 1, best, best + 1}.intersection(range(len(RATES))) - scores.keys():
             for place in sorted(untried):
-                scores[place] = mean(r["validation"] for r in self.at(name, RATES[place], self.seeds[:TUNING_SEEDS]))
+                tried = self.at(name, RATES[place], self.seeds[:TUNING_SEEDS], "validation")
+                scores[place] = mean(figures["validation"] for figures in tried)
             best = max(scores, key=scores.__getitem__)
         return RATES[best]
 
@@ -130,7 +130,8 @@ class Contest:
             tuned = [name for name in names if METHODS[name].rate]
             rates = dict(zip(tuned, threads.map(self.best_rate, tuned), strict=True))
             rates |= {name: rates[TREE] for name in names if name not in rates}
-            results = dict(zip(rates, threads.map(lambda n: self.at(n, rates[n], self.seeds), rates), strict=True))
+            tested = threads.map(lambda name: self.at(name, rates[name], self.seeds, "test"), rates)
+            results = dict(zip(rates, tested, strict=True))
         print(f"\n{self.recipe}, from {', '.join(format(start['test'], '.1f') for start in self.starts)}%\n")
         print("| Method | Rate | Sampled | Trained | Right steps | Gain by seed | Gain | The tree's lead |")
         print("|---" * 8 + "|")
@@ -173,7 +174,8 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # a tiny model gains more from runs side by side
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as workers:
         for bed in options.beds:
-            found = Contest(BEDS[bed], options.out.absolute() / bed, options.seeds, options.set, workers).hold(names)
+            contest = Contest(BEDS[bed], options.out.absolute() / bed, options.seeds, options.set, workers)
+            found = contest.hold([name for name in names if bed == "short" or METHODS[name].rate])
             figures |= {name if bed == "short" else f"{bed}_{name}": figure for name, figure in found.items()}
     publish(figures)
 

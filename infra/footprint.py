@@ -85,7 +85,7 @@ def training(shape: Shape, config: Config, device: str, ranks: int, half: bool) 
         optimizer = 0
     tokens = max(trainer.row_tokens, config.prompt.max_tokens)
     # What one layer keeps of one token for the backward pass. Norms work in float32.
-    layer = number * (4 * shape.inner_width + 4 * shape.width + 2 * shape.query_width + 6 * shape.key_width)
+    layer: float = number * (4 * shape.inner_width + 4 * shape.width + 2 * shape.query_width + 6 * shape.key_width)
     layer += 4 * 2 * shape.width + (4 * shape.linear_sides / shape.layers / 2 if lora and half else 0)
     kept = shape.layers * layer
     if trainer.gradient_checkpointing:

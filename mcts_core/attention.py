@@ -69,7 +69,7 @@ def _in_blocks(
     """The model's own attention and mask, for a block of queries at a time."""
     attend: Any = sdpa_attention_forward if fused else sys.modules[type(module).__module__].eager_attention_forward
     if not isinstance(attention_mask, _LateMask):
-        return attend(module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
+        return attend(module, query, key, value, attention_mask, **options)
     count, keys = query.shape[2], key.shape[2]
 
     def block(start: int, queries: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ class Cohorts:
 
     def _keep(self, rows: list[int]) -> None:
         for cache in self._state.values() if rows else ():
-            cache.reorder_cache(torch.tensor(rows, device=self.model.device))  # type: ignore[arg-type]
+            cache.reorder_cache(torch.tensor(rows, device=self.model.device))
         self._state = self._state if rows else {}
 
     @torch.inference_mode()

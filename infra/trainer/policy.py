@@ -86,6 +86,8 @@ def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: d
         model.load_state_dict(part("model."), strict=not job.train.lora.rank)
     elif job.trainer.zero == 3:
         weights = part("model.")
+        # Loading in shards notes every renaming that Transformers knows, not just those used, and saving would undo all.
+        model._weight_conversions = None
     if job.train.lora.rank:
         model.save_pretrained(job.output / ADAPTER)
         model = model.merge_and_unload()

@@ -16,7 +16,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "search.alternatives": 3,
     "search.min_promise": 0.0,
     "search.fork": "likeliest",
-    "train.contrast": "token",
+    "train.contrast": "none",
     "train.contrast_weight": 0.05,
     "train.updates": None,
     "train.tokens": None,

@@ -227,7 +227,7 @@ class TrainConfig(Section):
     """Log-ratios are divided by length ** this. By default 1 under `ipo`, else 0."""
     nll_weight: NonNegativeFloat = 0
     """The weight of the chosen step's mean negative log-likelihood."""
-    contrast: Literal["token", "dpo", "none"] = "token"
+    contrast: Literal["token", "dpo", "none"] = "none"
     """What `tree` adds where a right answer leaves a wrong branch: the odds of the one token against the other, or a
     DPO term on the two branches."""
     contrast_weight: NonNegativeFloat = 0.05

@@ -42,6 +42,7 @@ def examples(record, number, most=MOST_BUNDLES):
 
 
 def assert_learned(record, number=1, most=MOST_BUNDLES):
-    bundles, centred = examples(record, number, most), record.header["config"]["train"]["objective"] == "ppo"
+    bundles = examples(record, number, most)
+    centred = record.header["config"]["train"]["objective"] in ("ppo", "value")
     before, after = (merit(record.model(each), bundles, centred) for each in (number - 1, number))
     assert after - before > CLEAR_GAIN, f"round {number} went from {before:.4f} to {after:.4f}"

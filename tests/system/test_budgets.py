@@ -80,8 +80,8 @@ def test_a_warm_start_stops_at_the_first_check_that_its_averaged_weights_pass(tm
             return run.summary(0, "train")["updates"], run.validation_scores()[0], run.model(0)
 
     updates, accuracy, averaged = warm("averaged", "warm_start.stop_accuracy=0.5", "warm_start.average_updates=10")
-    assert updates % 10 == 0 and updates < 200 and accuracy >= 0.5
+    assert updates < 200 and accuracy >= 0.5
     early, weak, _ = warm("early", "warm_start.stop_accuracy=0.01", "warm_start.average_updates=10")
     assert early < updates and weak < 0.5
-    _, _, raw = warm("raw", "warm_start.stop_accuracy=0.01", f"warm_start.check_every={updates}")
-    assert weight_gap(averaged, raw) > 1e-3
+    same, _, raw = warm("raw", "warm_start.stop_accuracy=0.01", f"warm_start.check_every={updates}")
+    assert same == updates and weight_gap(averaged, raw) > 1e-3

@@ -23,6 +23,21 @@ def test_each_objective_moves_the_model_its_way_in_each_round(warmed, flow, obje
         assert_learned(RunRecord(str(warmed)), number)
 
 
+@pytest.mark.parametrize("contrast", ["none", "token", "dpo"])
+def test_the_tree_objective_favours_the_repaired_answers(warmed, contrast):
+    repair = ["search.strategy=repair", "search.judge={kind: outcome}", "train.objective=tree", "train.epochs=2"]
+    assert_learned(one_round(warmed, *repair, f"train.contrast={contrast}", "train.contrast_weight=1"))
+
+
+def test_a_value_model_learns_which_beginnings_end_right(smoke, tmp_path):
+    given = [f"model={smoke.address}@0", f"train.data={smoke.address}", "train.objective=value", "train.epochs=3"]
+    with opened(tmp_path, *COLD, *given) as run:
+        do(run, 0, "prepare", "train")
+        for number in (1, 2):
+            do(run, number, "pairs", "train")
+        assert_learned(run, 2)
+
+
 def test_accuracy_rises_from_the_models_own_samples(tmp_path, flow):
     """The answer is a question's first digit. The model has been taught to give the last one twice as often."""
     rng, questions = random.Random(0), [f"{a} {b} {c}" for a, b, c in permutations("123456789", 3)]
@@ -36,7 +51,6 @@ def test_accuracy_rises_from_the_models_own_samples(tmp_path, flow):
     flow("run", "smoke", "--out", tmp_path / "run", *given)
     before, after = (RunRecord(str(tmp_path / "run")).evaluations(number)["test"].summary for number in (0, 2))
     assert after["low"] > before["high"], (before["accuracy"], after["accuracy"])
-    print(before["accuracy"], after["accuracy"])
 
 
 def test_the_reward_objective_widens_the_score_gap(smoke, tmp_path):
