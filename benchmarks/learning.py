@@ -20,10 +20,10 @@ from benchmarks.table import publish
 from flows.configuring import load_config
 from flows.stages import Stage, perform
 from infra import processor
+from infra.runs.run import Run
 from mcts_core.evaluation.statistics import Estimate, average
 from mcts_core.search.leaves import answers
 from tasks.evaluate import evaluate_set
-from tasks.run import Run
 
 BEDS = {"short": "testbed-tree", "long": "testbed-long"}
 TUNING_SEEDS = 2

@@ -12,11 +12,11 @@ from benchmarks.scripted import InstantEngine
 from benchmarks.table import publish
 from flows.configuring import load_config
 from infra import models
+from infra.runs.record import RunRecord
+from infra.runs.run import Run
 from mcts_core.problems.generators import word_problem
 from tasks.pairs import make_pairs
 from tasks.prepare import prepare
-from tasks.record import RunRecord
-from tasks.run import Run
 from tasks.search import search
 from tasks.train import train
 

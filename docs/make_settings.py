@@ -22,6 +22,10 @@ any time. A change to another setting is refused once a finished stage depends o
 
 `docs/make_settings.py` writes this page.
 """
+COMMON = (
+    "model rounds data.train data.test prompt.response_tokens prompt.examples grading.function search.strategy "
+    "search.problems search.tokens search.leaves train.objective train.learning_rate train.lora.rank flow.keep_models"
+)
 SAME_AS = {"eval.judge": "search.judge", "sandbox": "grading.sandbox"}
 
 
@@ -41,7 +45,8 @@ def rows(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def page() -> str:
-    sections: dict[str, list[str]] = {}
+    by_key = {row.split("`")[1]: row for row in rows(Config)}
+    sections = {"The ones that most runs change": [by_key[key] for key in COMMON.split()]}
     for row in rows(Config):
         head, dot, _ = row.split("`")[1].partition(".")
         sections.setdefault(f"`{head}`" if dot else "The run", []).append(row)

@@ -1,1 +1,17 @@
-"""What happens, in which order: Prefect flows, deployments and the command line."""
+"""What happens, and in which order. `flows.run` is the way in from Python: see docs/api.md."""
+
+import importlib.util
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import lazy_loader
+
+# Many projects have a tasks.py, which would hide our package from a script beside it, or under PYTHONPATH=.
+if not hasattr(sys.modules.get("tasks"), "MOVED"):
+    _spec = PathFinder.find_spec("tasks", [str(Path(__file__).parent.parent)])
+    assert _spec and _spec.loader
+    sys.modules["tasks"] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules["tasks"])
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

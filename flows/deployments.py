@@ -18,7 +18,7 @@ from prefect.workers.process import ProcessWorker
 from flows.loop import improve, next_round, stage_on_pool
 from flows.pools import deployment_name
 from flows.practice import build_practice_set
-from flows.stages import StageName
+from flows.work import StageName
 from mcts_core.errors import UserError
 from mcts_core.seeds import fingerprint
 

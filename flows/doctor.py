@@ -3,6 +3,7 @@
 import math
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -10,25 +11,30 @@ from pathlib import Path
 from typing import Any
 
 from flows.local import configured_api
+from flows.preflight import preflight
 from infra import footprint, models, processor, sources
 from infra.devices import gpu_count, memory_bytes
 from infra.engines import uses_sglang
 from infra.engines.sglang_server import launch_command
 from infra.home import home
 from infra.processes import answers
-from infra.store import ConflictError
-from infra.tracking import Tracker
+from infra.runs.record import resolve_model
+from infra.runs.run import Run
+from infra.store import ConflictError, open_store
+from infra.store.base import Store
+from infra.tracking import check_tracking
 from infra.trainer.launch import rank_count
 from mcts_core.config import TINY_MODEL
 from mcts_core.errors import UserError
 from mcts_core.problems.catalogue import Use
-from tasks.preflight import preflight
-from tasks.record import resolve_model
-from tasks.run import Run
 
 # Per parameter and round: the served weights, the checkpoint's copy, float32 master weights and two Adam moments.
 BYTES_PER_PARAMETER = 16
 GIGABYTE = 1 << 30
+
+
+def _nearest_folder(place: Path) -> Path:
+    return next(folder for folder in (place, *place.absolute().parents) if folder.exists())
 
 
 class Doctor:
@@ -44,7 +50,14 @@ class Doctor:
         return f"they continue a run with rounds {self.run.rounds}" if self.run.header else "valid, for a new run"
 
     def store(self) -> str:
-        store, key = self.run.store, f"scratch/doctor/{secrets.token_hex(4)}"
+        """A folder is tried in a passing one beside it, on the same disk, so that nothing is left behind."""
+        if not (local := self.run.store.local("")):
+            return self._try_writes(self.run.store)
+        with tempfile.TemporaryDirectory(prefix=".doctor-", dir=_nearest_folder(local)) as passing:
+            return self._try_writes(open_store(passing))
+
+    def _try_writes(self, store: Store) -> str:
+        key = f"scratch/doctor/{secrets.token_hex(4)}"
         try:
             store.swap(key, b"first", None)
             with suppress(ConflictError):
@@ -53,15 +66,17 @@ class Doctor:
                 raise UserError("the store ignores conditional writes, which commits and leases depend on")
         finally:
             store.delete("scratch/doctor")
-        return f"{store.address} takes conditional writes"
+        return f"{self.run.address} takes conditional writes"
 
     def data(self) -> str:
-        data, kinds = self.config.data, set[str]()
+        data, kinds, own_grader = self.config.data, set[str](), bool(self.config.grading.function)
         uses: list[Use] = ["train", "validation", "test"]
         for use in uses:
             for source in sources.expand(getattr(data, use)):
-                kinds.update(problem.kind for problem in islice(sources.problems(source, use), 1000))
-        if kinds & {"code", "program"}:
+                kinds.update(
+                    problem.kind for problem in islice(sources.problems(source, use, own_grader=own_grader), 1000)
+                )
+        if kinds & {"code", "program"} and not own_grader:
             self.run.bench.sandbox.check()
         return f"the sources' first rows read as {', '.join(sorted(kinds))}" if kinds else "no sources to read"
 
@@ -85,10 +100,7 @@ class Doctor:
         place = local or Path(config.flow.scratch_dir or home())
         kept = min(config.rounds, (config.flow.keep_models or config.rounds) + 2) if local else 3
         needed = self.parameters * kept * (4 if config.train.lora.rank else BYTES_PER_PARAMETER) / GIGABYTE
-        free = (
-            shutil.disk_usage(next(folder for folder in (place, *place.absolute().parents) if folder.exists())).free
-            / GIGABYTE
-        )
+        free = shutil.disk_usage(_nearest_folder(place)).free / GIGABYTE
         if needed > free:
             raise UserError(
                 f"the models need about {needed:.0f} GB, and {place} has {free:.0f} GB; set flow.keep_models"
@@ -179,5 +191,4 @@ class Doctor:
     def mlflow(self) -> str:
         if not self.config.tracking.enabled:
             return "switched off"
-        Tracker(self.config.tracking)
-        return f"the experiment {self.config.tracking.experiment} is ready"
+        return f"{check_tracking(self.config.tracking)} can be reached"

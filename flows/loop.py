@@ -1,6 +1,7 @@
 """The flows: prepare -> [warm start] -> evaluate -> (search -> pairs -> train -> evaluate) x rounds."""
 
 import logging
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,17 +11,19 @@ from prefect.states import Completed, Failed
 
 from flows.configuring import config_for_run
 from flows.logs import attach_logging
+from flows.mirror import mirror
 from flows.pools import GAVE_UP, REFUSED, STAGE_FLOW
+from flows.preflight import preflight
 from flows.reporting import BackgroundReports
-from flows.stages import Stage, StageName, as_task, perform, run_stage
+from flows.stages import as_task, run_stage
 from flows.summary import log_warnings
+from flows.work import Stage, StageName, perform
+from infra.processes import redact
+from infra.runs.record import RunRecord
+from infra.runs.rounds import has_stalled, has_unseen_problems
+from infra.runs.run import Run
 from mcts_core.config import Config, validate
-from mcts_core.errors import FinalError, LeaseError, UserError
-from tasks.mirror import mirror
-from tasks.preflight import preflight
-from tasks.record import RunRecord
-from tasks.rounds import has_stalled, has_unseen_problems
-from tasks.run import Run
+from mcts_core.errors import FinalError, LeaseError, UserError, may_pass
 from tasks.train import retire_old_models, warm_up_trainer
 
 log = logging.getLogger("mcts_dpo")
@@ -177,5 +180,9 @@ def stage_on_pool(
     except LeaseError:
         raise  # for the parent this may pass: it waits for whoever holds the stage now
     except FinalError as error:
-        return Failed(name=REFUSED if isinstance(error, UserError) else GAVE_UP, message=str(error))
+        return Failed(name=REFUSED if isinstance(error, UserError) else GAVE_UP, message=redact(str(error)))
+    except Exception as error:
+        if may_pass(error):
+            raise
+        return Failed(name=GAVE_UP, message=redact(traceback.format_exc()))
     return None

@@ -13,12 +13,11 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Cancelling, Crashed
 
-from flows.stages import Stage
+from flows.work import Stage
+from infra.runs.run import Run
 from mcts_core.config.history import as_first_released
 from mcts_core.errors import FinalError, MctsDpoError, StoreError, UserError
 from mcts_core.seeds import fingerprint
-from tasks.run import Run
-from tasks.settings import stage_settings
 
 log = logging.getLogger("mcts_dpo")
 STAGE_FLOW = "mcts-dpo-stage"
@@ -61,7 +60,7 @@ def delegate(run: Run, stages: list[Stage], pool: str) -> None:
 
 def _start_or_rejoin(run: Run, stage: Stage, pool: str) -> Any:
     """One key always gives one flow run, even a failed one. So take the first key whose run has not ended."""
-    settings = as_first_released(run.with_grader(stage_settings(run.config, stage.round, stage.name)))
+    settings = as_first_released(run.settings(stage.round, stage.name))
     identity = fingerprint(run.header["id"], asdict(stage), settings)
     name = f"{STAGE_FLOW}/{deployment_name(stage.name, pool)}"
     parameters = {"out": run.address, "stage": stage.name} | {k: v for k, v in asdict(stage).items() if k != "name"}

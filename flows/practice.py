@@ -6,10 +6,10 @@ from prefect import flow
 
 from flows.logs import attach_logging
 from flows.stages import as_task
+from infra.runs.run import Run
 from mcts_core.config import Config, apply_overrides, validate
 from mcts_core.config.practice import PracticeConfig
 from tasks import practice
-from tasks.run import Run
 
 
 @flow(name="mcts-dpo-data-build", persist_result=False)

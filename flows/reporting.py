@@ -4,9 +4,9 @@ import contextvars
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
+from flows.mirror import mirror
 from flows.summary import RoundReporter
-from tasks.mirror import mirror
-from tasks.run import Run
+from infra.runs.run import Run
 
 
 class BackgroundReports:

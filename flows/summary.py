@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from infra.runs.run import Run
+from infra.runs.status import round_status, status
 from tasks.evaluate import describe_score
-from tasks.run import Run
-from tasks.status import round_status, status
 
 log = logging.getLogger("mcts_dpo")
 

@@ -1,21 +1,25 @@
-"""Finding a source's rows: in a generator, on the hub, in S3 or in a file."""
+"""Finding a source's rows: from a function, on the hub, in S3 or in a file."""
 
 import difflib
 import logging
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from mcts_core.config import Source
+from mcts_core.config import Source, validate
 from mcts_core.errors import UserError
 from mcts_core.learning.given import GIVEN_COLUMNS
+from mcts_core.plugins import loading
+from mcts_core.plugins.finding import is_address
 from mcts_core.problems.catalogue import CATALOGUE, MIXTURES, Entry, Use
 from mcts_core.problems.files import Row, column_key, read_rows
 from mcts_core.problems.files.rows import make_row
-from mcts_core.problems.generators import DEFAULT_COUNT, GENERATORS, generate
+from mcts_core.problems.generators import GENERATORS, SourceRequest, generator_source
 from mcts_core.problems.parsing import SkippedRow, to_problem
 from mcts_core.problems.schemas import KNOWN_COLUMNS
 from mcts_core.problems.types import Problem
@@ -30,6 +34,8 @@ def expand(sources: Sequence[Source]) -> list[Source]:
 
 
 def source_name(source: Source) -> str:
+    if is_address(source.source):
+        return source_name(source.model_copy(update={"source": source.source.rpartition(":")[2]}))
     stem = re.sub(r"(\.[A-Za-z]\w{0,6}){1,2}$", "", source.source.rstrip("/").rpartition("/")[2])
     return re.sub(r"[^\w.-]+", "-", source.name or stem, flags=re.ASCII).strip("-.") or "data"
 
@@ -38,6 +44,8 @@ def local_file(source: Source) -> Path | None:
     """The file that a source names, or None if it is not a local one. Raises `UserError` if it is nothing at all."""
     address = source.source
     if address in (*GENERATORS, *CATALOGUE, *MIXTURES) or address.startswith((HUB_PREFIX, "s3://")):
+        return None
+    if is_address(address):
         return None
     if (path := Path(address).expanduser()).exists():
         return path
@@ -48,7 +56,34 @@ def local_file(source: Source) -> Path | None:
     raise UserError(f"there is no file or data set `{address}`{hint}")
 
 
-def rows(source: Source, use: Use = "train") -> Iterator[Row]:
+def function_of(source: Source) -> Callable[[SourceRequest], Iterable[Any]] | None:
+    """What makes a source's rows or problems, if it is code: one of our generators, or a user's function."""
+    if source.source in GENERATORS:
+        function = generator_source(source.source)
+    elif is_address(source.source):
+        function = loading.load(source.source, "the data source")
+    elif source.options:
+        raise UserError(f"{source.source} takes no options; they are for a source that is a function")
+    else:
+        return None
+    return loading.with_options(function, source.options, f"{source.source} options", "request")
+
+
+def _items(source: Source, use: Use, seed: int) -> Iterator[Row | Problem]:
+    if not (function := function_of(source)):
+        yield from _stored_rows(source, use)
+        return
+    made = islice(function(SourceRequest(source.split or use, seed, source.count)) or (), source.count)
+    for number, item in enumerate(made, 1):
+        yield item if isinstance(item, Problem) else make_row(f"{source.source}, row {number}", item)
+
+
+def rows(source: Source, use: Use = "train", seed: int = 0) -> Iterator[Row]:
+    for item in _items(source, use, seed):
+        yield item if isinstance(item, Row) else make_row(source.source, asdict(item))
+
+
+def _stored_rows(source: Source, use: Use) -> Iterator[Row]:
     known = KNOWN_COLUMNS | GIVEN_COLUMNS | {column_key(name) for name in source.columns.values()}
 
     def read(path: Path) -> Iterator[Row]:
@@ -87,21 +122,27 @@ def _hub_rows(source: Source, use: Use) -> Iterator[Row]:
             yield make_row(f"{entry.repository} ({split}), row {number}", values)
 
 
+def read_problems(source: str | Path, **settings: Any) -> list[Problem]:
+    """The problems of a file, a data set or a generator. `settings` are those of a data source, such as `count`."""
+    given = validate(Source, settings | {"source": str(source)})
+    return [problem for member in expand([given]) for problem in islice(problems(member), given.count)]
+
+
 def problems(
-    source: Source, use: Use = "train", seed: int = 0, skipped: Counter[str] | None = None
+    source: Source, use: Use = "train", seed: int = 0, skipped: Counter[str] | None = None, own_grader: bool = False
 ) -> Iterator[Problem]:
     """Every problem of a source, in its own order. Rows that cannot be problems are logged and counted."""
     name, count = source_name(source), 0
-    if source.source in GENERATORS:
-        for problem in generate(source.source, source.count or DEFAULT_COUNT, seed, source.split or use):
-            yield replace(problem, id=problem.key, origin=name, kind=source.kind or problem.kind)
-        return
     skipped = Counter() if skipped is None else skipped
     first: dict[str, str] = {}
     kinds: set[str] = set()
-    for row in rows(source, use):
+    for row in _items(source, use, seed):
+        if isinstance(row, Problem):
+            yield replace(row, id=row.id or row.key, origin=name, kind=source.kind or row.kind)
+            count += 1
+            continue
         try:
-            problem = to_problem(row, source, seed, name)
+            problem = to_problem(row, source, seed, name, own_grader)
             kinds.add(problem.kind)
             if "open" in kinds and len(kinds) > 1 and "kind" not in row.values:
                 raise row.error("some rows have an answer and some do not; add the missing ones, or set kind=open")

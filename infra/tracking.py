@@ -39,25 +39,40 @@ def _batches(items: Iterable[Any], size: int) -> Iterable[list[Any]]:
     return iter(lambda: list(islice(remaining, size)), [])
 
 
+def _import_mlflow() -> Any:
+    for name, value in _IMPATIENT.items():
+        os.environ.setdefault(name, value)
+    import mlflow
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    return mlflow
+
+
+def check_tracking(config: TrackingConfig) -> str:
+    """Raise if MLflow cannot be used, else say where it is. Nothing is created."""
+    if (uri := tracking_uri(config)) != local_uri() or (home() / "mlflow.db").exists():
+        _find_experiment(_import_mlflow().MlflowClient(uri, uri), config.experiment)
+    return re.sub(r"//[^/@]*@", "//", uri)
+
+
+def _find_experiment(client: Any, name: str) -> Any:
+    experiment = client.get_experiment_by_name(name)
+    if experiment and experiment.lifecycle_stage != "active":
+        raise UserError(f"the MLflow experiment {name} is deleted; restore it, or set tracking.experiment")
+    return experiment
+
+
 class Tracker:
     def __init__(self, config: TrackingConfig) -> None:
-        for name, value in _IMPATIENT.items():
-            os.environ.setdefault(name, value)
-        import mlflow
-
-        logging.getLogger("mlflow").setLevel(logging.ERROR)
+        mlflow = _import_mlflow()
         self.uri = tracking_uri(config)
         self.remote = self.uri.startswith("http")
         with FileLock(home() / "mlflow.lock"):  # two processes must not create the schema, or the experiment, at once
             self.client = mlflow.MlflowClient(self.uri, self.uri)
-            experiment = self.client.get_experiment_by_name(config.experiment)
+            experiment = _find_experiment(self.client, config.experiment)
             artifacts = (home() / "mlartifacts").as_uri() if self.uri == local_uri() else None
             self.experiment = (
                 experiment.experiment_id if experiment else self.client.create_experiment(config.experiment, artifacts)
-            )
-        if experiment and experiment.lifecycle_stage != "active":
-            raise UserError(
-                f"the MLflow experiment {config.experiment} is deleted; restore it, or set tracking.experiment"
             )
 
     def runs(self, owner: str) -> dict[str, Any]:

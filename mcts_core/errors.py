@@ -1,5 +1,10 @@
 """The errors that this project raises on purpose. Each message names a cause and, where there is one, a fix."""
 
+import re
+
+_PASSING_RUNTIME_ERROR = re.compile("CUDA error|CUBLAS|NCCL|gloo|connection|timed out", re.IGNORECASE)
+_NETWORK_LIBRARIES = ("aiohttp", "botocore", "httpcore", "httpx", "prefect", "urllib3", "torch.distributed")
+
 
 class MctsDpoError(Exception):
     """A failure whose message is enough: no traceback is shown."""
@@ -11,6 +16,10 @@ class FinalError(MctsDpoError):
 
 class UserError(FinalError):
     """A mistake in the command, the config or the data. The command exits with 2."""
+
+
+class PluginError(UserError):
+    """A user's own code failed. The message holds its traceback."""
 
 
 class DamagedFileError(FinalError):
@@ -31,3 +40,20 @@ class StoreError(MctsDpoError):
 
 class TrainerError(MctsDpoError):
     """A trainer process died."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = isinstance(error, RuntimeError) and re.search("out of memory|allocate memory", str(error))
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or bool(said)
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether another attempt could go differently: after an outage or a lost process, but not after a bug."""
+    if isinstance(error, MctsDpoError):
+        return not isinstance(error, FinalError)
+    return (
+        isinstance(error, OSError | EOFError)
+        or is_out_of_memory(error)
+        or any(kind.__module__.startswith(_NETWORK_LIBRARIES) for kind in type(error).__mro__)
+        or (isinstance(error, RuntimeError) and bool(_PASSING_RUNTIME_ERROR.search(str(error))))
+    )

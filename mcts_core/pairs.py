@@ -1,13 +1,17 @@
 """Preference pairs, read off a stored tree."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from mcts_core.config import PairsConfig
-from mcts_core.learning.examples import Pair
+from mcts_core.config import PairsConfig, validate
+from mcts_core.config.built_in import PAIR_RULES
+from mcts_core.errors import PluginError
+from mcts_core.learning.examples import Pair, shared_length
+from mcts_core.plugins import loading
 from mcts_core.search.tree import Node, Tree
 from mcts_core.seeds import derive_seed
 
@@ -42,32 +46,79 @@ class Preference:
         chosen, rejected = ([t for node in side.chain for t in node.tokens] for side in (self.chosen, self.rejected))
         return Pair(tree.response(self.fork), chosen, rejected, self.smoothing)
 
+    @classmethod
+    def between(cls, tree: Tree, chosen: Node, rejected: Node) -> "Preference":
+        """Any two nodes, such as two leaves. Each side runs from where their paths part to that node."""
+        paths = tree.path(chosen), tree.path(rejected)
+        shared = shared_length(*([step.id for step in path] for path in paths))
+        if shared == min(map(len, paths)):
+            raise ValueError("one of the two nodes lies on the way to the other, so they are no alternatives")
+        sides = (Side(path[shared:], path[shared].q, path[shared].visits) for path in paths)
+        return cls(paths[0][shared - 1] if shared else tree.root, *sides)
 
-def select_pairs(
-    tree: Tree, config: PairsConfig, max_tokens: int, seed: int
-) -> tuple[list[Preference], Counter[DropReason]]:
-    """At most one pair a fork. Every fork is either kept or counted under one reason."""
-    kept: list[Preference] = []
-    dropped: Counter[DropReason] = Counter()
-    rng = random.Random(derive_seed(seed, tree.problem))
-    unsolved = config.filter == "solved" and bool(tree.answer or tree.outcomes(tree.root)) and not _solved(tree)
+
+class PairRule:
+    """The rule that a config names, and the limits that hold under every rule."""
+
+    def __init__(self, config: PairsConfig, max_tokens: float) -> None:
+        self.config, self.max_tokens = config, max_tokens
+        rule = loading.load(config.rule, "pairs.rule", PAIR_RULES)
+        self._rule = loading.with_options(rule, config.options, "pairs.options", "tree, config, rng")
+
+    def __call__(self, tree: Tree, seed: int) -> tuple[list[Preference], Counter[str]]:
+        """The pairs that are kept, and the others counted by reason."""
+        kept, dropped = list[Preference](), Counter[str]()
+        for found in self._rule(tree, self.config, random.Random(derive_seed(seed, tree.problem))) or ():
+            if isinstance(found, str):
+                dropped[found] += 1
+                continue
+            if not isinstance(found, Preference):
+                raise PluginError(
+                    f"pairs.rule {self.config.rule} gave a {type(found).__name__}; it must give "
+                    "Preference.between(tree, chosen, rejected), or a reason for leaving a pair out"
+                )
+            pair = found.as_pair(tree)
+            if len(tree.prompt) + len(pair.prefix) + max(len(pair.chosen), len(pair.rejected)) > self.max_tokens:
+                dropped["too_long"] += 1
+            elif len(kept) >= self.config.max_per_problem:
+                dropped["over_limit"] += 1
+            else:
+                kept.append(found)
+        return kept, dropped
+
+
+def select_pairs(tree: Tree, config: PairsConfig, max_tokens: int, seed: int) -> tuple[list[Preference], Counter[str]]:
+    return PairRule(config, max_tokens)(tree, seed)
+
+
+def pairs_of(tree: Tree, **settings: Any) -> list[Preference]:
+    """A tree's pairs. `settings` are those of the config's `pairs` section."""
+    return PairRule(validate(PairsConfig, settings, "pairs."), math.inf)(tree, 0)[0]
+
+
+def ranked(tree: Tree, config: PairsConfig, rng: random.Random) -> Iterator[Preference | DropReason]:
+    """For each fork, its best step against a worse one, or the reason why not."""
+    graded = bool(tree.answer or tree.outcomes(tree.root))
+    unsolved = config.filter == "solved" and graded and not _solved(tree) and not _has_partial_credit(tree)
     for fork, (best, *others) in _ranked_forks(tree, config.forks == "all"):
         # The top step competes with every sibling that it could fairly be preferred to.
         reasons = [_objection(tree, best, other, config) for other in others]
         eligible = [other for other, reason in zip(others, reasons, strict=True) if reason is None]
         if unsolved or not eligible:
-            dropped["unsolved" if unsolved else reasons[-1] or "tie"] += 1
-            continue
-        rejected = {"worst": eligible[-1], "second_best": eligible[0], "random": rng.choice(eligible)}[config.rejected]
-        preference = Preference(fork, best, rejected)
-        pair = preference.as_pair(tree)
-        if len(tree.prompt) + len(pair.prefix) + max(len(pair.chosen), len(pair.rejected)) > max_tokens:
-            dropped["too_long"] += 1
-        elif len(kept) >= config.max_per_problem:
-            dropped["over_limit"] += 1
+            yield "unsolved" if unsolved else reasons[-1] or "tie"
         else:
-            kept.append(preference)
-    return kept, dropped
+            options = {"worst": eligible[-1], "second_best": eligible[0], "random": rng.choice(eligible)}
+            yield Preference(fork, best, options[config.rejected])
+
+
+def _has_partial_credit(tree: Tree) -> bool:
+    return bool({*tree.rewards(tree.root)} - {0, 1})
+
+
+def _earns_more(tree: Tree, best: Side, other: Side) -> bool:
+    """Whether a grader's rewards rank the two, whatever their verdicts."""
+    first, second = tree.rewards(best.node), tree.rewards(other.node)
+    return bool(first and second) and not other.node.injected and max(first) > max(second)
 
 
 def _ranked_forks(tree: Tree, every: bool) -> Iterator[tuple[Node, list[Side]]]:
@@ -100,10 +151,10 @@ def _objection(tree: Tree, best: Side, other: Side, config: PairsConfig) -> Drop
         return "unjudged"
     if best.q - other.q <= TIE:
         return "tie"
-    if best.chain[-1].verdict == other.chain[-1].verdict == "correct":
+    earns_more = _earns_more(tree, best, other)
+    if best.chain[-1].verdict == other.chain[-1].verdict == "correct" and not earns_more:
         return "both_right"
     if best.q - other.q < config.min_margin:
         return "margin"
-    if config.filter == "outcome" and (tree.leads_right(best.node), tree.leads_right(other.node)) != (True, False):
-        return "outcome"
-    return None
+    decided = earns_more or (tree.leads_right(best.node), tree.leads_right(other.node)) == (True, False)
+    return "outcome" if config.filter == "outcome" and not decided else None

@@ -20,6 +20,7 @@ INSTRUCTIONS = {
     "choice": 'Think step by step, and end with "The answer is" and the letter of one option.',
     "code": "Write the Python code in one code block.",
     "program": "Write a Python program that prints the answer, in one code block.",
+    "text": "",
     "open": "",
 }
 ENGINE_MARGIN = 8  # SGLang keeps six tokens of the context to itself
@@ -121,7 +122,7 @@ class Prompter:
 
     def reference(self, problem: Problem) -> str:
         """The reference solution as a response, ending in its answer. Empty if there is none."""
-        if not problem.solution or problem.kind == "open":
+        if not problem.solution or problem.kind == "open" or not (problem.answer or problem.tests):
             return problem.solution
         if problem.kind in ("code", "program"):
             return f"```python\n{problem.solution}\n```"

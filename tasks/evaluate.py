@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from infra.progress import progress
+from infra.runs.record import Manifest, evaluation_stage, find_run, open_round
+from infra.runs.run import Run
+from infra.runs.settings import evaluation_settings
 from mcts_core import records
 from mcts_core.config import JudgeConfig
 from mcts_core.config.history import as_first_released
@@ -17,9 +20,6 @@ from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.prompts import with_choices
 from mcts_core.seeds import derive_seed, fingerprint
-from tasks.record import Manifest, evaluation_stage, find_run, open_round
-from tasks.run import Run
-from tasks.settings import evaluation_settings
 
 log = logging.getLogger("mcts_dpo")
 
@@ -49,7 +49,7 @@ def _identify(
     """The stage's name and settings. All but a run's own greedy evaluations carry their settings in the name."""
     kinds = {problem.kind for problem in problems} if problems else run.summary(0, "prepare")["kinds"][name]
     judged = mode in ("best_of_n", "search") or "open" in kinds
-    settings, stage = run.with_grader(evaluation_settings(run.config, mode, judged)), evaluation_stage(name, mode)
+    settings, stage = run.plugins.stamp(evaluation_settings(run.config, mode, judged)), evaluation_stage(name, mode)
     if mode == "greedy" and not problems:
         return stage, settings
     judge = run.config.eval.judge.model or ""
@@ -84,15 +84,16 @@ def evaluate_set(
                     question = problem.without_labels()
                     decoded = await decode(question, mode, searcher, config.eval, derive_seed(config.seed, "eval"))
                     graded = [] if problem.kind == "open" else decoded.responses
-                    verdicts = await together(grader.grade(problem, r.text, r.cut_off) for r in graded)
+                    grades = await together(grader.grade_in_full(problem, r.text, r.cut_off) for r in graded)
                     prediction = Prediction(
                         problem.key,
                         with_choices(question),
                         problem.answer,
                         decoded,
-                        verdicts,
+                        [grade.verdict for grade in grades],
                         problem.subject,
                         problem.level,
+                        grades[decoded.pick].reward if grades else None,
                     )
                     await asyncio.to_thread(journal.add, str(place), records.dump(prediction))
                     bar.advance()

@@ -11,6 +11,8 @@ from typing import Any
 from infra import models, sources
 from infra.chat_endpoint import ChatEndpoint
 from infra.progress import progress
+from infra.runs.record import RunRecord
+from infra.runs.run import Run
 from infra.sandbox import Bubblewrap
 from infra.store.journal import Journal
 from mcts_core import records
@@ -25,8 +27,6 @@ from mcts_core.problems.splits import TRAIN
 from mcts_core.problems.types import Problem
 from mcts_core.seeds import derive_seed, fingerprint
 from tasks.prepare import copy_frozen, seal_card
-from tasks.record import RunRecord
-from tasks.run import Run
 
 ORIGIN = "practice"
 _DECISIVE = {"pool", "base", "model", "count", "oversample", "seed", "reference_tokens", "min_tests"}

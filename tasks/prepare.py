@@ -12,18 +12,20 @@ from typing import Any
 
 from infra import models, sources
 from infra.memory import collector_paused
+from infra.runs.manifest import Details
+from infra.runs.record import RunRecord, find_run, open_round
+from infra.runs.run import Run
 from infra.store.files import describe
 from mcts_core import records
 from mcts_core.config import TINY_MODEL, Config, Source
 from mcts_core.config.data import Kind
+from mcts_core.config.method import OUTCOME_JUDGES
 from mcts_core.errors import UserError
 from mcts_core.problems.catalogue import Use
 from mcts_core.problems.splits import TEST, TRAIN, VALIDATION, Loaded, make_splits
 from mcts_core.problems.types import LETTERS, Problem, Question
 from mcts_core.prompts import Prompter
 from mcts_core.seeds import fingerprint
-from tasks.record import RunRecord, find_run, open_round
-from tasks.run import Run
 
 log = logging.getLogger("mcts_dpo")
 MIN_RESPONSE_TOKENS = 16
@@ -33,7 +35,7 @@ TOKENISED_TOGETHER = 1024
 def prepare(run: Run) -> None:
     if run.get(0, "prepare"):
         return
-    config = run.config
+    config, own_grader = run.config, bool(run.config.grading.function)
     with run.draft(0, "prepare") as draft, collector_paused():
         # Data is read first, so that a mistake in it is found before any model is downloaded.
         uses: dict[Use, list[Source]] = {
@@ -41,7 +43,11 @@ def prepare(run: Run) -> None:
             "validation": config.data.validation,
             "test": config.data.test,
         }
-        loaded = {} if config.data.frozen else {use: load(given, use, config.data.seed) for use, given in uses.items()}
+        loaded = (
+            {}
+            if config.data.frozen
+            else {use: load(given, use, config.data.seed, own_grader) for use, given in uses.items()}
+        )
         folder, details = _pin_model(config, draft.output / "model")
         if config.data.frozen:
             card = copy_frozen(RunRecord.existing(config.data.frozen), draft.output / "data")
@@ -67,12 +73,17 @@ def prepare(run: Run) -> None:
             log.warning("There is no %s set, so no %s accuracy; add problems, or set data.%s", name, name, name)
 
 
-def load(given: Sequence[Source], use: Use, seed: int) -> list[Loaded]:
+def load(given: Sequence[Source], use: Use, seed: int, own_grader: bool = False) -> list[Loaded]:
     loaded = []
     for source in sources.expand(given):
         skipped: Counter[str] = Counter()
         loaded.append(
-            Loaded(source, sources.source_name(source), list(sources.problems(source, use, seed, skipped)), skipped)
+            Loaded(
+                source,
+                sources.source_name(source),
+                list(sources.problems(source, use, seed, skipped, own_grader)),
+                skipped,
+            )
         )
     names = [entry.name for entry in loaded]
     if use == "test" and len(set(names)) < len(names):
@@ -80,7 +91,7 @@ def load(given: Sequence[Source], use: Use, seed: int) -> list[Loaded]:
     return loaded
 
 
-def _pin_model(config: Config, own_folder: Path) -> tuple[Path, dict[str, Any]]:
+def _pin_model(config: Config, own_folder: Path) -> tuple[Path, Details]:
     """The model's folder, and an address that will mean the same weights on any machine and on any day."""
     if config.model == TINY_MODEL:
         models.build_tiny_model(own_folder, config.tiny, config.seed)
@@ -141,11 +152,7 @@ def seal_card(card: dict[str, Any], folder: Path) -> dict[str, Any]:
 def check_kinds(config: Config, kinds: dict[str, dict[str, int]], check_sandbox: Callable[[], None]) -> None:
     if config.rounds and not config.train.data and TRAIN not in kinds:
         raise UserError("there is nothing to learn from; set data.train, or train.data for given examples")
-    if (
-        config.searches
-        and "open" in kinds.get(TRAIN, {})
-        and config.search.judge.kind not in ("graded", "reward_model")
-    ):
+    if config.searches and "open" in kinds.get(TRAIN, {}) and config.search.judge.kind in ("self", *OUTCOME_JUDGES):
         raise UserError("open-ended prompts have no answer to check; set search.judge.kind to graded or reward_model")
     if not config.grading.function and any({"code", "program"} & found.keys() for found in kinds.values()):
         check_sandbox()

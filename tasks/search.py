@@ -10,6 +10,18 @@ from dataclasses import asdict
 from itertools import islice
 
 from infra.progress import progress
+from infra.runs.manifest import Details
+from infra.runs.record import Manifest
+from infra.runs.rounds import (
+    BACKLOG,
+    backlog_after,
+    carries_over,
+    problems_of,
+    round_size,
+    sampling_round,
+    starting_round,
+)
+from infra.runs.run import Run, partial_folder
 from infra.store.journal import Journal
 from mcts_core import records
 from mcts_core.engine import for_each
@@ -18,10 +30,6 @@ from mcts_core.problems.types import Problem
 from mcts_core.search.budget import problems_within
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
-from tasks.record import Manifest
-from tasks.rounds import BACKLOG, backlog_after, carries_over, problems_of, round_size, sampling_round, starting_round
-from tasks.run import Run, partial_folder
-from tasks.settings import stage_settings
 
 log = logging.getLogger("mcts_dpo")
 
@@ -34,7 +42,7 @@ def _inputs(run: Run, number: int) -> list[Manifest]:
 def _journals(run: Run, number: int) -> tuple[Journal, Journal]:
     """One for trees, and one for what each attempt and shard spent."""
     inputs = {manifest.name: manifest.fingerprint for manifest in _inputs(run, number)}
-    folder = partial_folder(number, "search", run.with_grader(stage_settings(run.config, number, "search")), inputs)
+    folder = partial_folder(number, "search", run.settings(number, "search"), inputs)
     return Journal(run.store, f"{folder}/trees"), Journal(run.store, f"{folder}/costs")
 
 
@@ -118,7 +126,7 @@ def collect_trees(run: Run, number: int) -> None:
         for record in costs.records(costs.finished()):
             spent.update(json.loads(record))
         seconds = spent.pop("seconds", 0) / run.config.flow.search_shards
-        details = {"start": starting_round(run, number), "sampled_by": sampling_round(run, number)}
+        details: Details = {"start": starting_round(run, number), "sampled_by": sampling_round(run, number)}
         summary = draft.commit(tally.summary() | dict(spent), details, earlier=seconds).summary
     log.info("Round %d: searched %d problems, and the model solved %d", number, summary["trees"], summary["solved"])
     if (budget := run.config.search.tokens) and count == round_size(run) and summary["sampled_tokens"] < 0.95 * budget:

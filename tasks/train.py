@@ -14,21 +14,20 @@ from typing import Any
 
 from infra import processor
 from infra.progress import progress
+from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS, Details
+from infra.runs.record import Manifest
+from infra.runs.rounds import starting_round
+from infra.runs.run import Draft, Run
 from infra.store.files import StoredFile, patiently
 from infra.store.sealed import read_sealed, seal
 from infra.trainer import launch
 from infra.trainer.job import ADAPTER, CRITIC, STATE, Goal, Job
 from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
-from mcts_core.config.method import JUDGE_OBJECTIVES
 from mcts_core.errors import DamagedFileError, StoreError, UserError
 from mcts_core.learning.given import encode_solution
 from mcts_core.problems.splits import TRAIN, VALIDATION
 from mcts_core.seeds import derive_seed
-from tasks.pairs import EXAMPLES, HELD_OUT, LESSONS
-from tasks.record import Manifest
-from tasks.rounds import starting_round
-from tasks.run import Draft, Run
 
 log = logging.getLogger("mcts_dpo")
 LAST_SHARE = 0.25  # the part of a round's updates that its closing figures are averaged over
@@ -43,7 +42,7 @@ def train(run: Run, number: int) -> None:
     start = starting_round(run, number)
     pairs, previous = run.require(number, "pairs"), run.require(start, "train")
     with run.draft(number, "train", [pairs, previous]) as draft:
-        details = {"start": start, "first_update": previous.details.get("next_update", 0)}
+        details: Details = {"start": start, "first_update": previous.details.get("next_update", 0)}
         if pairs.summary["pairs"] + pairs.summary["traces"]:
             _execute(run, draft, _job(run, draft, pairs, start, details["first_update"]), details)
         else:
@@ -72,7 +71,7 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
         return run.fetch(weights, name) if present else None
 
     def model(number: int) -> Path:
-        return run.shared(run.model(number)) if config.trainer.hostfile else run.model(number)
+        return run.scratch.shared(run.model(number)) if config.trainer.hostfile else run.model(number)
 
     state = None
     if config.train.keep_optimizer and weights.round:
@@ -125,7 +124,7 @@ def _warm_start(run: Run) -> None:
             **warm.model_dump(include={"epochs", "batch_size", "learning_rate"}),
             **config.train.model_dump(include={"adam_betas", "weight_decay", "max_grad_norm"}),
         )
-        model = run.shared(run.starting_model()) if config.trainer.hostfile else run.starting_model()
+        model = run.scratch.shared(run.starting_model()) if config.trainer.hostfile else run.starting_model()
         job = Job(settings, _trainer(run), derive_seed(config.seed, "warm"), draft.scratch, model, examples)
         stopping = warm.model_dump(include={"stop_loss", "stop_window", "average_updates"})
         _execute(run, draft, replace(job, goal=_goal(run), **stopping), {})
@@ -141,12 +140,13 @@ def _goal(run: Run) -> Goal | None:
     return Goal(warm.stop_accuracy, warm.check_every, problems, config.prompt, config.grading, config.engine)
 
 
-def _execute(run: Run, draft: Draft, job: Job, details: dict[str, Any]) -> None:
+def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
     layout, label = launch.state_layout(job.trainer), f"Round {draft.round}" if draft.round else "Warm start"
     checkpoints = _Checkpoints(draft, layout)
     if state := checkpoints.latest():
         job = replace(job, state=state, resume=True)
         log.info("%s: resuming from a checkpoint", label)
+    job = replace(job, plugins=run.plugins.restore())
     run.bench.release()
     with progress(f"{label}: train") as bar:
 
@@ -169,8 +169,8 @@ def _execute(run: Run, draft: Draft, job: Job, details: dict[str, Any]) -> None:
         "update_seconds": result.seconds,
         "last": {name: sum(figures.get(name, 0) for figures in tail) / len(tail) for name in tail[-1]},
     } | ({"held_out": result.held_out} if result.held_out else {})
-    details = details | {"layout": layout, "packed": result.packed, "reward": job.train.objective in JUDGE_OBJECTIVES}
-    details["probe"] = result.probe and asdict(result.probe)
+    details = details | {"layout": layout, "packed": result.packed, "reward": job.train.definition.makes_judge}
+    details["probe"] = asdict(result.probe) if result.probe else None
     details["next_update"] = job.first_update + len(result.curve) if draft.round else 0
     draft.commit(summary, details)
     log.info("%s: trained for %d updates, to a loss of %.3f", label, len(result.curve), summary["last"]["loss"])  # type: ignore[index]

@@ -117,7 +117,7 @@ class Runner:
             raise UserError(reason)
         avoid_cudnn()
         self.model, self.budget_bytes = model, budget_bytes
-        self.positions_run = self.logits_run = 0
+        self.positions_run = 0
         self.vocabulary = model.get_input_embeddings().num_embeddings
         config = model.config.get_text_config()
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
@@ -141,7 +141,7 @@ class Runner:
             faithful = False
         if not faithful:
             raise UserError("the fast one failed its self-check")
-        self.positions_run = self.logits_run = 0
+        self.positions_run = 0
 
     def make_room(self, slots: int, length: int, live: int) -> bool:
         """Whether `slots` sequences of `length` fit the budget; if so, they now have room. One always does."""
@@ -169,7 +169,6 @@ class Runner:
         """The wanted logits of all feeds, in order."""
         step, device = _Step(feeds, self.states), self.states.device
         self.positions_run += len(step.positions)
-        self.logits_run += len(step.outputs)
         logits: Tensor = self.model(
             input_ids=torch.tensor([[token for feed in feeds for token in feed.tokens]], device=device),
             position_ids=step.positions[None],

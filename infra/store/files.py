@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import secrets
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,12 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import tenacity
+
 from infra.store.base import Store
 from infra.store.cache import Cache
 from mcts_core.errors import DamagedFileError, StoreError
 
 log = logging.getLogger("mcts_dpo")
-PATIENCE = (1, 2, 4, 8, 16, 32, 60, 60, 60, 60)  # seconds between tries at storing finished work
+PATIENCE_SECONDS = 300
 Result = TypeVar("Result")
 
 
@@ -33,13 +34,15 @@ def describe(file: Path) -> StoredFile:
 
 def patiently(attempt: Callable[[], Result]) -> Result:
     """Wait out an outage of some minutes. Retrying the whole stage instead would throw its result away."""
-    for seconds in PATIENCE:
-        try:
-            return attempt()
-        except StoreError as error:
-            log.warning("Storing failed, and will be tried again: %s", error)
-            time.sleep(seconds)
-    return attempt()
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(StoreError),
+        wait=tenacity.wait_exponential(max=60),
+        stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+        before_sleep=lambda state: log.warning(
+            "Storing failed, and will be tried again: %s", state.outcome and state.outcome.exception()
+        ),
+        reraise=True,
+    )(attempt)
 
 
 class Files:

@@ -48,6 +48,8 @@ class Job:
     average_updates: int = 1
     split_trees: bool = False
     """Spread a problem's examples over several rows, if together they are more than a row's budget."""
+    plugins: dict[str, list[Path]] = field(default_factory=dict)
+    """Where to look for a plug-in that a rank cannot see by its address."""
 
     @property
     def output(self) -> Path:

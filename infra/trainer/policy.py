@@ -29,7 +29,7 @@ _TOKENIZER_FILES = (
 
 def _load(job: Job, folder: Path) -> Any:
     torch.manual_seed(job.seed)  # a new head starts the same on every rank
-    return models.load_model(folder, job.trainer.precision, reward=job.train.objective == "reward")
+    return models.load_model(folder, job.trainer.precision, reward=job.train.definition.head == "reward")
 
 
 def _adapted(job: Job, model: Any) -> Any:
@@ -40,7 +40,7 @@ def _adapted(job: Job, model: Any) -> Any:
     if job.adapter:
         return peft.PeftModel.from_pretrained(model, job.adapter, is_trainable=True)
     torch.manual_seed(job.seed)
-    task = "SEQ_CLS" if job.train.objective == "reward" else "CAUSAL_LM"
+    task = "SEQ_CLS" if job.train.definition.head == "reward" else "CAUSAL_LM"
     return peft.get_peft_model(
         model, peft.LoraConfig(task_type=task, r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules)
     )
@@ -63,7 +63,7 @@ def build_scorer(job: Job, device: torch.device, reference: Path | None = None) 
         _freeze_vision_tower(base)
     if device.type == "cpu":
         onednn.accelerate(model)
-    critic = job.train.objective in ("ppo", "value") and not reference
+    critic = job.train.definition.head in ("critic", "value") and not reference
     options = job.trainer.model_dump(include={"packing", "logit_chunk"})
     scorer = Scorer(model.to(device), critic=critic, choose=not sharded, **options)
     if scorer.critic is not None and job.critic:
@@ -86,14 +86,15 @@ def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: d
         model.load_state_dict(part("model."), strict=not job.train.lora.rank)
     elif job.trainer.zero == 3:
         weights = part("model.")
-        # Loading in shards notes every renaming that Transformers knows, not just those used, and saving would undo all.
+        # Loading in shards notes every known renaming, not just those used, and saving would undo them all.
         model._weight_conversions = None
     if job.train.lora.rank:
         model.save_pretrained(job.output / ADAPTER)
         model = model.merge_and_unload()
     if normaliser:
         setattr(model.config, CONFIG_KEY, normaliser)
-    if job.train.objective == "value":  # one vector, kept in the config so that the folder stays a plain language model
+    # A value head is one vector, kept in the config so that the folder stays a plain language model.
+    if job.train.definition.head == "value":
         setattr(model.config, models.VALUE_HEAD, {name: tensor.tolist() for name, tensor in part("critic.").items()})
     # Under ZeRO-1 and 2 all parameters are views of one buffer, which safetensors would take for tied weights.
     for parameter in () if weights else model.parameters():

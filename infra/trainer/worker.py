@@ -6,8 +6,10 @@ import math
 import os
 import sys
 import time
+import traceback
 from collections import Counter
 from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +23,16 @@ from infra.trainer.batches import Batch, Batches
 from infra.trainer.job import MODEL, STATE, Job, Result
 from mcts_core import records
 from mcts_core.engine import Probe
-from mcts_core.errors import FinalError, UserError
+from mcts_core.errors import FinalError, UserError, is_out_of_memory, may_pass
 from mcts_core.evaluation.statistics import proportion
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.normaliser import Normaliser
-from mcts_core.learning.objectives import Baseline, estimate_advantages, row_loss
+from mcts_core.learning.objectives import Baseline, RowLoss, estimate_advantages
 from mcts_core.learning.packing import Completion, completions
 from mcts_core.learning.schedule import learning_rate
 from mcts_core.learning.scoring import FILLER, Scorer, Scores
+from mcts_core.moments import Moments
+from mcts_core.plugins import finding, loading
 
 PROBE_TOKENS = 64
 TAG = "checkpoint"
@@ -44,6 +48,7 @@ class Trainer:
         self.job, self.device = job, distributed.join()
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.batches = Batches(job, job.examples, self.rank, self.ranks)
+        self.loss = RowLoss(job.train)
         self.baselines: dict[tuple[int, int], Baseline] = {}
         self.curve: list[dict[str, float]] = []
         self.average: dict[str, torch.Tensor] = {}
@@ -108,7 +113,7 @@ class Trainer:
         if is_own_reference:
             for baseline, _, scores in self._pass(engine, scorer.packed):
                 baseline.reference = scores.scores
-        if job.train.objective == "ppo":
+        if job.train.definition.head == "critic":
             self._estimate_advantages(engine, scorer.packed)
         return scorer, engine
 
@@ -134,17 +139,14 @@ class Trainer:
 
     def _estimate_advantages(self, model: Any, packed: bool) -> None:
         """PPO's advantages, whitened over all the tokens of the round."""
-        sums: Counter[str] = Counter()
+        mine = Moments()
         for baseline, row, scores in self._pass(model, packed):
             estimate_advantages(row, scores, baseline, self.job.train)
-            real = baseline.advantages[scores.mask[: len(baseline.advantages)]].double()
-            sums.update({"count": len(real), "sum": float(real.sum()), "squares": float(real.square().sum())})
-        moments = distributed.total(sums)
-        mean = moments["sum"] / moments["count"]
-        deviation = math.sqrt(max(0.0, moments["squares"] / moments["count"] - mean**2)) + 1e-8
+            mine = mine.merged(Moments.of(baseline.advantages[scores.mask[: len(baseline.advantages)]].tolist()))
+        moments = reduce(Moments.merged, distributed.gather(mine))
         for baseline in self.baselines.values():
             assert baseline.advantages is not None
-            baseline.advantages = (baseline.advantages - mean) / deviation
+            baseline.advantages = (baseline.advantages - moments.mean) / (moments.deviation + 1e-8)
 
     def _update(self, engine: Any, number: int, batch: Batch) -> dict[str, float]:
         train, sums = self.job.train, Counter[str]()
@@ -153,7 +155,7 @@ class Trainer:
             # Every parameter takes part in every backward pass, or ranks would reduce different sets of gradients.
             loss = 0 * (scores.scores.sum() + (0 if scores.values is None else scores.values.sum()))
             if row:
-                figures = row_loss(row, scores, self.baselines.get((number, place), Baseline()), train)
+                figures = self.loss(row, scores, self.baselines.get((number, place), Baseline()))
                 loss += figures["loss"] / batch.examples + train.ptx_weight * figures["ptx_loss"] / max(
                     1, batch.lessons
                 )
@@ -245,14 +247,18 @@ def main() -> None:
     job = records.load(Job, Path(sys.argv[-1]).read_bytes())  # DeepSpeed's launcher puts its own arguments first
     memory.keep_freed_memory()
     torch.set_num_threads(processor.thread_count(job.model, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    for address, files in job.plugins.items():
+        finding.look_also_at(address, files)
     try:
-        Trainer(job).run()
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error):
+        with loading.blaming():
+            Trainer(job).run()
+    except Exception as error:
+        if is_out_of_memory(error):
             job.emit(out_of_memory=True)
-        raise
-    except FinalError as error:
-        job.emit(error=str(error), mistake=isinstance(error, UserError))
+        elif isinstance(error, FinalError):
+            job.emit(error=str(error), mistake=isinstance(error, UserError))
+        elif not may_pass(error):
+            job.emit(error=f"the trainer failed:\n{traceback.format_exc()}")
         raise
     sys.stdout.flush()
     os._exit(0)  # tearing down the interpreter takes over a second, and all is on disk

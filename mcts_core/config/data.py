@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from mcts_core.config.section import OneOrMany, Section, Url
+from mcts_core.config.section import OneOrMany, Options, Section, Url
 
-Kind = Literal["math", "choice", "code", "program", "open"]
+Kind = Literal["math", "choice", "code", "program", "text", "open"]
 Role = Literal[
     "id", "question", "context", "answer", "solution", "choices", "tests", "setup", "group", "subject", "level"
 ]
@@ -25,7 +25,9 @@ class Source(Section):
     """One origin of rows. A plain string stands for `{source: STRING}`."""
 
     source: Url
-    """A known name, a file, `s3://...`, or `hf:OWNER/SET`."""
+    """A known name, a file, `s3://...`, `hf:OWNER/SET`, or your own function, as `file.py:name`."""
+    options: Options = {}
+    """The options of that function."""
     name: str | None = None
     """What reports call it. By default, the name or the file's stem."""
     subset: str | None = None
@@ -138,5 +140,12 @@ class GradingConfig(Section):
     seconds: PositiveFloat = 5
     """The time limit on one comparison of answers."""
     function: str | None = None
-    """Your own grader, `module:name` or `file.py:name`, called as `name(response, problem) -> bool`."""
+    """Your own grader, `module:name` or `file.py:name`, called as `name(response, problem)`. A reward function for
+    TRL or verl works too."""
+    options: Options = {}
+    """Its options."""
+    threshold: float = 1
+    """Where it returns a number: the least reward that counts as correct."""
+    lowest_reward: float = 0
+    """The reward of a response that it never grades: one that is cut off, has no answer, or takes too long."""
     sandbox: SandboxConfig = SandboxConfig()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+NO_OPTIONS: dict[str, Any] = {}
 # Each setting added since the first release, with the value that gives the behaviour from before it existed.
 ADDED_SETTINGS: dict[str, Any] = {
     "engine.cpu_precision": "float32",
@@ -16,6 +17,11 @@ ADDED_SETTINGS: dict[str, Any] = {
     "search.alternatives": 3,
     "search.min_promise": 0.0,
     "search.fork": "likeliest",
+    **dict.fromkeys(("search.options", "search.judge.options", "eval.judge.options", "pairs.options"), NO_OPTIONS),
+    **dict.fromkeys(("train.options", "grading.options"), NO_OPTIONS),
+    "pairs.rule": "ranked",
+    "grading.threshold": 1.0,
+    "grading.lowest_reward": 0.0,
     "train.contrast": "none",
     "train.contrast_weight": 0.05,
     "train.updates": None,

@@ -2,12 +2,15 @@
 
 import copy
 import difflib
+import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 
 from mcts_core.errors import UserError
 
@@ -15,7 +18,7 @@ MAX_CONFIG_BYTES = 1 << 20
 Model = TypeVar("Model", bound=BaseModel)
 
 # Settings whose keys are the user's own. Each is compared whole, so that a new key counts as a change.
-FREE_FORM = ("template_arguments",)
+FREE_FORM = ("template_arguments", "options")
 
 
 class _Loader(yaml.SafeLoader):
@@ -75,7 +78,18 @@ def apply_overrides(values: Mapping[str, Any], overrides: Iterable[str]) -> dict
     return result
 
 
+def as_overrides(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Nested settings as the strings that `apply_overrides` takes. A data source is one value."""
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value and not name.endswith(FREE_FORM) and "source" not in value:
+            yield from as_overrides(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}={to_json(value).decode()}"
+
+
 def _parse_value(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
     try:
         value = yaml.safe_load(text)
     except yaml.YAMLError:
@@ -86,17 +100,18 @@ def _parse_value(text: str) -> Any:
     return value if text and (quoted or bracketed or isinstance(value, int | float | None)) else text
 
 
-def validate(model: type[Model], values: Mapping[str, Any]) -> Model:
+def validate(model: type[Model], values: Mapping[str, Any], prefix: str = "") -> Model:
+    """`prefix` is where the model's keys stand in the config."""
     try:
         return model.model_validate(values)
     except ValidationError as invalid:
-        raise UserError("; ".join(_explain(model, error) for error in invalid.errors()[:5])) from None
+        raise UserError("; ".join(_explain(model, error, prefix) for error in invalid.errors()[:5])) from None
 
 
-def _explain(model: type[BaseModel], error: Mapping[str, Any]) -> str:
-    key = ".".join(str(part) for part in error["loc"] if not isinstance(part, int))
+def _explain(model: type[BaseModel], error: Mapping[str, Any], prefix: str) -> str:
+    key = prefix + ".".join(str(part) for part in error["loc"] if not isinstance(part, int))
     if error["type"] == "extra_forbidden":
-        known = list(_keys(model))
+        known = list(_keys(model, prefix))
         same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
         nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0 if same_name else 0.5)
         return f"unknown setting {key}" + (f"; did you mean {nearest[0]}?" if nearest else "")
@@ -109,7 +124,7 @@ def _explain(model: type[BaseModel], error: Mapping[str, Any]) -> str:
 def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
-            yield prefix + name
+            yield prefix + (field.alias or name)
             yield from _keys(field.annotation, f"{prefix}{name}.")
     for argument in get_args(annotation):
         yield from _keys(argument, prefix)

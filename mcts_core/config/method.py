@@ -1,22 +1,26 @@
 """Settings of the method. Each of them can change a result."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from mcts_core.config.built_in import JUDGES, OBJECTIVES, PAIR_RULES, STRATEGIES
 from mcts_core.config.data import Sources
-from mcts_core.config.section import Fraction, OneOrMany, Section, Url
+from mcts_core.config.section import Fraction, OneOrMany, Options, Section, Url, one_of_or_address
 
-Objective = Literal["dpo", "cdpo", "ipo", "sft", "rwr", "grpo", "ppo", "reward", "tree", "value"]
+if TYPE_CHECKING:
+    from mcts_core.learning.objectives import Objective
+
 EvalMode = Literal["greedy", "sample", "best_of_n", "search"]
-PAIR_OBJECTIVES = ("dpo", "cdpo", "ipo", "reward")
-JUDGE_OBJECTIVES = ("reward", "value")  # what they train scores answers, and writes none
+OUTCOME_JUDGES = ("rollout", "outcome")  # they need the answer, and have no opinion of their own
 
 
 class JudgeConfig(Section):
-    kind: Literal["self", "graded", "reward_model", "rollout", "outcome"] = "self"
-    """Where a step's value comes from: the policy's yes or no, its grade from A to D, a reward model,
-    rollouts to an answer, or the final answer alone."""
+    kind: Annotated[str, one_of_or_address(JUDGES)] = "self"
+    """Where a step's value comes from: `self` (the model's own yes or no), `graded` (its grade from A to D),
+    `reward_model`, `rollout` (finishing the answer several times), `outcome` (the final answer alone), or your own."""
+    options: Options = {}
+    """The options of your own judge."""
     model: Url | None = None
     """The reward model: a folder, a hub name, or a run trained with `train.objective=reward` or `value`."""
     rollouts: PositiveInt = 4
@@ -58,8 +62,11 @@ class MergeConfig(Section):
 
 
 class SearchConfig(Section):
-    strategy: Literal["puct", "repair", "sample"] = "puct"
-    """The paper's search over steps, a tree that repairs the greedy answer, or whole answers with no tree."""
+    strategy: Annotated[str, one_of_or_address(STRATEGIES)] = "puct"
+    """`puct` (the paper's search over steps), `repair` (a tree that mends the greedy answer), `sample` (whole answers,
+    with no tree), or your own."""
+    options: Options = {}
+    """The options of your own strategy."""
     problems: PositiveInt = 256
     """Problems a round; with `tokens`, the most."""
     tokens: PositiveInt | None = None
@@ -156,6 +163,10 @@ class SearchConfig(Section):
 
 
 class PairsConfig(Section):
+    rule: Annotated[str, one_of_or_address(PAIR_RULES)] = "ranked"
+    """Which steps are set against each other: `ranked` (a fork's best against a worse one), or your own rule."""
+    options: Options = {}
+    """The options of your own rule."""
     rejected: Literal["worst", "second_best", "random"] = "worst"
     """Which sibling the best one is paired with."""
     forks: Literal["path", "all"] = "path"
@@ -183,7 +194,7 @@ class GroupConfig(Section):
     """A group is the whole answers to one problem, or the steps at one fork. With `tree`, `grpo` gives each step the
     share of right answers after it, minus that before it."""
     reward: Literal["outcome", "judge"] = "outcome"
-    """The grader's 1 or 0, or the judge's score. Open-ended prompts always use the judge."""
+    """The grader's reward, or the judge's score. Open-ended prompts always use the judge."""
     deviation: Literal["group", "batch", "largest"] = "group"
     """The standard deviation that scales GRPO's advantages."""
     reward_floor: float = 0
@@ -213,8 +224,11 @@ class NormaliserConfig(Section):
 
 
 class TrainConfig(Section):
-    objective: Objective = "cdpo"
-    """The loss."""
+    objective: Annotated[str, one_of_or_address(OBJECTIVES)] = "cdpo"
+    """The loss and its examples: `dpo`, `cdpo`, `ipo`, `sft`, `rwr`, `tree`, `grpo`, `ppo`, `reward`, `value`, or your
+    own."""
+    options: Options = {}
+    """The options of your own loss."""
     data: Sources = []
     """Given pairs or instruction data, or another run's pairs. Rounds then train on these and do not search."""
     held_out: float = Field(default=0.1, ge=0, lt=1)
@@ -280,10 +294,16 @@ class TrainConfig(Section):
     normaliser: NormaliserConfig = NormaliserConfig()
 
     @property
+    def definition(self) -> "Objective":
+        """The record that `objective` names. A user's file is imported for it."""
+        from mcts_core.learning.objectives import objective_of
+
+        return objective_of(self)
+
+    @property
     def needs_reference(self) -> bool:
-        if self.objective == "tree":
-            return self.contrast == "dpo"
-        return self.objective in ("dpo", "cdpo", "ipo") or (self.objective in ("grpo", "ppo") and self.kl_weight > 0)
+        needs = self.definition.needs_reference
+        return needs(self) if callable(needs) else needs
 
 
 class WarmStartConfig(Section):
@@ -324,6 +344,6 @@ class EvalConfig(Section):
 
     @model_validator(mode="after")
     def _judge_is_blind(self) -> Self:
-        if self.judge.kind in ("rollout", "outcome"):
+        if self.judge.kind in OUTCOME_JUDGES:
             raise ValueError(f"judge.kind={self.judge.kind} needs the answer; use self, graded or reward_model")
         return self

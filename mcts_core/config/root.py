@@ -4,9 +4,10 @@ from typing import Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
+from mcts_core.config.built_in import OBJECTIVES
 from mcts_core.config.data import DataConfig, GradingConfig, PromptConfig
 from mcts_core.config.method import (
-    PAIR_OBJECTIVES,
+    OUTCOME_JUDGES,
     EvalConfig,
     PairsConfig,
     SearchConfig,
@@ -52,22 +53,18 @@ class Config(Section):
     @property
     def searches(self) -> bool:
         """Whether rounds need trees, or train on something given."""
-        imitates_references = self.train.objective == "sft" and self.train.sft_source == "solutions"
+        imitates_references = self.train.sft_source == "solutions" and self.train.definition.imitates
         return not self.train.data and not imitates_references
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        objective = self.train.objective
-        if self.train.group.of == "tree" and objective != "grpo":
-            raise ValueError("train.group.of=tree needs train.objective=grpo")
-        if self.train.data and objective not in (*PAIR_OBJECTIVES, "sft", "value"):
-            raise ValueError(f"train.objective={objective} learns from the model's own samples; remove train.data")
-        if objective == "reward" and self.train.ptx_data:
-            raise ValueError("a reward model has no language head to train on train.ptx_data")
+        # A user's objective is checked when a run starts, so that merely reading a config runs no one's code.
+        if self.train.objective in OBJECTIVES and (conflict := self.train.definition.conflict(self.train)):
+            raise ValueError(conflict)
         if self.trainer.offload_optimizer and self.trainer.zero == 0:
             raise ValueError("trainer.offload_optimizer needs trainer.zero of 1, 2 or 3")
         if self.flow.search_shards > 1 and not self.flow.pools.search:
             raise ValueError("flow.search_shards needs flow.pools.search")
-        if self.train.group.reward == "judge" and self.search.judge.kind in ("rollout", "outcome"):
+        if self.train.group.reward == "judge" and self.search.judge.kind in OUTCOME_JUDGES:
             raise ValueError("train.group.reward=judge needs a search.judge.kind of self, graded or reward_model")
         return self

@@ -1,9 +1,12 @@
 """What all sections of the config share."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+
+from mcts_core.plugins.finding import is_address
 
 
 class Section(BaseModel):
@@ -30,3 +33,15 @@ def _without_password(url: str) -> str:
 OneOrMany = BeforeValidator(_as_list)
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, AfterValidator(_without_password)]
+Options = dict[str, JsonValue]
+
+
+def one_of_or_address(built_in: Mapping[str, str]) -> AfterValidator:
+    """For a setting that names one of our plug-ins or a user's. Nothing is imported yet."""
+
+    def check(name: str) -> str:
+        if name not in built_in and not is_address(name):
+            raise ValueError(f"should be one of {', '.join(built_in)}, or your own, as file.py:name or module:name")
+        return name
+
+    return AfterValidator(check)

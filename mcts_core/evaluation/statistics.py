@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mcts_core.moments import Moments
+
 Z = 1.959963984540054  # for 95%
 
 
@@ -15,11 +17,6 @@ class Estimate:
     n: int
 
 
-def _moments(values: Sequence[float]) -> tuple[float, float]:
-    mean = sum(values) / len(values)
-    return mean, sum((value - mean) ** 2 for value in values) / len(values)
-
-
 def proportion(values: Sequence[float]) -> Estimate:
     """Wilson's interval for the mean of values between 0 and 1.
 
@@ -27,7 +24,7 @@ def proportion(values: Sequence[float]) -> Estimate:
     """
     if not values:
         return Estimate(0.0, 0.0, 1.0, 0)
-    mean, variance = _moments(values)
+    _, mean, variance = Moments.of(values)
     n = len(values) * (mean * (1 - mean) / variance if variance > 1e-12 else 1)
     centre = (mean + Z**2 / (2 * n)) / (1 + Z**2 / n)
     half = Z * math.sqrt(mean * (1 - mean) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
@@ -40,7 +37,7 @@ def average(values: Sequence[float]) -> Estimate:
 
     if not values:
         return Estimate(0.0, 0.0, 0.0, 0)
-    mean, variance = _moments(values)
+    _, mean, variance = Moments.of(values)
     freedom = max(1, len(values) - 1)
     half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance / freedom)
     return Estimate(mean, mean - half, mean + half, len(values))
@@ -77,7 +74,7 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> Differ
         mean = (won - lost) / max(1, n)
         return Difference(mean, max(-1.0, centre - half), min(1.0, centre + half), p_value, won, lost, n)
     estimate, freedom = average(changes), max(1, n - 1)
-    error = math.sqrt(_moments(changes)[1] / freedom)
+    error = math.sqrt(Moments.of(changes).variance / freedom)
     p_value = 2 * float(stdtr(freedom, -abs(estimate.mean) / error)) if error else float(estimate.mean == 0)
     return Difference(estimate.mean, estimate.low, estimate.high, p_value, won, lost, n)
 

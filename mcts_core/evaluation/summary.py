@@ -22,6 +22,8 @@ class Prediction:
     verdicts: list[Verdict]
     subject: str = ""
     level: str = ""
+    reward: float | None = None
+    """What a user's grader gave the picked response, if it gave a number."""
 
     @property
     def response(self) -> Response:
@@ -61,6 +63,8 @@ def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
 
 def _details(graded: list[Prediction]) -> dict[str, Any]:
     details: dict[str, Any] = {"verdicts": dict(Counter(prediction.verdict for prediction in graded))}
+    if any(prediction.reward is not None for prediction in graded):
+        details["reward"] = average([p.merit or 0 if p.reward is None else p.reward for p in graded]).mean
     samples = max(len(prediction.verdicts) for prediction in graded)
     if samples > 1:
         ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
@@ -85,4 +89,4 @@ def _details(graded: list[Prediction]) -> dict[str, Any]:
 
 def headline(summary: dict[str, Any]) -> float:
     """The figure by which rounds are ranked."""
-    return float(summary["accuracy" if "accuracy" in summary else "judge_score"])
+    return float(next(summary[name] for name in ("reward", "accuracy", "judge_score") if name in summary))

@@ -14,7 +14,7 @@ from mcts_core.grading.code import Sandbox, run_tests
 from mcts_core.grading.extraction import final_answer
 from mcts_core.grading.maths import canonical, compare_plainly
 from mcts_core.grading.pool import WorkerPool
-from mcts_core.grading.verdict import Verdict, verdict_of
+from mcts_core.grading.verdict import Grade, Verdict, verdict_of
 from mcts_core.problems.python_code import canonical_code, extract_code
 from mcts_core.problems.types import Problem, Question
 from mcts_core.thinking import after_thinking
@@ -31,45 +31,70 @@ def stated_answer(question: Question, response: str) -> str | None:
         return letters.pop() if len(letters) == 1 else None
     if question.kind in ("code", "program"):
         return canonical_code(extract_code(response))
-    answer = final_answer(response) if question.kind == "math" else None
+    answer = final_answer(response) if question.kind in ("math", "text") else None
     return answer and canonical(answer)
 
 
 class Grader:
     """Quick cases are settled at once; the others wait for a worker process or a sandbox."""
 
-    def __init__(self, config: GradingConfig, workers: int = 2, sandbox: Sandbox | None = None) -> None:
+    def __init__(
+        self, config: GradingConfig = GradingConfig(), workers: int = 2, sandbox: Sandbox | None = None
+    ) -> None:
         self._sandbox = sandbox
         self._threads = ThreadPoolExecutor(workers, "grader")
-        self._pool = WorkerPool(config.seconds, config.function)
-        self._custom = config.function is not None
+        self._pool = WorkerPool(config.seconds, config.function, config.options)
+        self._config, self.gives_rewards = config, config.function is not None
         self._by_algebra = functools.lru_cache(CACHED_RESULTS)(self._compare)
         self._by_tests = functools.lru_cache(CACHED_RESULTS)(self._test)
         self._by_output = functools.lru_cache(CACHED_RESULTS)(self._run)
-        if self._custom:
+        if self.gives_rewards:
             self._pool.start_one()  # a function that cannot be imported is found out now
 
     async def grade(self, problem: Problem, response: str, cut_off: bool = False) -> Verdict:
+        return (await self.grade_in_full(problem, response, cut_off)).verdict
+
+    async def grade_in_full(self, problem: Problem, response: str, cut_off: bool = False) -> Grade:
+        """The verdict, and the reward if a user's grader gives one."""
         result = self._plan(problem, response, cut_off)
-        return result if isinstance(result, str) else await asyncio.wrap_future(self._threads.submit(result))
+        return self._completed(
+            result if isinstance(result, str) else await asyncio.wrap_future(self._threads.submit(result))
+        )
 
     def grade_now(self, problem: Problem, response: str, cut_off: bool = False) -> Verdict:
-        """The same, blocking. Any thread may call it."""
-        result = self._plan(problem, response, cut_off)
-        return result if isinstance(result, str) else result()
+        """`grade`, blocking. Any thread may call it."""
+        return self.grade_now_in_full(problem, response, cut_off).verdict
 
-    def _plan(self, problem: Problem, response: str, cut_off: bool) -> Verdict | Callable[[], Verdict]:
+    def grade_now_in_full(self, problem: Problem, response: str, cut_off: bool = False) -> Grade:
+        result = self._plan(problem, response, cut_off)
+        return self._completed(result if isinstance(result, str) else result())
+
+    def _completed(self, result: Verdict | Grade) -> Grade:
+        if isinstance(result, Grade):
+            return result
+        return Grade(result, (self._config.lowest_reward or None) if self.gives_rewards else None)
+
+    def _ask_user(self, problem: Problem, response: str) -> Verdict | Grade:
+        if (reply := self._pool.reply({"response": response, "problem": asdict(problem)})) is None:
+            return "timeout"
+        if (right := reply["right"]) is None:
+            return "no_answer"
+        if isinstance(right, bool):
+            return Grade(verdict_of(right))
+        return Grade(verdict_of(right >= self._config.threshold), right)
+
+    def _plan(self, problem: Problem, response: str, cut_off: bool) -> Verdict | Callable[[], Verdict | Grade]:
         if cut_off:
             return "cut_off"
         if (answer := after_thinking(response)) is None:
             return "no_answer"
+        if self.gives_rewards:
+            return functools.partial(self._ask_user, problem, response)
         response = answer
-        if self._custom:
-            return lambda: self._ask({"response": response, "problem": asdict(problem)})
         if problem.kind == "choice":
             letters = chosen_options(response, problem.choices)
             return verdict_of(letters == {problem.answer}) if letters else "no_answer"
-        if problem.kind == "math":
+        if problem.kind in ("math", "text"):
             return self._plan_maths(response, problem.answer)
         if problem.kind == "open":
             raise UserError("an open-ended prompt has no answer to grade against")
@@ -86,10 +111,7 @@ class Grader:
         return (lambda: self._by_algebra(answer, gold)) if plainly is None else verdict_of(plainly)
 
     def _compare(self, answer: str, gold: str) -> Verdict:
-        return self._ask({"answer": answer, "gold": gold})
-
-    def _ask(self, request: dict[str, object]) -> Verdict:
-        right = self._pool.ask(request)
+        right = self._pool.ask({"answer": answer, "gold": gold})
         return "timeout" if right is None else verdict_of(right)
 
     def _test(self, code: str, setup: str, tests: tuple[str, ...]) -> Verdict:

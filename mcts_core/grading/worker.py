@@ -3,22 +3,22 @@
 Algebra and users' functions run here because only a process can be stopped at a time limit from any thread.
 """
 
-import functools
-import importlib
-import importlib.util
+import faulthandler
 import json
 import logging
 import os
 import re
 import resource
 import signal
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mcts_core import records
+from mcts_core.errors import MctsDpoError
+from mcts_core.grading.users import UsersGrader
+from mcts_core.plugins import finding, loading
 from mcts_core.problems.types import Problem
 
 MEMORY_BYTES = 4 << 30
@@ -58,53 +58,44 @@ def _numerically_close(given: Any, expected: Any) -> bool:
     return bool(error <= (ROUNDING_ERROR if decimal else 1e-50) * size)
 
 
-@functools.cache
-def load_function(address: str) -> Callable[[str, Problem], object]:
-    place, _, name = address.rpartition(":")
-    if not place:
-        raise ValueError("write module:name or file.py:name")
-    if place.endswith(".py") and (spec := importlib.util.spec_from_file_location(Path(place).stem, place)):
-        module = importlib.util.module_from_spec(spec)
-        sys.modules.setdefault(spec.name, module)
-        assert spec.loader is not None
-        spec.loader.exec_module(module)
-    else:
-        sys.path.append(str(Path.cwd()))
-        module = importlib.import_module(place)
-    function: Callable[[str, Problem], object] = getattr(module, name)
-    return function
+def _compare(request: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {"right": equivalent(request["answer"], request["gold"])}
+    except Exception:  # SymPy raises all kinds of error on nonsense, and nonsense is a wrong answer
+        return {"right": False}
 
 
-def answer_request(request: dict[str, Any], function: str | None) -> dict[str, Any]:
-    if function is None:
-        try:
-            return {"right": equivalent(request["answer"], request["gold"])}
-        except Exception:  # SymPy raises all kinds of error on nonsense, and nonsense is a wrong answer
-            return {"right": False}
-    problem = records.load(Problem, json.dumps(request["problem"]).encode())
-    return {"right": bool(load_function(function)(request["response"], problem))}
+def _handler(setup: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    if not (address := setup["function"]):
+        logging.disable(logging.WARNING)
+        equivalent("\\frac{x}{2}", "x/2")  # warm the parser before the clock runs
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+        return _compare
+    finding.look_also_at(address, [Path(file) for file in setup["files"]])
+    grader = UsersGrader(address, setup["options"])
+    return lambda request: {
+        "right": grader(request["response"], records.load(Problem, json.dumps(request["problem"]).encode()))
+    }
 
 
 def main() -> None:
-    function = sys.argv[1] if len(sys.argv) > 1 else None
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # a stray print must not become a reply
-    logging.disable(logging.WARNING)
+    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # what a grader starts must not take our requests,
+    os.dup2(2, 1)  # and a stray print must not become a reply
+    faulthandler.enable()
     try:
-        if function:
-            load_function(function)
-        else:
-            equivalent("\\frac{x}{2}", "x/2")  # warm the parser before the clock runs
-            with suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-        print("{}", file=replies)
-        for line in sys.stdin:
-            request = json.loads(line)
-            signal.alarm(int(request["seconds"]) + 5)  # ends this process if its parent no longer can
-            print(json.dumps(answer_request(request, function)), file=replies)
-            signal.alarm(0)
-    except Exception as error:
-        print(json.dumps({"error": f"{type(error).__name__}: {error}"}), file=replies)
+        with loading.blaming():
+            handle = _handler(json.loads(requests.readline()))
+            print("{}", file=replies)
+            for request in map(json.loads, requests):
+                signal.alarm(int(request["seconds"]) + 5)  # ends this process if its parent no longer can
+                print(json.dumps(handle(request)), file=replies)
+                signal.alarm(0)
+    except MctsDpoError as error:
+        print(json.dumps({"error": str(error)}), file=replies)
+    if os.getpgrp() == os.getpid():  # with the parent gone, no one else would end what the grader has started
+        os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from mcts_core.moments import Moments
 
 Method = Literal["grpo", "rwr", "sft", "dpo"]
 Deviation = Literal["group", "batch", "largest"]
@@ -12,27 +14,17 @@ EPSILON = 1e-4
 
 
 @dataclass(slots=True)
-class _Moments:
-    """Welford's running statistics, so that a prompt's history costs the same however long it is."""
+class _Group:
+    """Running statistics, so that a prompt's history costs the same however long it is."""
 
-    count: int = 0
-    mean: float = 0.0
-    squares: float = 0.0
+    moments: Moments = Moments()  # noqa: RUF009
     best: float = -math.inf
     worst: float = math.inf
 
-    def add(self, rewards: Iterable[float]) -> "_Moments":
-        for reward in rewards:
-            self.count += 1
-            step = reward - self.mean
-            self.mean += step / self.count
-            self.squares += step * (reward - self.mean)
-            self.best, self.worst = max(self.best, reward), min(self.worst, reward)
+    def add(self, reward: float) -> "_Group":
+        self.moments = self.moments.merged(Moments(1, reward))
+        self.best, self.worst = max(self.best, reward), min(self.worst, reward)
         return self
-
-    @property
-    def deviation(self) -> float:
-        return math.sqrt(self.squares / self.count) if self.count else 0.0
 
 
 class GroupAdvantages:
@@ -46,7 +38,7 @@ class GroupAdvantages:
 
     def __init__(self, method: Method = "grpo", deviation: Deviation = "group", history: bool = False) -> None:
         self.method, self.deviation, self.history = method, deviation, history
-        self._groups: defaultdict[Hashable, _Moments] = defaultdict(_Moments)
+        self._groups: defaultdict[Hashable, _Group] = defaultdict(_Group)
 
     def update(self, prompts: Sequence[Hashable], rewards: Sequence[float]) -> list[float]:
         if len(prompts) != len(rewards):
@@ -55,17 +47,17 @@ class GroupAdvantages:
             raise ValueError("rewards must be finite")
         if not self.history:
             self.clear()
-        groups = [self._groups[prompt].add([reward]) for prompt, reward in zip(prompts, rewards, strict=True)]
+        groups = [self._groups[prompt].add(reward) for prompt, reward in zip(prompts, rewards, strict=True)]
         shared = None
         if self.deviation == "batch":
-            shared = _Moments().add(rewards).deviation
+            shared = Moments.of(rewards).deviation
         elif self.deviation == "largest":
-            shared = max((group.deviation for group in groups), default=0.0)
+            shared = max((group.moments.deviation for group in groups), default=0.0)
         return [self._weight(reward, group, shared) for reward, group in zip(rewards, groups, strict=True)]
 
-    def _weight(self, reward: float, group: _Moments, shared: float | None) -> float:
+    def _weight(self, reward: float, group: _Group, shared: float | None) -> float:
         if self.method == "grpo":
-            return (reward - group.mean) / ((group.deviation if shared is None else shared) + EPSILON)
+            return (reward - group.moments.mean) / ((group.moments.deviation if shared is None else shared) + EPSILON)
         if self.method == "sft":
             return float(reward == group.best)
         if self.method == "dpo":
@@ -81,4 +73,4 @@ class GroupAdvantages:
 
     @property
     def mean_group_size(self) -> float:
-        return sum(group.count for group in self._groups.values()) / max(1, len(self._groups))
+        return sum(group.moments.size for group in self._groups.values()) / max(1, len(self._groups))

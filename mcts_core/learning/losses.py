@@ -1,8 +1,15 @@
 """The losses, as pure functions. Token tensors are [examples, tokens]; each loss returns one number an example."""
 
-import torch
-from torch import Tensor
-from torch.nn.functional import logsigmoid
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _log_sigmoid(values: Tensor) -> Tensor:
+    return -(-values).logaddexp(values.new_zeros(()))
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -16,7 +23,7 @@ def log_ratio(policy: Tensor, reference: Tensor, mask: Tensor, length_exponent: 
 
 def dpo(margin: Tensor, beta: float, smoothing: Tensor | float = 0.0) -> Tensor:
     """-(1 - e) log sigmoid(beta h) - e log sigmoid(-beta h), for h = chosen log-ratio - rejected log-ratio"""
-    return -(1 - smoothing) * logsigmoid(beta * margin) - smoothing * logsigmoid(-beta * margin)
+    return -(1 - smoothing) * _log_sigmoid(beta * margin) - smoothing * _log_sigmoid(-beta * margin)
 
 
 def ipo(margin: Tensor, beta: float) -> Tensor:
@@ -39,7 +46,7 @@ def log_odds(logprobs: Tensor, allowances: Tensor, mask: Tensor) -> Tensor:
 def clipped_policy(logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, clip: float) -> Tensor:
     """-mean(min(r A, clip(r, 1 - c, 1 + c) A)), for r = policy / old policy at each token"""
     ratio = (logprobs - old).exp()
-    return -masked_mean(torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages), mask)
+    return -masked_mean((ratio * advantages).minimum(ratio.clamp(1 - clip, 1 + clip) * advantages), mask)
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor, mask: Tensor) -> Tensor:
@@ -51,7 +58,7 @@ def kl_estimate(logprobs: Tensor, reference: Tensor, mask: Tensor) -> Tensor:
 def clipped_value(values: Tensor, old: Tensor, returns: Tensor, mask: Tensor, clip: float) -> Tensor:
     """mean(max((V - R) ** 2, (clip(V, old - c, old + c) - R) ** 2)) / 2"""
     clipped = values.clamp(old - clip, old + clip)
-    return masked_mean(torch.maximum((values - returns) ** 2, (clipped - returns) ** 2), mask) / 2
+    return masked_mean((values - returns).square().maximum((clipped - returns).square()), mask) / 2
 
 
 def token_rewards(
@@ -59,15 +66,17 @@ def token_rewards(
 ) -> Tensor:
     """-kl_weight (log old - log reference) at each token, plus the clipped score at the last."""
     rewards = -kl_weight * (old - reference) * mask
-    rewards[torch.arange(len(rewards)), mask.sum(-1) - 1] += scores.clamp(-clip, clip)
+    rewards[list(range(len(rewards))), mask.sum(-1) - 1] += scores.clamp(-clip, clip)
     return rewards
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
     """Advantages A_t = d_t + gamma lambda A_t+1, with d_t = r_t + gamma V_t+1 - V_t; and returns A + V."""
     values = values * mask
-    deltas = (rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values) * mask
-    advantages, running = torch.zeros_like(deltas), torch.zeros_like(deltas[:, 0])
+    following = values.roll(-1, -1)
+    following[:, -1] = 0
+    deltas = (rewards + gamma * following - values) * mask
+    advantages, running = deltas.new_zeros(deltas.shape), deltas.new_zeros(len(deltas))
     for step in reversed(range(deltas.shape[1])):
         advantages[:, step] = running = deltas[:, step] + gamma * lam * running
     return advantages, advantages + values

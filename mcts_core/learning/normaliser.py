@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mcts_core.config.method import NormaliserConfig
+from mcts_core.moments import Moments
 
 EPSILON = 1e-8
 CONFIG_KEY = "score_normaliser"  # where a reward model's config.json holds it
@@ -21,17 +22,13 @@ class Normaliser:
         """Running moments are those of all scores so far; exponential ones start from the first batch's."""
         if not scores:
             return
-        mean = sum(scores) / len(scores)
-        variance = sum((score - mean) ** 2 for score in scores) / len(scores)
-        total = self.count + len(scores)
+        new, past = Moments.of(scores), self.config.momentum
         if self.count and self.config.moments == "exponential":
-            past, spread = self.config.momentum, 0.0
+            self.mean = past * self.mean + (1 - past) * new.mean
+            self.variance = past * self.variance + (1 - past) * new.variance
+            self.count += new.size
         else:
-            past = self.count / total
-            spread = past * (1 - past) * (mean - self.mean) ** 2
-        self.mean = past * self.mean + (1 - past) * mean
-        self.variance = past * self.variance + (1 - past) * variance + spread
-        self.count = total
+            self.count, self.mean, self.variance = Moments(self.count, self.mean, self.variance).merged(new)
 
     def __call__(self, score: float) -> float:
         if self.config.transform in ("affine", "translate"):

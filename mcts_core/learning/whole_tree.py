@@ -1,5 +1,7 @@
 """Examples from every answer in a tree, rollouts included, in which each shared token stands once."""
 
+from collections.abc import Sequence
+
 from mcts_core.config import TrainConfig
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.search.leaves import by_token
@@ -25,11 +27,11 @@ def right_answers(searched: Tree, config: TrainConfig) -> Bundle:
 
 
 def step_advantages(searched: Tree) -> Bundle:
-    """Each stretch between forks, weighted by how much it raises the share of right answers."""
+    """Each stretch between forks, weighted by how much it raises the mean reward."""
     tree, traces = by_token(searched), []
     for step in tree.nodes[1:]:
         fork = _parent(tree, step)
-        if not tree.copied(step) and (advantage := _value(tree, step) - _value(tree, fork)):
+        if not tree.copied(step) and (advantage := _mean(tree.rewards(step)) - _mean(tree.rewards(fork))):
             count, forced = len(tree.outcomes(step)), [0] * step.forced
             traces.append(Trace(tree.response(fork), step.tokens, advantage, count, step.logprobs, forced))
     return Bundle(tree.problem, tree.prompt, traces=traces)
@@ -39,13 +41,13 @@ def value_targets(searched: Tree) -> Bundle:
     """The response up to each fork and leaf, weighted by the share of right answers that begin with it."""
     tree = by_token(searched)
     graded = (node for node in tree.nodes[1:] if tree.outcomes(node))
-    return Bundle(tree.problem, tree.prompt, traces=[Trace([], tree.response(n), _value(tree, n)) for n in graded])
+    traces = [Trace([], tree.response(node), _mean(tree.outcomes(node))) for node in graded]
+    return Bundle(tree.problem, tree.prompt, traces=traces)
 
 
 def _parent(tree: Tree, node: Node) -> Node:
     return tree.nodes[node.parent or 0]
 
 
-def _value(tree: Tree, node: Node) -> float:
-    outcomes = tree.outcomes(node)
-    return sum(outcomes) / max(1, len(outcomes))
+def _mean(values: Sequence[float]) -> float:
+    return sum(values) / max(1, len(values))

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from mcts_core.problems.types import Problem
 from mcts_core.seeds import derive_seed
@@ -58,6 +59,19 @@ GENERATORS: dict[str, Callable[[random.Random], Problem]] = {
 }
 DEFAULT_COUNT = 5000
 MAX_REPEATS = 1000
+
+
+@dataclass(frozen=True)
+class SourceRequest:
+    """What a data source is asked for. `split` is `train`, `validation` or `test`, unless the source names another."""
+
+    split: str
+    seed: int
+    count: int | None
+
+
+def generator_source(name: str) -> Callable[[SourceRequest], Iterator[Problem]]:
+    return lambda request: generate(name, request.count or DEFAULT_COUNT, request.seed, request.split)
 
 
 def generate(name: str, count: int, seed: int, split: str) -> Iterator[Problem]:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
+from pydantic_core import to_jsonable_python
+
 from mcts_core.config import Source
 from mcts_core.config.data import Kind
 from mcts_core.errors import UserError
@@ -37,14 +39,19 @@ class SkippedRow(Exception):
     """A row that is sound but cannot be a problem. The message says why; such rows are counted and reported."""
 
 
-def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "") -> Problem:
+def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "", own_grader: bool = False) -> Problem:
+    """With `own_grader`, the problem keeps its row, and needs no answer that our graders could use."""
     nested = {
         f"{key}.{sub}": v for key, item in row.values.items() if isinstance(item, dict) for sub, v in item.items()
     }
     values = row.values | nested
     try:
         layout = recognise(frozenset(values), tuple(source.columns.items()))
-        problem = _Reading(values, layout, source, row.original).problem(seed, origin)
+        reading = _Reading(values, layout, source, row.original)
+        if own_grader:
+            columns = to_jsonable_python(row.original, bytes_mode="hex", inf_nan_mode="null", fallback=str)
+            return replace(reading.for_own_grader(seed, origin), columns=columns).identified()
+        problem = reading.problem(seed, origin)
     except UserError as error:
         raise row.error(str(error)) from None
     comma = r"-?[\d.]+,\d+%?" if row.decimal_comma else r"-?0,\d{3}"
@@ -79,9 +86,20 @@ class _Reading:
             return ""
         return str(value).strip()
 
+    def _asked(self, origin: str) -> "partial[Problem]":
+        facets: dict[str, Any] = {role: self.text(role) for role in ("id", "group", "subject", "level")}
+        return partial(Problem, kind="open", question=self._question(), origin=origin, **facets)
+
+    def for_own_grader(self, seed: int, origin: str) -> Problem:
+        with suppress(UserError, SkippedRow):
+            if (problem := self.problem(seed, origin)).kind != "open":
+                return problem
+        answer = "" if isinstance(self.raw("answer"), list | dict) else self.text("answer")
+        return self._asked(origin)(kind="text", answer=answer, solution=self.text("solution"))
+
     def problem(self, seed: int, origin: str) -> Problem:
-        question, facets = self._question(), {role: self.text(role) for role in ("id", "group", "subject", "level")}
-        asked = partial(Problem, kind="open", question=question, origin=origin, **facets)  # type: ignore[arg-type]
+        asked = self._asked(origin)
+        question = asked.keywords["question"]
         if self.kind == "open":
             return asked(solution=self.text("solution"))
         if self.kind == "code" or (self.kind is None and self.raw("tests")):

@@ -4,6 +4,9 @@ import hashlib
 import string
 import unicodedata
 from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from mcts_core.config.data import Kind
 
@@ -32,9 +35,9 @@ class _KeyMemo:
 class Problem(_KeyMemo):
     """`answer` is a letter for multiple choice. Problems of one `group` stay on one side of a split."""
 
-    id: str
-    kind: Kind
-    question: str
+    id: str = ""
+    kind: Kind = "math"
+    question: str = ""
     answer: str = ""
     choices: tuple[str, ...] = ()
     solution: str = ""
@@ -46,6 +49,12 @@ class Problem(_KeyMemo):
     origin: str = ""
     provenance: dict[str, str] = field(default_factory=dict)
     copy: int = 0
+    columns: Annotated[dict[str, Any], Field(exclude_if=lambda columns: not columns)] = field(default_factory=dict)
+    """The row that it came from, with its own names and types. It is kept only for a user's grader."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.answer, str):  # a caller's `answer=43`
+            object.__setattr__(self, "answer", str(self.answer))
 
     @property
     def key(self) -> str:

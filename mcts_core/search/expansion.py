@@ -210,15 +210,16 @@ class Expander:
             child.value = assessment.confidence / discount + assessment.expected_outcome
             tree.sampled_tokens += assessment.sampled_tokens
         if child.ending and self.labels:
-            child.verdict = await self.labels.grade(self.prompter.text(response), child.ending == "length")
-            child.value += self._outcome(child.verdict == "correct", response, parent.depth)
+            await self.labels.mark(child, self.prompter.text(response))
+            child.value += self._outcome(child.earned, response, parent.depth)
         elif self.config.stop_when_settled and len(set(child.rollouts)) == 1 and not child.injected:
             child.ending = "settled"
 
-    def _outcome(self, right: bool, response: Tokens, depth: int) -> float:
+    def _outcome(self, reward: float, response: Tokens, depth: int) -> float:
+        """From `wrong` at a reward of 0, to `right` or `novel` at 1."""
         values = self.config.outcome
-        if not right:
+        if not reward:
             return values.wrong
         novel = self.reference and self.reference[: len(response)] != response
         scale = values.early_scale[depth] if depth < len(values.early_scale) else 1.0
-        return scale * (values.novel if novel else values.right)
+        return reward * scale * (values.novel if novel else values.right) + (1 - reward) * values.wrong

@@ -1,13 +1,18 @@
 """Judges: how good is a partial or whole response?"""
 
+import inspect
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Protocol
 
 from mcts_core.config import JudgeConfig, SearchConfig
+from mcts_core.config.built_in import JUDGES
 from mcts_core.engine import Engine, Sampling, Tokens, together
-from mcts_core.grading.verdict import Verdict
+from mcts_core.errors import PluginError
+from mcts_core.grading.verdict import Grade, Verdict
+from mcts_core.plugins import loading
 from mcts_core.problems.types import Question
 from mcts_core.prompts import Prompter, with_choices
 from mcts_core.search.steps import cut_at_new_question, sample_response
@@ -26,6 +31,15 @@ class Labels:
     reference: str
     grade: Callable[[str, bool], Awaitable[Verdict]]
     """Grades a response, given whether it was cut off."""
+    grade_in_full: Callable[[str, bool], Awaitable[Grade]] | None = None
+
+    async def mark(self, answer: Node, response: str) -> None:
+        """Give the node that ends a response its verdict, and its reward if the grader has one."""
+        cut_off = answer.ending == "length"
+        if self.grade_in_full:
+            answer.verdict, answer.reward = await self.grade_in_full(response, cut_off)
+        else:
+            answer.verdict = await self.grade(response, cut_off)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +77,60 @@ class Scorer(Protocol):
         """A reward model's normalised score."""
 
 
+@dataclass(frozen=True)
+class JudgeContext:
+    """What a judge is made from."""
+
+    engine: Engine
+    prompter: Prompter
+    config: SearchConfig
+    open_reward_model: Callable[[str], Scorer]
+
+
+def judge_factory(config: JudgeConfig, key: str = "search.judge") -> Callable[[JudgeContext], Judge]:
+    """The judge that a config names, with its options."""
+    make = loading.with_options(
+        loading.load(config.kind, f"{key}.kind", JUDGES), config.options, f"{key}.options", "context"
+    )
+    return make if config.kind in JUDGES else lambda context: _UsersJudge(make(context), config.kind)
+
+
+class _UsersJudge:
+    """Lets `assess` be a plain method, and return just a score."""
+
+    def __init__(self, judge: Judge, name: str) -> None:
+        if not callable(getattr(judge, "assess", None)):
+            raise PluginError(f"the judge {name} must make an object with a method assess(attempt)")
+        self.judge, self.name = judge, name
+
+    async def assess(self, attempt: Attempt) -> Assessment | None:
+        found = self.judge.assess(attempt)
+        result = await found if inspect.isawaitable(found) else found
+        if isinstance(result, Real) and math.isfinite(result):
+            return Assessment(score=float(result), confidence=float(result))
+        if result is None or isinstance(result, Assessment):
+            return result
+        raise PluginError(
+            f"the judge {self.name} returned {result!r:.60}; it must return a number, an Assessment or None"
+        )
+
+
+def outcome(context: JudgeContext) -> Judge:
+    return OutcomeJudge()
+
+
+def rollout(context: JudgeContext) -> Judge:
+    return RolloutJudge(context.engine, context.prompter, context.config)
+
+
+def own_verdict(context: JudgeContext) -> Judge:
+    return SelfJudge(context.engine, context.prompter, context.config.judge)
+
+
+def reward_model(context: JudgeContext) -> Judge:
+    return RewardJudge(context.open_reward_model(context.config.judge.model or ""))
+
+
 class OutcomeJudge:
     """Has no opinion of steps, so that only final answers give values."""
 
@@ -89,16 +157,12 @@ class RolloutJudge:
         before = attempt.response
         samples = await sample_response(self.engine, self.prompter, attempt.prompt, before, draws, attempt.question.key)
         endings = [cut_at_new_question(sample, self.prompter, before) or sample for sample in samples]
-        verdicts = await together(
-            attempt.labels.grade(self.prompter.text(before + ending.tokens), ending.finish == "length")
-            for ending in endings
-        )
-        rollouts = [verdict == "correct" for verdict in verdicts]
-        share = sum(rollouts) / len(rollouts)
         branches = [
-            Node(e.tokens, e.logprobs, self.prompter.decode(e.tokens), e.finish, config.temperature, verdict=verdict)
-            for e, verdict in zip(endings, verdicts, strict=True)
+            Node(e.tokens, e.logprobs, self.prompter.decode(e.tokens), e.finish, config.temperature) for e in endings
         ]
+        await together(attempt.labels.mark(node, self.prompter.text(before + node.tokens)) for node in branches)
+        rollouts = [node.verdict == "correct" for node in branches]
+        share = sum(node.earned for node in branches) / len(branches)
         branches += [Node(s.tokens, s.logprobs) for s, e in zip(samples, endings, strict=True) if s.tokens != e.tokens]
         return Assessment(
             score=share,

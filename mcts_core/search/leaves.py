@@ -51,6 +51,7 @@ def by_token(tree: Tree) -> Tree:
             if node.children or node is merged.root:  # another answer goes on from where this one was stopped
                 continue
             node.ending, node.verdict, node.score, node.count = last.ending, last.verdict, last.score, last.count
+            node.reward = last.reward
     return merged
 
 

@@ -1,26 +1,34 @@
 """Searching one problem, with the strategy that the config names."""
 
 import functools
+import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from mcts_core.config import SearchConfig
+from mcts_core.config.built_in import STRATEGIES
 from mcts_core.engine import Engine
+from mcts_core.errors import UserError
 from mcts_core.grading.grader import Grader
+from mcts_core.plugins import loading
 from mcts_core.problems.types import Problem, Question
 from mcts_core.prompts import Prompter, with_choices
 from mcts_core.search.expansion import Expander
 from mcts_core.search.judges import Judge, Labels
 from mcts_core.search.leaves import back_up
 from mcts_core.search.merging import Merger
-from mcts_core.search.puct import puct
-from mcts_core.search.repair import repair
-from mcts_core.search.sample import sample
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
 
 Strategy = Callable[[Tree, Expander], Awaitable[None]]
-STRATEGIES: dict[str, Strategy] = {"puct": puct, "repair": repair, "sample": sample}
+
+
+def strategy_of(config: SearchConfig) -> Strategy:
+    """The strategy that a config names, with its options."""
+    strategy = loading.load(config.strategy, "search.strategy", STRATEGIES)
+    if not inspect.iscoroutinefunction(strategy):
+        raise UserError(f"search.strategy {config.strategy} must be an `async def`, since it waits for the model")
+    return loading.with_options(strategy, config.options, "search.options", "tree, expander")
 
 
 @dataclass(frozen=True)
@@ -33,12 +41,18 @@ class Searcher:
     merger: Merger
     config: SearchConfig
 
+    @functools.cached_property
+    def _strategy(self) -> Strategy:
+        return strategy_of(self.config)
+
     async def for_training(self, problem: Problem, grader: Grader, seed: int) -> Tree:
         """Search with the answer in view. An unsolved problem gets a second search with a hint, if hints are on."""
         question, labels = problem.without_labels(), None
         if problem.kind != "open":
             answer = f"({problem.answer})" if problem.kind == "choice" else problem.answer
-            labels = Labels(answer, self.prompter.reference(problem), functools.partial(grader.grade, problem))
+            gives_rewards = getattr(grader, "gives_rewards", False)
+            in_full = functools.partial(grader.grade_in_full, problem) if gives_rewards else None
+            labels = Labels(answer, self.prompter.reference(problem), functools.partial(grader.grade, problem), in_full)
         tree = await self._search(question, labels, seed)
         lines = problem.solution.splitlines()
         hint = "\n".join(lines[: int(len(lines) * self.config.hint)])
@@ -59,7 +73,7 @@ class Searcher:
             tree.root.ending = "length"
             return tree
         expander = Expander(self, question, labels, prompt, derive_seed(seed, question.key))
-        await STRATEGIES[self.config.strategy](tree, expander)
+        await self._strategy(tree, expander)
         if not tree.commits:  # a strategy that only adds leaves
             if self.config.inject_reference and not tree.solved:
                 await expander.add_reference(tree)

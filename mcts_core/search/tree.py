@@ -44,10 +44,16 @@ class Node:
     """Its first token was chosen by the search, and not drawn from the model."""
     promise: float | None = None
     """Why it was: the estimated likelihood of the answer that it would begin, as a share of the first answer's."""
+    reward: float | None = None
+    """The number that a user's grader gave the answer that ends here."""
     offshoots: list["Node"] = field(default_factory=list)
     """What else was sampled from its end, and is no child: rollouts, and samples that were cut short or merged."""
     alternatives: Annotated[list[list[Alternative]], Field(exclude=True)] = field(default_factory=list, compare=False)
     """The likeliest tokens at each position, if the strategy asked for them. They are not stored."""
+
+    @property
+    def earned(self) -> float:
+        return float(self.verdict == "correct") if self.reward is None else self.reward
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +154,24 @@ class Tree:
         for step in self.subtree(node):
             results += step.rollouts if step.verdict is None else [step.verdict == "correct"] * step.count
         return results
+
+    def rewards(self, node: Node) -> list[float]:
+        """The reward of each of those answers. Where the grader gives only a verdict, it is 1 or 0."""
+        results: list[float] = []
+        for step in self.subtree(node):
+            if step.verdict:
+                results += [step.earned] * step.count
+            else:
+                results += [rollout.earned for rollout in step.offshoots if rollout.verdict] or step.rollouts
+        return results
+
+    def leaves(self) -> list[Node]:
+        """The nodes that end an answer."""
+        return [node for node in self.nodes[1:] if node.ending not in (None, "settled")]
+
+    def text(self, node: Node) -> str:
+        """The response up to the end of `node`."""
+        return "".join(step.text for step in self.path(node))
 
     def leads_right(self, node: Node) -> bool | None:
         """Whether a right answer is known to follow `node`; None if no answer is."""

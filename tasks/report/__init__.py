@@ -4,7 +4,7 @@ import html
 import json
 from pathlib import Path
 
-from tasks.record import RunRecord
+from infra.runs.record import RunRecord
 from tasks.report.content import report_content
 
 _PARTS = Path(__file__).parent

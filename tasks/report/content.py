@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
+from infra.runs.manifest import EXAMPLES
+from infra.runs.record import RunRecord
+from infra.runs.status import round_status
 from mcts_core.config import Config, flatten, validate
-from mcts_core.config.method import PAIR_OBJECTIVES
-from mcts_core.pairs import select_pairs
+from mcts_core.learning.examples import Bundle, Pair
 from mcts_core.problems.splits import VALIDATION
 from mcts_core.search.tree import Node, Tree
-from mcts_core.seeds import derive_seed
-from tasks.record import RunRecord
 from tasks.report.maths import rich_text
-from tasks.status import round_status
 
 Item = TypeVar("Item")
 MAX_ROUNDS, MAX_POINTS, MAX_FLIPS, TREE_ROUNDS, TREES_A_ROUND = 200, 500, 20, 6, 12
@@ -39,12 +38,7 @@ def report_content(record: RunRecord) -> dict[str, Any]:
     config, best = validate(Config, record.header["config"]), record.best()
     shown = sorted({*_spread(record.rounds, MAX_ROUNDS), *([] if best is None else [best])})
     searched = _spread([m.round for m in record.manifests.values() if m.stage == "search"], TREE_ROUNDS)
-    trees = (
-        _within(
-            (_tree(tree, n, config) for tree in islice(record.trees(n), TREES_A_ROUND)), TREE_BYTES // len(searched)
-        )
-        for n in searched
-    )
+    trees = (_within(_trees(record, number), TREE_BYTES // len(searched)) for number in searched)
     return {
         "name": record.name,
         "model": config.model,
@@ -93,10 +87,27 @@ def _flips(record: RunRecord, number: int) -> dict[str, Any] | None:
     return flips
 
 
-def _tree(tree: Tree, number: int, config: Config) -> dict[str, Any]:
-    pairs, _ = select_pairs(tree, config.pairs, config.prompt.max_tokens, derive_seed(config.seed, number))
-    pairs = pairs if config.train.objective in PAIR_OBJECTIVES else []
-    roles = {side.node.id: role for p in pairs for role, side in (("chosen", p.chosen), ("rejected", p.rejected))}
+def _trees(record: RunRecord, number: int) -> Iterator[dict[str, Any]]:
+    """Their pairs are those that were stored, so that drawing a report runs no one's rule."""
+    made = record.get(number, "pairs")
+    bundles = islice(record.read(Bundle, made, EXAMPLES), TREES_A_ROUND) if made else ()
+    pairs = {bundle.problem: bundle.pairs for bundle in bundles}
+    return (_tree(tree, number, pairs.get(tree.problem, [])) for tree in islice(record.trees(number), TREES_A_ROUND))
+
+
+def _roles(tree: Tree, pairs: list[Pair]) -> dict[int, str]:
+    """The node with which each side of a pair begins."""
+    return {
+        node.id: role
+        for pair in pairs
+        for role, side in (("chosen", pair.chosen), ("rejected", pair.rejected))
+        for node in tree.nodes[1:]
+        if node.tokens[: len(side)] == side[: len(node.tokens)] and tree.response(node) == pair.prefix + node.tokens
+    }
+
+
+def _tree(tree: Tree, number: int, pairs: list[Pair]) -> dict[str, Any]:
+    roles = _roles(tree, pairs)
     committed = {commit.child for commit in tree.commits}
     nodes = [
         {

@@ -33,7 +33,7 @@ def test_overrides():
         ("search.dept=3", "did you mean search.depth"),
         ("beta=1", "did you mean train.beta"),
         ("rounds=-1", "rounds: should be greater"),
-        ("train.objective=dop", "'dpo'"),
+        ("train.objective=dop", "one of dpo, cdpo"),
         ("train.beta=.nan", "finite"),
         ("trainer.offload_optimizer=true", "needs trainer.zero"),
         ("tracking.uri=https://me:hunter2@host", "holds a password"),

@@ -176,7 +176,9 @@ def test_a_forced_token_stays_out_of_the_importance_ratio():
 def test_the_tree_loss_is_a_likelihood_and_a_contrast():
     bundle = Bundle("", [0], [Pair([5], [6], [8])], [Trace([], [5, 6], weight=0.5)])
     scores = Scores(T([[-2.0, 0.0], [-0.5, 0.0], [-1.0, -2.0]]), T([[True, False], [True, False], [True, True]]))
-    loss = row_loss([bundle], scores, Baseline(), TrainConfig(objective="tree", contrast="token", contrast_weight=0.1))["loss"]
+    loss = row_loss([bundle], scores, Baseline(), TrainConfig(objective="tree", contrast="token", contrast_weight=0.1))[
+        "loss"
+    ]
     assert float(loss) == pytest.approx(0.5 * 1.5 + 0.1 * softplus(1.5))
 
 

@@ -6,8 +6,8 @@ import transformers
 from flows import doctor
 from flows.configuring import RECIPES, load_config, recipe_names
 from infra import footprint
+from infra.runs.run import Run
 from mcts_core.errors import UserError
-from tasks.run import Run
 
 GIGABYTE = 10**9
 _EIGHT_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}

@@ -14,8 +14,8 @@ import pytest
 from flows.cli import main
 from flows.configuring import load_config
 from flows.stages import Stage, perform
-from tasks.record import RunRecord
-from tasks.run import Run
+from infra.runs.record import RunRecord
+from infra.runs.run import Run
 
 BIN = Path(sys.executable).parent
 MARK = "MCTS_DPO_TEST_MARK"

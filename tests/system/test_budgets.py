@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flows.stages import Stage, perform
+from infra.runs.rounds import Backlog
 from infra.store.journal import Journal
 from tasks import search
-from tasks.rounds import Backlog
 from tests.support.models import weight_gap
 from tests.support.runs import do, one_round, opened
 

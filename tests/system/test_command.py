@@ -7,16 +7,14 @@ import sys
 
 import pytest
 
-from tasks.record import RunRecord
+from infra.runs.record import RunRecord
 from tasks.report import render_report
 from tests.support.needs import ROOT
 from tests.support.runs import lines, opened
 
 
 def test_help_imports_nothing_heavy():
-    code = (
-        "import sys, flows.cli; flows.cli._parser(); print({'torch', 'prefect', 'mlflow', 'pydantic'} & {*sys.modules})"
-    )
+    code = "import sys, flows.cli; flows.cli._app(); print({'torch', 'prefect', 'mlflow', 'pydantic'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
@@ -66,8 +64,10 @@ def test_a_hub_style_data_set_loads_through_datasets(cli, tmp_path):
     assert (shown["question"], shown["answer"], shown["solution"]) == ("test", "2", "1+1=2")
 
 
-def test_doctor_finds_what_would_fail(cli, tmp_path):
-    assert "FAIL" not in cli("doctor", "smoke", "--out", tmp_path, "tracking.enabled=false").out
+def test_doctor_finds_what_would_fail(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "FAIL" not in cli("doctor", "smoke").out + cli("doctor", "smoke", "--out", "a/b").out
+    assert not any(tmp_path.iterdir())
     found = cli(
         "doctor",
         "smoke",

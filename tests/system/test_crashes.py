@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tasks.record import RunRecord
+from infra.runs.record import RunRecord
 from tests.support.models import weight_gap
 from tests.support.needs import ROOT, require
 from tests.support.runs import BIN, MARK, command, marked_processes, outcome

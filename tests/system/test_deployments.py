@@ -15,10 +15,13 @@ import urllib3
 from infra import services
 from infra.home import home
 from infra.processes import answers, free_port
+from infra.runs.record import RunRecord
 from infra.store import open_store
 from infra.store.sealed import seal
 from mcts_core.errors import StoreError
-from tasks.record import RunRecord
+from tests.support.installs import installed
+from tests.support.learning import assert_learned
+from tests.support.needs import ROOT
 from tests.support.runs import BIN, MARK, command, marked_processes, outcome
 from tests.support.services import kill, wait_for
 
@@ -266,3 +269,19 @@ def test_up_starts_everything_on_loopback_and_ctrl_c_stops_it(tmp_path, monkeypa
             up.send_signal(signal.SIGINT)
     assert up.returncode == 0
     wait_for(lambda: not marked_processes(tmp_path), 20, "every server to end")
+
+
+def test_a_wheel_runs_the_users_tasks_py_on_two_ranks_of_a_pool(cluster, smoke, tmp_path):
+    program, folder = installed("wheel", tmp_path), tmp_path / "work"
+    folder.mkdir()
+    source = "\n".join(file.read_text() for file in sorted(ROOT.glob("examples/*.py")) if "trl" not in file.name)
+    (folder / "tasks.py").write_text(source)
+    recipe = re.sub(r"examples/\w+\.py", "tasks", (ROOT / "examples/everything.yaml").read_text())
+    (folder / "mine.yaml").write_text(recipe.replace("tasks:simpo", "tasks.py:simpo"))
+    words = ["run", "mine.yaml", "--out", "s3://runs/own", f"model={smoke.address}@0", "trainer.ranks=2", POOLS[1]]
+    options = {"program": program, "cwd": folder, "env": cluster.environment | {"PYTHONPATH": "."}}
+    done = command(*words, **options)
+    assert_learned(record := RunRecord("s3://runs/own"))
+    assert record.require(1, "train").details["layout"]["ranks"] == 2 and "not up to date" not in done.stderr
+    (folder / "tasks.py").write_text(source.replace("gamma: float = 0.5", "gamma: float = 1"))
+    assert "the file of tasks.py:simpo has changed" in command(*words, "rounds=2", code=2, **options).stderr

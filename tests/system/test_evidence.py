@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import sync_playwright
 
+from infra.runs.record import RunRecord
 from mcts_core import records
 from mcts_core.search.tree import Node
 from tasks.evaluate import evaluate_set
-from tasks.record import RunRecord
 from tasks.report import render_report
 from tests.support.needs import require
 from tests.support.runs import opened

@@ -1,45 +1,14 @@
-"""Each install gets an environment that borrows only this one's dependencies, and runs outside the checkout."""
-
-import shutil
-import subprocess
-import sys
-import sysconfig
-
 import pytest
 
-from tasks.record import RunRecord
-from tests.support.needs import ROOT
+from infra.runs.record import RunRecord
+from tests.support.installs import installed
 from tests.support.runs import command, outcome
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_an_install_runs_smoke(kind, tmp_path, smoke, prefect_url):
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "dist"))
-    if kind == "wheel":
-        command("build", "--quiet", "--wheel", "--out-dir", tmp_path / "dist", source, program="uv")
-        [package] = (tmp_path / "dist").glob("*.whl")
-    else:
-        for words in ("init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm test"):
-            subprocess.run(["git", *words.split()], cwd=source, check=True)
-        package = f"git+{source.as_uri()}"
-    environment = tmp_path / "environment"
-    command("venv", "--quiet", "--python", sys.executable, environment, program="uv")
-    command("pip", "install", "--quiet", "--no-deps", "--python", environment / "bin/python", package, program="uv")
-    shutil.rmtree(source)
-    [packages] = environment.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-
-    where = command("-c", "import flows; print(flows.__file__)", program=environment / "bin/python", cwd=tmp_path)
-    assert where.stdout.startswith(str(packages))
-    done = command(
-        "run",
-        "smoke",
-        "--out",
-        "run",
-        program=environment / "bin/mcts-dpo",
-        cwd=tmp_path,
-        env={"PREFECT_API_URL": prefect_url},
-    )
+def test_an_install_from_git_runs_smoke(tmp_path, smoke, prefect_url):
+    """test_deployments.py runs one from a wheel."""
+    options = {"program": installed("git", tmp_path), "cwd": tmp_path, "env": {"PREFECT_API_URL": prefect_url}}
+    done = command("run", "smoke", "--out", "run", **options)
     assert outcome(RunRecord(str(tmp_path / "run"))) == outcome(smoke) and "MLflow is not up to date" not in done.stderr

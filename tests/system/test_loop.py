@@ -8,13 +8,13 @@ import pytest
 import transformers
 
 from flows.configuring import load_config
+from infra.runs.record import RunRecord
+from infra.runs.run import Run
 from infra.store.lease import Lease
 from infra.tracking import local_uri
 from mcts_core.errors import DamagedFileError, LeaseError
 from mcts_core.learning.examples import Bundle
 from tasks import rounds
-from tasks.record import RunRecord
-from tasks.run import Run
 from tests.support.learning import assert_learned
 from tests.support.models import plain_logprobs, weight_gap
 from tests.support.runs import do, lines, opened

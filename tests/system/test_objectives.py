@@ -5,8 +5,8 @@ from itertools import permutations
 import pytest
 
 from infra import models
+from infra.runs.record import RunRecord
 from mcts_core.learning.normaliser import CONFIG_KEY
-from tasks.record import RunRecord
 from tests.support.learning import assert_learned
 from tests.support.needs import DATA, SMOLLM, needs_data
 from tests.support.runs import do, one_round, opened

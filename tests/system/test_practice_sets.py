@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from infra.chat_endpoint import ChatEndpoint, RateLimiter
+from infra.runs.record import RunRecord
+from infra.runs.rounds import problems_of
 from mcts_core.config.practice import PracticeConfig
 from mcts_core.problems import practice
 from mcts_core.problems.types import Problem
-from tasks.record import RunRecord
-from tasks.rounds import problems_of
 from tests.support.runs import BIN, do, opened
 from tests.support.services import wait_for
 from tests.support.writer import adder, writer_server

@@ -7,13 +7,13 @@ import pytest
 
 from flows import configuring
 from flows.configuring import config_for_run, load_config
+from infra.runs.record import RunRecord
+from infra.runs.run import Run, partial_folder
 from infra.store.sealed import seal
 from mcts_core.config import Config, flatten, history
 from mcts_core.errors import UserError
-from mcts_core.grading.checksum import grader_checksum
+from mcts_core.plugins import finding
 from mcts_core.seeds import fingerprint
-from tasks.record import RunRecord
-from tasks.run import Run, partial_folder
 from tests.support.needs import ROOT
 from tests.support.runs import do, opened
 
@@ -97,7 +97,7 @@ def test_an_edited_grader_is_noticed(tmp_path, monkeypatch, cli, function):
     monkeypatch.chdir(tmp_path)
     (file := tmp_path / "mine/grading.py").parent.mkdir()
     file.write_text(GRADER.format(True))
-    settings, checksum = [*FORMAT_1, f"grading.function={function}"], grader_checksum(function)
+    settings, checksum = [*FORMAT_1, f"grading.function={function}"], finding.checksum(function)
     with opened("run", *settings) as run:
         do(run, 0, "prepare", "train", "evaluate")
         file.write_text(GRADER.format(False))

@@ -13,6 +13,8 @@ import pytest
 from flows.configuring import load_config
 from infra import models
 from infra.engines.sglang import SGLangEngine
+from infra.runs.record import RunRecord
+from infra.workbench import Workbench
 from mcts_core.config import EngineConfig, GradingConfig, JudgeConfig
 from mcts_core.engine import for_each
 from mcts_core.errors import EngineError
@@ -21,8 +23,6 @@ from mcts_core.learning.examples import shared_length
 from mcts_core.problems.generators import generate
 from mcts_core.problems.types import Question
 from mcts_core.search.judges import Attempt
-from tasks.record import RunRecord
-from tasks.workbench import Workbench
 from tests.support.families import with_image_processor, with_vision_tower
 from tests.support.learning import assert_learned
 from tests.support.models import plain_logprobs, saved

@@ -1,0 +1,133 @@
+"""`data show`, `data build` and `grade`."""
+
+import json
+import logging
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from itertools import islice
+from typing import Any, get_args
+
+from cyclopts import App
+
+from flows.cli.arguments import Settings
+from infra import sources
+from infra.sandbox import Bubblewrap
+from mcts_core.config import FlowConfig, GradingConfig, Source, apply_overrides, validate
+from mcts_core.config.data import Kind
+from mcts_core.config.practice import PracticeConfig
+from mcts_core.config.section import Section
+from mcts_core.grading.grader import Grader
+from mcts_core.problems.files import Row, column_key
+from mcts_core.problems.files.rows import make_row
+from mcts_core.problems.parsing import to_problem
+from mcts_core.problems.types import LETTERS, Problem
+
+log = logging.getLogger("mcts_dpo")
+ALWAYS_SHOWN = ("id", "kind", "question", "answer", "choices", "solution")
+
+
+app = App("data")
+
+
+@app.command
+def show(source: str, /, *, limit: int | None = None, settings: Settings) -> None:
+    """Print a source's problems as they are understood, as JSON Lines.
+
+    Args:
+        source: A name such as gsm8k, a file, s3://..., hf:OWNER/SET or file.py:name.
+        limit: Print only this many.
+    """
+    own_grader = any(setting.startswith("grading.function=") for setting in settings)
+    own = [setting for setting in settings if not setting.startswith("grading.function=")]
+    wanted = validate(Source, apply_overrides({"source": source}, own))
+    problems = (p for member in sources.expand([wanted]) for p in sources.problems(member, own_grader=own_grader))
+    for problem in islice(problems, None if limit is None else max(0, limit)):
+        fields = {
+            name: value
+            for name, value in asdict(problem).items()
+            if name in ALWAYS_SHOWN or (value and name != "origin")
+        }
+        print(json.dumps(fields, ensure_ascii=False))
+
+
+@app.command
+def build(pool: str, /, *, base: str, out: str, endpoint: str, model: str, count: int, settings: Settings) -> None:
+    """Add verified practice problems to a frozen set.
+
+    Args:
+        pool: A source of code problems with reference solutions.
+        base: The frozen set to add to: a run, or an earlier build.
+        out: Where the new set goes. Use it as data.frozen.
+        endpoint: An OpenAI-compatible API, as http://HOST/v1. Its key is $OPENAI_API_KEY.
+        model: The model that writes the tests.
+        count: How many problems to add.
+    """
+    from flows.local import prefect_server
+    from tasks.practice import check_build
+
+    given: dict[str, Any] = {"pool": pool, "base": base, "endpoint": endpoint, "model": model, "count": count}
+    config = validate(PracticeConfig, apply_overrides(given, settings))
+    check_build(config, out)
+    with prefect_server():
+        from flows.practice import build_practice_set
+
+        print(json.dumps(build_practice_set(**given, out=out, overrides=settings), indent=1))
+
+
+class _GradeSettings(Section):
+    grading: GradingConfig = GradingConfig()
+    flow: FlowConfig = FlowConfig()
+
+
+def _case(row: Row) -> tuple[Problem, str]:
+    values = row.values
+    if "response" not in values or isinstance(values["response"], list | dict):
+        raise row.error("a row needs a `response` that is text")
+    kind = str(values.get("kind") or "").strip().lower()
+    if kind and kind not in set(get_args(Kind)) - {"open"}:
+        raise row.error(f"the kind `{kind}` is not one of math, choice, code and program")
+    response, answer = str(values["response"] or ""), str(values.get("answer") or "").strip()
+    if kind in ("math", "program") and answer and "####" not in answer:
+        return Problem("", "math" if kind == "math" else "program", str(values.get("question", "")), answer), response
+    if kind == "choice" and not values.get("choices") and answer.upper() in set(LETTERS):
+        return Problem("", "choice", "", answer.upper()), response
+    rest = {name: value for name, value in values.items() if name not in ("response", "correct", "verdict")}
+    asked = rest if rest.keys() & {"question", "problem", "prompt", "text"} else rest | {"question": "(not given)"}
+    return to_problem(Row(row.place, asked), Source(source=row.place)), response
+
+
+def _for_own_grader(row: Row) -> tuple[Problem, str]:
+    """Such a grader needs no answer, and sees every column."""
+    names = {column_key(name): name for name in row.original}
+    if not isinstance(response := row.values.get("response", row.values.get("completion")), str):
+        raise row.error("a row needs a `response` that is text")
+    rest = {name: row.original[name] for key, name in names.items() if key not in ("response", "completion")}
+    asked = {} if names.keys() & {"question", "problem", "prompt", "text"} else {"question": "(not given)"}
+    return to_problem(make_row(row.place, rest | asked), Source(source=row.place), own_grader=True), response
+
+
+def grade(file: str, /, *, settings: Settings) -> None:
+    """
+    Args:
+        file: Rows of kind (math, choice, code, program, text), response, answer, and choices or tests.
+    """
+    config = validate(_GradeSettings, apply_overrides({}, settings))
+    workers, counts = config.flow.grading_workers, Counter[str]()
+    rows, read = sources.rows(Source(source=file)), _for_own_grader if config.grading.function else _case
+    with (
+        Grader(config.grading, workers, Bubblewrap(config.grading.sandbox)) as grader,
+        ThreadPoolExecutor(workers) as threads,
+    ):
+        while batch := list(islice(rows, 1024)):
+            grades = threads.map(lambda case: grader.grade_now_in_full(*case), [read(row) for row in batch])
+            for row, (verdict, reward) in zip(batch, grades, strict=True):
+                found = {"correct": verdict == "correct", "verdict": verdict} | (
+                    {} if reward is None else {"reward": reward}
+                )
+                kept = {name: value for name, value in row.original.items() if column_key(name) not in found}
+                print(json.dumps(kept | found, ensure_ascii=False, default=str))
+                counts[verdict] += 1
+    log.info(
+        "Graded %d: %s", counts.total(), ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    )

@@ -1,0 +1,212 @@
+"""`status`, `eval`, `compare`, `report` and `export`."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from flows.cli.arguments import AsJson, Model, RoundAddress, RunAddress, Settings
+from flows.configuring import load_config
+from flows.summary import print_status, print_table
+from infra import models, sources
+from infra.home import home
+from infra.runs import export as exporting
+from infra.runs.compare import compare as compare_rounds
+from infra.runs.judge_check import judge_auc
+from infra.runs.plugins import KeptPlugins
+from infra.runs.record import RunRecord, find_run, open_round, stage_name
+from infra.runs.run import Run
+from infra.runs.status import status as run_status
+from mcts_core.config import Config, Source
+from mcts_core.config.method import EvalMode
+from mcts_core.errors import UserError
+from mcts_core.problems.splits import TEST, VALIDATION
+from mcts_core.seeds import fingerprint
+from tasks.evaluate import describe_score, evaluate_set
+from tasks.prepare import prepare
+from tasks.train import train
+
+log = logging.getLogger("mcts_dpo")
+
+
+def status(address: RunAddress, /, *, as_json: AsJson = False) -> None:
+    state = run_status(RunRecord.existing(address))
+    if as_json:
+        print(json.dumps(state, indent=1))
+        return
+    print_status(state)
+    for entry in state["rounds"]:
+        for warning in entry["warnings"]:
+            log.warning("Round %d: %s", entry["round"], warning)
+
+
+def config_of(target: str, overrides: list[str]) -> Config:
+    """A run's own config, or the defaults for any other model."""
+    if found := find_run(target):
+        KeptPlugins(found[0]).restore()
+    return load_config(None, overrides, found[0].header["config"] if found else {"model": target, "rounds": 0})
+
+
+@contextmanager
+def _evaluating(target: str, out: str | None, settings: list[str]) -> Iterator[tuple[Run, int]]:
+    """A model that is not part of a run becomes round 0 of a new one, which stores its predictions."""
+    config = config_of(target, settings)
+    if find_run(target):
+        if out:
+            raise UserError("a run stores its own predictions; --out is for other models")
+        record, number = open_round(target)
+        with Run(record.address, config) as run, run.holding(stage_name(number, "evaluate")):
+            run.check()
+            yield run, number
+        return
+    # A folder's weights may be replaced, and predictions of the old ones must not be taken for the new ones'.
+    weights = (folder := models.local_model(config.model)) and models.weights_fingerprint(folder)
+    identity = fingerprint(config.model_dump(mode="json", include={"model", "prompt", "data", "tiny"}), weights)
+    with Run(out or str(home() / "evals" / identity), config) as run, run.advancing():
+        prepare(run)
+        train(run, 0)
+        yield run, 0
+
+
+def evaluate(
+    target: Model,
+    /,
+    *,
+    sets: Annotated[Sequence[str], Parameter(name="--set")] = (),
+    modes: Annotated[Sequence[EvalMode], Parameter(name="--mode")] = (),
+    judge: str | None = None,
+    out: str | None = None,
+    as_json: AsJson = False,
+    settings: Settings,
+) -> None:
+    """
+    Args:
+        sets: A frozen set's name or a data source; repeat for several. By default, the run's test sets.
+        modes: Repeat for several. `sample` gives majority vote and pass@k.
+        judge: Instead, measure eval.judge's AUC on this file's rows of question, response and correct.
+        out: For a model: where to store predictions. By default, under $MCTS_DPO_HOME.
+    """
+    own_grader = bool(config_of(target, settings).grading.function)
+    found = find_run(target)
+    frozen = found[0].sets if found else {}
+    given = sources.expand([Source(source=name) for name in sets if name not in frozen])
+    extra = [
+        (sources.source_name(source), list(sources.problems(source, "test", own_grader=own_grader))) for source in given
+    ]
+    if len(dict(extra)) < len(extra):
+        extra = [(f"{name}-{place}", problems) for place, (name, problems) in enumerate(extra, 1)]
+    with _evaluating(target, out, settings) as (run, number):
+        if judge:
+            area = judge_auc(run, number, Source(source=judge))
+            text = "AUC {mean:.3f} ({low:.3f} to {high:.3f}) on {n} solutions; {unjudged} were too long".format(**area)
+            print(json.dumps(area) if as_json else text)
+            return
+        own = [name for name in sets if name in frozen] if sets else run.test_sets or [*{VALIDATION} & {*run.sets}]
+        # A file that happens to be called test.jsonl is not the run's test set.
+        wanted = [(name, None) for name in own] + [
+            (f"given-{n}" if n.startswith((TEST, VALIDATION)) else n, p) for n, p in extra
+        ]
+        if not wanted:
+            raise UserError("there is nothing to evaluate on; name a source with --set")
+        results = {
+            f"{name}/{mode}": evaluate_set(run, number, name, mode, problems).summary
+            for name, problems in wanted
+            for mode in modes or ["greedy"]
+        }
+    log.info("Predictions are in %s/rounds/%04d", run.address, number)
+    if as_json:
+        print(json.dumps(results, indent=1))
+    else:
+        header = ["set/mode", "score (95% interval)", "problems", "tokens", "length", "cut off"]
+        print_table([header, *(row for name, summary in results.items() for row in _evaluation_rows(name, summary))])
+
+
+def _evaluation_rows(name: str, summary: dict[str, Any]) -> Iterator[list[str]]:
+    costs = [str(summary["tokens"]), f"{summary['length']:.0f}", f"{summary['cut_off_rate']:.1%}"]
+    yield [name.replace("/sample", "/majority vote"), describe_score(summary), str(summary["n"]), *costs]
+    for part, label in (("pass_at", "pass@"), ("by_subject", "subject "), ("by_level", "level ")):
+        for key, figures in summary.get(part, {}).items():
+            yield [f"  {label}{key}", describe_score(figures), str(figures["n"])]
+    if area := summary.get("judge_auc"):
+        yield ["  judge's AUC", "{mean:.3f} ({low:.3f} to {high:.3f})".format(**area)]
+
+
+def compare(
+    a: RoundAddress,
+    b: RoundAddress,
+    /,
+    *,
+    on: Annotated[str | None, Parameter(name="--set")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """
+    Args:
+        on: By default, the first test set that both were evaluated on, else validation.
+    """
+    result = compare_rounds(open_round(a), open_round(b), on)
+    if as_json:
+        print(json.dumps(result, indent=1))
+        return
+    sides = [
+        [
+            key.upper(),
+            f"{side['run']}@{side['round']}",
+            describe_score(side["eval"]),
+            str(side["search_tokens"]),
+            str(side["eval"]["tokens"]),
+        ]
+        for key in "ab"
+        for side in [result[key]]
+    ]
+    print_table([["", "round", result["set"], "tokens in search", "tokens in evaluation"], *sides])
+    change, (scale, unit) = result["difference"], (100, " points") if "accuracy" in result["a"]["eval"] else (1, "")
+    mean, low, high = (scale * change[key] for key in ("mean", "low", "high"))
+    print(f"B - A: {mean:+.2f}{unit} (95% interval {low:+.2f} to {high:+.2f}), p = {change['p_value']:.2g}")
+    print(f"B won {change['won']} and lost {change['lost']} of {change['n']} problems")
+    if result["settings"]:
+        print_table(
+            [["setting", "A", "B"], *([key, *map(json.dumps, pair)] for key, pair in result["settings"].items())]
+        )
+
+
+def report(address: RunAddress, /, *, out: str = "report.html") -> None:
+    """
+    Args:
+        out: The file to write. By default, report.html.
+    """
+    from tasks.report import render_report
+
+    Path(out).write_text(render_report(RunRecord.existing(address)), encoding="utf-8")
+    print(out)
+
+
+def export(address: RoundAddress, /, *, pairs: str | None = None, model: str | None = None, settings: Settings) -> None:
+    """
+    Args:
+        pairs: Write prompt, chosen and rejected to this file as JSON Lines, as TRL reads them.
+        model: Write the model to this folder, which from_pretrained loads.
+    """
+    if not (pairs or model):
+        raise UserError("say what to export: --pairs FILE or --model DIR")
+    if not (found := find_run(address)):
+        raise UserError(f"there is no run in {address}")
+    if pairs:
+        target, count = Path(pairs), 0
+        partial = target.with_name(f".{target.name}.partial")
+        try:
+            with partial.open("w", encoding="utf-8") as lines:
+                for row in exporting.export_pairs(found[0], config_of(address, settings), found[1]):
+                    print(json.dumps(row, ensure_ascii=False), file=lines)
+                    count += 1
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        print(f"Wrote {count} pairs to {target}")
+    if model:
+        record, number = open_round(address)
+        exporting.export_model(record, number, Path(model))
+        print(f"Wrote the model of round {number} to {model}")

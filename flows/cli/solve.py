@@ -1,0 +1,60 @@
+"""`solve`: search one question, and draw the tree."""
+
+import re
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.console import Console
+from rich.text import Text
+from rich.tree import Tree as Drawing
+
+from flows.cli.arguments import Model, Settings
+from flows.cli.measure import config_of
+from infra import models
+from infra.runs.record import resolve_model
+from infra.workbench import Workbench
+from mcts_core.errors import UserError
+from mcts_core.problems.types import Question
+from mcts_core.search.tree import Node, Tree
+
+SMALL_SEARCH = ["search.root_breadth=3", "search.breadth=2", "search.depth=3", "search.step_tokens=48"]
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _printable(text: str) -> str:
+    """Model text must not be able to send escape codes to the terminal."""
+    return _CONTROL.sub("\ufffd", text.strip())
+
+
+def draw(tree: Tree) -> Drawing:
+    committed = {commit.child for commit in tree.commits}
+
+    def add(branch: Drawing, node: Node) -> Drawing:
+        for child in tree.children(node):
+            taken = child.id in committed
+            figures = f"{'* ' * taken}N={child.visits} Q={child.q:+.2f} V={child.v:+.2f} P={child.prior:.2f} "
+            text = _printable(child.text) or "(end)"
+            add(
+                branch.add(Text.assemble((figures, "green" if taken else "dim"), (text, "bold" if taken else ""))),
+                child,
+            )
+        return branch
+
+    return add(Drawing(Text(_printable(tree.question), "bold")), tree.root)
+
+
+def solve(
+    question: Annotated[str, Parameter(allow_leading_hyphen=True)], /, *, model: Model, settings: Settings
+) -> None:
+    if not question.strip():
+        raise UserError("the question is empty")
+    config = config_of(model, [])
+    config = config_of(model, [*([] if config.rounds else SMALL_SEARCH), *settings])
+    folder = resolve_model(model)
+    prompter, asked = models.load_prompter(folder, config.prompt), Question("solve", "math", question)
+    if prompter.room(prompter.prompt(asked)) <= 0:
+        raise UserError(f"the question is longer than prompt.max_tokens, which is {config.prompt.max_tokens}")
+    with Workbench(config) as bench:
+        tree = bench.wait(bench.searcher(bench.serve(folder), prompter, config.eval.judge).blind(asked, config.seed))
+    Console().print(draw(tree))
+    print(f"\n{_printable(prompter.text(tree.response(tree.final)))}")

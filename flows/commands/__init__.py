@@ -1,1 +1,0 @@
-"""What each command does. They are imported on use, so that `--help` stays quick."""

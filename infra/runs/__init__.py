@@ -1,0 +1,1 @@
+"""A run in its store: reading it, advancing it, and taking results out of it."""

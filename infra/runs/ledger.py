@@ -1,0 +1,76 @@
+"""The finished stages of a run, and their files. Reading needs no lease, no config and no model."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from infra.runs.manifest import FORMAT, HEADER, Header, Manifest, stage_name
+from infra.store import open_store
+from infra.store.files import Files
+from infra.store.sealed import read_sealed
+from mcts_core import records
+from mcts_core.config import flatten
+from mcts_core.config.history import ADDED_SETTINGS, fill_in
+from mcts_core.errors import UserError
+
+Record = TypeVar("Record")
+
+
+def _with_added_settings(header: Header) -> Header:
+    stored = flatten(header.get("config", {}))
+    newer = {key: value for key, value in ADDED_SETTINGS.items() if key not in stored}
+    return header | {"config": fill_in(header.get("config", {}), newer), "implied": header.get("implied", {}) | newer}
+
+
+class Ledger:
+    def __init__(self, address: str) -> None:
+        self.store = open_store(address)
+        self.address, self.files = self.store.address, Files(self.store)
+        self.manifests: dict[str, Manifest] = {}
+        self.header: Header = {}
+        self.refresh()
+
+    @classmethod
+    def existing(cls, address: str) -> Self:
+        if not (record := cls(address)).header:
+            raise UserError(f"there is no run in {record.address}")
+        return record
+
+    def refresh(self) -> None:
+        try:
+            self.header = _with_added_settings(json.loads(read_sealed(self.store, HEADER)))
+        except FileNotFoundError:
+            return
+        if self.header["format"] > FORMAT:
+            raise UserError(f"{self.address} has format {self.header['format']}, and needs a newer mcts-dpo")
+        keys = {key.removeprefix("commits/").removesuffix(".json"): key for key in self.store.keys("commits")}
+        self.manifests = {
+            name: self.manifests.get(name) or records.load(Manifest, read_sealed(self.store, key))
+            for name, key in sorted(keys.items())
+        }
+
+    @property
+    def name(self) -> str:
+        return self.address.rstrip("/").rpartition("/")[2]
+
+    def get(self, number: int, stage: str) -> Manifest | None:
+        return self.manifests.get(stage_name(number, stage))
+
+    def require(self, number: int, stage: str) -> Manifest:
+        if manifest := self.get(number, stage):
+            return manifest
+        raise UserError(f"{self.address} has no finished {stage} stage in round {number}")
+
+    def summary(self, number: int, stage: str) -> dict[str, Any]:
+        return manifest.summary if (manifest := self.get(number, stage)) else {}
+
+    def fetch(self, manifest: Manifest, name: str) -> Path:
+        """A verified local path for one of a stage's files or folders."""
+        wanted = {key: file for key, file in manifest.files.items() if key == name or key.startswith(f"{name}/")}
+        if not wanted:
+            raise UserError(f"{self.address} has no {name} in {manifest.name}")
+        return self.files.get(manifest.folder, wanted) / name
+
+    def read(self, kind: type[Record], manifest: Manifest, name: str) -> Iterator[Record]:
+        return records.read_lines(kind, self.fetch(manifest, name))

@@ -1,0 +1,95 @@
+"""What a run's store says about itself: its header, and one manifest a finished stage."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict
+
+from infra.store.files import StoredFile
+from mcts_core.seeds import fingerprint
+
+FORMAT = 1
+HEADER = "run.json"
+EXAMPLES, HELD_OUT, LESSONS = "examples.jsonl", "held_out.jsonl", "lessons.jsonl"  # the files of a pairs stage
+
+
+class KeptPlugin(TypedDict):
+    checksum: str
+    file: str
+    """Where it was on the machine that started the run."""
+
+
+class Header(TypedDict, total=False):
+    """Empty where there is no run yet."""
+
+    format: int
+    id: str
+    created: float
+    config: dict[str, Any]
+    """What the run last ran with."""
+    recipes: dict[str, Any]
+    """The shipped recipes, as the run first read them."""
+    implied: dict[str, Any]
+    """The settings that are newer than the run. They keep their old behaviour unless they are set."""
+    plugins: dict[str, KeptPlugin]
+
+
+@with_config(ConfigDict(extra="allow"))
+class Details(TypedDict, total=False):
+    """What later stages need and people do not."""
+
+    # prepare: a hub name and its revision, or a folder and its weights' fingerprint; and local files' checksums
+    model: str
+    revision: str
+    weights: str
+    sources: dict[str, str]
+    # search and train: the round whose weights this one builds on, and the one whose weights sampled
+    start: int
+    sampled_by: int
+    # train
+    first_update: int
+    next_update: int
+    layout: dict[str, Any]
+    packed: bool
+    reward: bool
+    probe: dict[str, Any] | None
+    # evaluate
+    set: str
+    mode: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A finished stage. Writing this one small file is the commit."""
+
+    format: int
+    round: int
+    stage: str
+    settings: dict[str, Any]
+    """The settings that its result depends on."""
+    inputs: dict[str, str]
+    """The fingerprints of the stages that it read."""
+    folder: str
+    files: dict[str, StoredFile]
+    summary: dict[str, Any]
+    """Its figures, as `status --json` and MLflow show them."""
+    seconds: float
+    time: float
+    details: Details = field(default_factory=Details)
+
+    @property
+    def name(self) -> str:
+        return stage_name(self.round, self.stage)
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.settings, self.inputs, {name: file.sha256 for name, file in self.files.items()})
+
+
+def stage_name(number: int, stage: str) -> str:
+    return f"{number:04}/{stage}"
+
+
+def evaluation_stage(test_set: str, mode: str = "greedy") -> str:
+    return f"eval-{test_set}-{mode}"

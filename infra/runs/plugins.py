@@ -1,0 +1,90 @@
+"""A run keeps a copy of its plug-ins, so that other machines can run them, and notices when one is edited."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from infra.home import home
+from infra.runs.ledger import Ledger
+from infra.runs.manifest import KeptPlugin
+from mcts_core.config import Config, flatten
+from mcts_core.errors import UserError
+from mcts_core.plugins import finding
+
+FOLDER = "plugins"
+CHECKSUM = "{}_checksum"  # stands among a stage's settings, beside the setting that names the plug-in
+_CODE = ("search.strategy", "search.judge.kind", "eval.judge.kind", "pairs.rule", "train.objective", "grading.function")
+_SOURCES = ("data.train", "data.validation", "data.test", "train.data", "train.ptx_data")
+
+
+def named_in(settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The addresses of users' plug-ins among dotted settings, by setting."""
+    names = {key: [settings.get(key, "")] for key in _CODE}
+    names |= {key: [source["source"] for source in settings.get(key, ())] for key in _SOURCES}
+    return {key: addresses for key, found in names.items() if (addresses := list(filter(finding.is_address, found)))}
+
+
+def _addresses(config: Config) -> dict[str, str]:
+    named = named_in(flatten(config.model_dump(mode="json")))
+    return {address: key for key, addresses in named.items() for address in addresses}
+
+
+def _key(kept: KeptPlugin) -> str:
+    return f"{FOLDER}/{kept['checksum']}/{Path(kept['file']).name}"
+
+
+class KeptPlugins:
+    def __init__(self, run: Ledger) -> None:
+        self.run = run
+
+    @property
+    def _kept(self) -> dict[str, KeptPlugin]:
+        return self.run.header.get("plugins", {})
+
+    def keep(self, config: Config) -> dict[str, KeptPlugin]:
+        """Store the source of the config's plug-ins, and return what the header should say of them."""
+        kept = dict(self._kept)
+        for address in _addresses(config):
+            if (checksum := finding.checksum(address)) and (file := finding.source_file(address)):
+                if address not in kept or kept[address]["checksum"] != checksum:
+                    kept[address] = {"checksum": checksum, "file": str(file)}
+                self.run.store.write(_key(kept[address]), file.read_bytes())
+        return kept
+
+    def restore(self) -> dict[str, list[Path]]:
+        """Let this process find each plug-in where it first was, or else in the run. Returns those places."""
+        places = {}
+        for address, kept in self._kept.items():
+            copy = (in_place := self.run.store.local(_key(kept))) or home() / _key(kept)
+            if not (in_place or copy.exists()):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                self.run.store.download(_key(kept), copy)
+            places[address] = [Path(kept["file"]), copy]
+            finding.look_also_at(address, places[address])
+        return places
+
+    def stamp(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """A stage's settings, and their plug-ins' checksums: the recorded ones, on which all machines agree."""
+
+        def checksum(address: str) -> str:
+            return self._kept[address]["checksum"] if address in self._kept else finding.checksum(address) or ""
+
+        found = {CHECKSUM.format(key): " ".join(map(checksum, names)) for key, names in named_in(settings).items()}
+        return settings | {key: checksums for key, checksums in found.items() if checksums.strip()}
+
+    def check(self, config: Config) -> None:
+        """Raise `UserError` if this machine would run other code than the run is being advanced with."""
+        self.restore()
+        for address, key in _addresses(config).items():
+            if address in self._kept and finding.checksum(address) not in (None, self._kept[address]["checksum"]):
+                raise UserError(f"the file of {key} {address} has changed while {self.run.address} ran; restore it")
+
+
+def edited(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The plug-ins of a finished stage whose files are no longer what it ran."""
+    return {
+        key: f"{key} (the file of {address} has changed)"
+        for key, addresses in named_in(settings).items()
+        for address, before in zip(addresses, settings.get(CHECKSUM.format(key), "").split(" "), strict=False)
+        if before and finding.checksum(address) not in (None, before)
+    }

@@ -1,0 +1,132 @@
+"""What a run has found: its problems, trees, scores and models, and which round is the best."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from infra import models
+from infra.runs.ledger import Ledger
+from infra.runs.manifest import FORMAT, HEADER, Manifest, evaluation_stage, stage_name
+from mcts_core.errors import UserError
+from mcts_core.evaluation.summary import Prediction, headline
+from mcts_core.problems.splits import TEST, VALIDATION
+from mcts_core.problems.types import Problem
+from mcts_core.search.tree import Tree
+
+__all__ = [
+    "FORMAT",
+    "Manifest",
+    "RunRecord",
+    "evaluation_stage",
+    "find_run",
+    "open_round",
+    "resolve_model",
+    "stage_name",
+]
+
+
+class RunRecord(Ledger):
+    @property
+    def sets(self) -> dict[str, int]:
+        """The size of each frozen set of problems."""
+        return dict(self.summary(0, "prepare").get("sets", {}))
+
+    @property
+    def test_sets(self) -> list[str]:
+        return [name for name in self.sets if name.startswith(TEST)]
+
+    def problems(self, name: str) -> Iterator[Problem]:
+        return self.read(Problem, self.require(0, "prepare"), f"data/{name}.jsonl")
+
+    def trees(self, number: int) -> Iterator[Tree]:
+        return self.read(Tree, self.require(number, "search"), "trees.jsonl")
+
+    def predictions(self, number: int, stage: str) -> list[Prediction]:
+        return list(self.read(Prediction, self.require(number, stage), "predictions.jsonl"))
+
+    def evaluations(self, number: int) -> dict[str, Manifest]:
+        """By set for greedy decoding, else by `SET/MODE`. Of two with different settings, the later one."""
+        found = sorted(
+            (m for m in self.manifests.values() if m.round == number and "set" in m.details), key=lambda m: m.time
+        )
+        return {f"{m.details['set']}/{m.details['mode']}".removesuffix("/greedy"): m for m in found}
+
+    @property
+    def rounds(self) -> list[int]:
+        """The rounds that have been trained. Round 0 is the model before any search."""
+        return [manifest.round for manifest in self.manifests.values() if manifest.stage == "train"]
+
+    def validation_scores(self) -> dict[int, float]:
+        found = {number: self.get(number, evaluation_stage(VALIDATION)) for number in self.rounds}
+        return {number: headline(manifest.summary) for number, manifest in found.items() if manifest}
+
+    def best(self, up_to: int | None = None) -> int | None:
+        """The earliest round with the highest validation score. With nothing to go by, the latest."""
+        rounds = [number for number in self.rounds if up_to is None or number <= up_to]
+        scores = {number: score for number, score in self.validation_scores().items() if number in rounds}
+        if any(self.require(number, "train").details.get("reward") for number in rounds):
+            scores = {n: held["mean"] for n in rounds if (held := self.summary(n, "train").get("held_out"))}
+        return max(scores, key=scores.__getitem__) if scores else max(rounds, default=None)
+
+    def weights(self, number: int) -> Manifest:
+        """The stage that made a round's weights: an earlier one, if the round had nothing to train on."""
+        trained = self.require(number, "train")
+        return (
+            trained
+            if trained.files
+            else self.weights(trained.details["start"])
+            if number
+            else self.require(0, "prepare")
+        )
+
+    def model_address(self, number: int) -> str:
+        manifest = self.weights(number)
+        return str(manifest.details.get("model") or f"{self.address}/{manifest.folder}/model")
+
+    def model(self, number: int) -> Path:
+        manifest = self.weights(number)
+        if self.get(manifest.round, "retired") and manifest.round:
+            raise UserError(f"the weights of round {number} were removed under flow.keep_models")
+        return self.starting_model() if manifest.stage == "prepare" else self.fetch(manifest, "model")
+
+    def starting_model(self) -> Path:
+        prepared = self.require(0, "prepare")
+        if name := prepared.details.get("model"):
+            folder = models.find_model(name, prepared.details.get("revision"))
+            if (weights := prepared.details.get("weights")) and weights != models.weights_fingerprint(folder):
+                raise UserError(f"the model in {folder} has changed since {self.address} began; restore it")
+            return folder
+        return self.fetch(prepared, "model")
+
+
+def find_run(address: str) -> tuple[RunRecord, int | None] | None:
+    """The run and round that `RUN` or `RUN@ROUND` names, or None if it names no run."""
+    place, at, number = address.rpartition("@")
+    if not (at and number.isdigit()):
+        place, number = address, ""
+    if place.startswith("s3://"):
+        record = RunRecord(place)
+        return (record, int(number) if number else None) if record.header else None
+    return (
+        (RunRecord(place), int(number) if number else None)
+        if Path(place).expanduser().joinpath(HEADER).is_file()
+        else None
+    )
+
+
+def open_round(address: str) -> tuple[RunRecord, int]:
+    """A run's given round, or its best."""
+    if not (found := find_run(address)):
+        raise UserError(f"there is no run in {address}")
+    record, number = found
+    number = record.best() if number is None else number
+    if number is None or number not in record.rounds:
+        raise UserError(f"{record.address} has no round {number or 0}; it has {record.rounds or 'none yet'}")
+    return record, number
+
+
+def resolve_model(address: str) -> Path:
+    """A local folder for a hub name, a folder, a run (its best round) or `RUN@ROUND`."""
+    if address.startswith("s3://") or find_run(address):
+        record, number = open_round(address)
+        return record.model(number)
+    return models.find_model(address)

@@ -1,0 +1,41 @@
+"""The state of a run, as one JSON-like document."""
+
+from typing import Any
+
+from infra.runs.record import RunRecord, evaluation_stage
+from mcts_core.evaluation import health
+from mcts_core.problems.splits import VALIDATION
+
+
+def round_status(record: RunRecord, number: int) -> dict[str, Any]:
+    search, pairs, train = (record.summary(number, stage) for stage in ("search", "pairs", "train"))
+    validation = record.summary(number, evaluation_stage(VALIDATION))
+    trained = record.get(number, "train")
+    kept = trained and not record.get(record.weights(number).round, "retired")
+    return {
+        "round": number,
+        "model": record.model_address(number) if kept else None,
+        "start": trained.details.get("start") if trained else None,
+        "trees": search.get("trees", 0),
+        "pairs": pairs.get("pairs", 0),
+        "traces": pairs.get("traces", 0),
+        "eval": {name: manifest.summary for name, manifest in record.evaluations(number).items()},
+        "search": search,
+        "examples": pairs,
+        "train": train,
+        "seconds": {m.stage: round(m.seconds, 2) for m in record.manifests.values() if m.round == number},
+        "warnings": health.warnings(search, pairs, train, validation),
+    }
+
+
+def status(record: RunRecord) -> dict[str, Any]:
+    """`rounds` are the trained ones; `unfinished` is a round that has begun, if there is one."""
+    begun = {manifest.round for manifest in record.manifests.values()} - {*record.rounds}
+    return {
+        "format": record.header["format"],
+        "run": record.address,
+        "best": record.best(),
+        "data": record.summary(0, "prepare"),
+        "rounds": [round_status(record, number) for number in record.rounds],
+        "unfinished": round_status(record, min(begun)) if begun else None,
+    }

@@ -1,0 +1,79 @@
+"""Searching from a script or a notebook, with no run, store or server."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from infra import models
+from infra.home import set_default_environment
+from infra.runs.export import text_pairs
+from infra.runs.plugins import KeptPlugins
+from infra.runs.record import find_run, resolve_model
+from infra.workbench import Workbench
+from mcts_core.config import Config, apply_overrides, validate
+from mcts_core.config.loading import as_overrides
+from mcts_core.engine import for_each
+from mcts_core.errors import UserError
+from mcts_core.learning.traces import pairs_from_trees
+from mcts_core.problems.types import Problem
+from mcts_core.search.tree import Tree
+
+# What works with a model of any size, and needs no second one.
+DEFAULTS = {
+    "search": {"strategy": "repair", "judge": {"kind": "outcome"}, "merge": {"threshold": None}},
+    "pairs": {"forks": "all", "filter": "outcome"},
+}
+
+
+class OpenSearcher:
+    """A loaded model. Its event loop has a thread of its own, so it also works where one is already running."""
+
+    def __init__(self, config: Config, model: Path) -> None:
+        self.config, self.prompter = config, models.load_prompter(model, config.prompt)
+        with ExitStack() as stack:
+            self._bench = stack.enter_context(Workbench(config))
+            self._searcher = self._bench.searcher(self._bench.serve(model), self.prompter, config.search.judge)
+            self._cleanup = stack.pop_all()
+
+    def search(self, problems: Iterable[Problem]) -> list[Tree]:
+        """One tree a problem, in their order."""
+        given, trees, grader = list(problems), dict[int, Tree](), self._bench.grader
+        for problem in given:
+            if not isinstance(problem, Problem) or not problem.question.strip():
+                raise UserError(f"{problem!r:.80} is no problem; write Problem(question=..., answer=...)")
+            if not (problem.answer or problem.tests or problem.kind == "open" or grader.gives_rewards):
+                raise UserError(f"`{problem.question:.60}` has no answer; give it one, or set grading.function")
+
+        async def grow(place: int) -> None:
+            trees[place] = await self._searcher.for_training(given[place], grader, self.config.seed)
+
+        self._bench.wait(for_each(range(len(given)), grow, self.config.engine.problems_in_flight))
+        return [trees[place] for place in range(len(given))]
+
+    def pairs(self, trees: Iterable[Tree]) -> list[dict[str, Any]]:
+        """The trees' pairs as text: rows with `prompt`, `chosen` and `rejected`, as TRL reads them."""
+        return list(text_pairs(pairs_from_trees(trees, self.config, 0, Counter()), self.prompter, 0))
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def open_searcher(model: str | Path, **settings: Any) -> OpenSearcher:
+    """`model` is a hub name, a folder, a run or `RUN@ROUND`. A run brings its own prompt and settings.
+
+    `settings` are those of `search`, such as `leaves=6`, or other sections, such as `prompt={"response_tokens": 64}`.
+    """
+    set_default_environment()
+    if found := find_run(str(model)):
+        KeptPlugins(found[0]).restore()
+    values = found[0].header["config"] if found else DEFAULTS | {"model": str(model)}
+    changes = {name if name in Config.model_fields else f"search.{name}": value for name, value in settings.items()}
+    return OpenSearcher(validate(Config, apply_overrides(values, as_overrides(changes))), resolve_model(str(model)))

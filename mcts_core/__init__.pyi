@@ -1,0 +1,16 @@
+from .config import Config as Config
+from .errors import MctsDpoError as MctsDpoError
+from .errors import UserError as UserError
+from .grading.grader import Grader as Grader
+from .learning.objectives import Batch as Batch
+from .learning.objectives import Objective as Objective
+from .pairs import Preference as Preference
+from .pairs import pairs_of as pairs_of
+from .problems.generators import SourceRequest as SourceRequest
+from .problems.types import Problem as Problem
+from .search.expansion import Expander as Expander
+from .search.judges import Assessment as Assessment
+from .search.judges import Attempt as Attempt
+from .search.judges import JudgeContext as JudgeContext
+from .search.tree import Node as Node
+from .search.tree import Tree as Tree

@@ -1,0 +1,95 @@
+"""Views that read weighted traces off stored trees. A group is the answers to a problem, or the steps at a fork."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import fmean
+
+from mcts_core.config import TrainConfig
+from mcts_core.learning.advantages import GroupAdvantages, Method
+from mcts_core.learning.examples import Bundle, Trace
+from mcts_core.search.tree import Node, Tree
+
+# From a batch of trees to one bundle a tree, and the candidates left out, by reason.
+TraceView = Callable[[Sequence[Tree], TrainConfig], tuple[list[Bundle], Counter[str]]]
+
+
+def each_tree(read: Callable[[Tree, TrainConfig], Bundle]) -> TraceView:
+    """The view of a function that needs to see only one tree."""
+
+    def view(trees: Sequence[Tree], config: TrainConfig) -> tuple[list[Bundle], Counter[str]]:
+        bundles = [read(tree, config) for tree in trees]
+        return bundles, Counter("no_signal" for bundle in bundles if not bundle.size)
+
+    return view
+
+
+@dataclass(frozen=True, slots=True)
+class _Member:
+    tree: int
+    fork: Node
+    steps: list[Node]
+    reward: float
+
+    def as_trace(self, tree: Tree, weight: float) -> Trace:
+        tokens = [token for step in self.steps for token in step.tokens]
+        logprobs = [logprob for step in self.steps for logprob in step.logprobs]
+        starts = accumulate((len(step.tokens) for step in self.steps), initial=0)
+        forced = [start for start, step in zip(starts, self.steps, strict=False) if step.forced]
+        return Trace(tree.response(self.fork), tokens, weight, self.steps[-1].count, logprobs, forced)
+
+
+@dataclass(frozen=True)
+class _Weighing:
+    method: Method
+    keeps_zeros: bool = False
+    imitates: bool = False
+    """Steps that the model did not sample count too, and only rewards above the floor do."""
+
+    def __call__(self, trees: Sequence[Tree], config: TrainConfig) -> tuple[list[Bundle], Counter[str]]:
+        dropped: Counter[str] = Counter()
+        members = [member for index, tree in enumerate(trees) for member in self._members(index, tree, config, dropped)]
+        # A node that stands for several samples counts that often in its group's statistics.
+        samples = [member for member in members for _ in range(member.steps[-1].count)]
+        advantages = GroupAdvantages(self.method, config.group.deviation)
+        weights = advantages.update([(m.tree, m.fork.id) for m in samples], [m.reward for m in samples])
+        weight_of = {id(member): weight for member, weight in zip(samples, weights, strict=True)}
+
+        bundles = [Bundle(tree.problem, tree.prompt) for tree in trees]
+        for member in members:
+            if self.imitates and member.reward <= config.group.reward_floor:
+                dropped["below_floor"] += 1
+            elif (weight := weight_of[id(member)]) or self.keeps_zeros:
+                bundles[member.tree].traces.append(member.as_trace(trees[member.tree], weight))
+            else:
+                dropped["no_signal"] += 1
+        return bundles, dropped
+
+    def _members(self, index: int, tree: Tree, config: TrainConfig, dropped: Counter[str]) -> list[_Member]:
+        if config.group.of == "answers":
+            candidates = [(tree.root, tree.path(leaf)) for leaf in tree.leaves()]
+        else:
+            candidates = [(fork, [c]) for fork in tree.nodes if len(fork.children) > 1 for c in tree.children(fork)]
+        by_judge = config.group.reward == "judge" or not tree.outcomes(tree.root)
+        members = []
+        for fork, steps in candidates:
+            rewards = tree.rewards(steps[-1])
+            reward = steps[-1].score if by_judge else fmean(rewards) if rewards else None
+            if not self.imitates and any(step.injected for step in steps):
+                dropped["injected"] += 1  # the policy did not sample it
+            elif reward is None:
+                dropped["unjudged"] += 1
+            else:
+                members.append(_Member(index, fork, steps, reward))
+        return members
+
+
+best: TraceView = _Weighing("sft", imitates=True)
+"""Each group's best, with a weight of 1."""
+rewarded: TraceView = _Weighing("rwr")
+"""Those with a reward other than 0, weighted by it."""
+every: TraceView = _Weighing("rwr", keeps_zeros=True)
+"""All, weighted by their rewards."""
+advantaged: TraceView = _Weighing("grpo")
+"""Those that differ from their group's mean, weighted by how much."""

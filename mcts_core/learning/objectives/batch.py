@@ -1,0 +1,103 @@
+"""What a loss is given: a row's examples, with the model's scores for their tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mcts_core.errors import PluginError
+from mcts_core.learning import losses
+from mcts_core.learning.examples import Bundle, shared_length
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from mcts_core.learning.scoring import Scores
+
+Figures = dict[str, "Tensor"]
+
+
+@dataclass(slots=True)
+class Baseline:
+    """What is computed once for a row, before any update. Shapes are those of its `Scores`."""
+
+    reference: Tensor | None = None
+    values: Tensor | None = None
+    advantages: Tensor | None = None
+    returns: Tensor | None = None
+
+
+class Scored:
+    """Continuations, as [examples, tokens] tensors. `mask` is false, and the others are 0, past each one's end."""
+
+    def __init__(self, scores: Scores, baseline: Baseline, rows: slice) -> None:
+        self.logprobs, self.mask = scores.scores[rows], scores.mask[rows]
+        self._values, self._reference, self._rows = scores.values, baseline.reference, rows
+
+    @property
+    def reference(self) -> Tensor:
+        """The reference model's log-probabilities."""
+        if self._reference is None:
+            raise PluginError("the loss reads the reference model, so its Objective needs needs_reference=True")
+        return self._reference[self._rows]
+
+    @property
+    def values(self) -> Tensor:
+        """The output of the critic or the value head."""
+        assert self._values is not None
+        return self._values[self._rows]
+
+    @property
+    def nll(self) -> Tensor:
+        """Each one's mean negative log-likelihood."""
+        return losses.nll(self.logprobs, self.mask)
+
+
+class Batch:
+    """`chosen` and `rejected` go with `pairs`, and `answers` with `traces`."""
+
+    def __init__(self, bundles: Sequence[Bundle], scores: Scores, baseline: Baseline) -> None:
+        self.pairs = [pair for bundle in bundles for pair in bundle.pairs]
+        self.traces = [trace for bundle in bundles for trace in bundle.traces]
+        self.baseline, self._like = baseline, scores.scores
+        sides, end = len(self.pairs), 2 * len(self.pairs) + len(self.traces)
+        parts = (slice(sides), slice(sides, 2 * sides), slice(2 * sides, end), slice(end, None))
+        self.chosen, self.rejected, self.answers, self.lessons = (Scored(scores, baseline, rows) for rows in parts)
+
+    def margin(self, length_exponent: float = 0) -> Tensor:
+        """The chosen side's log-ratio to the reference, minus the rejected side's.
+
+        The tokens that both sides begin with say nothing about the preference, and do not count towards length.
+        """
+        shared = self._like.new_tensor([shared_length(pair.chosen, pair.rejected) for pair in self.pairs])
+        won, lost = (
+            losses.log_ratio(s.logprobs, s.reference, s.mask & (s.mask.cumsum(-1) > shared[:, None]), length_exponent)
+            for s in (self.chosen, self.rejected)
+        )
+        return won - lost
+
+    @property
+    def smoothing(self) -> Tensor:
+        """For each pair, the chance that its preference is wrong."""
+        return self._like.new_tensor([pair.smoothing for pair in self.pairs])
+
+    @property
+    def weights(self) -> Tensor:
+        """Each trace's reward or advantage."""
+        return self._like.new_tensor([trace.weight for trace in self.traces])
+
+    @property
+    def sampled_logprobs(self) -> Tensor:
+        """The traces' log-probabilities under the model that sampled them."""
+        width = self._like.shape[1]
+        return self._like.new_tensor([trace.logprobs + [0.0] * (width - len(trace.logprobs)) for trace in self.traces])
+
+    @property
+    def forced(self) -> Tensor:
+        """Which of the traces' tokens the search chose."""
+        forced = self.answers.mask.new_zeros(self.answers.mask.shape)
+        for row, trace in enumerate(self.traces):
+            if trace.forced:
+                forced[row, trace.forced] = True
+        return forced

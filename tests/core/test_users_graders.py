@@ -1,0 +1,99 @@
+"""Graders as people write them: for us, for TRL and for verl."""
+
+import json
+import time
+
+import psutil
+import pytest
+
+from infra import sources
+from mcts_core import Grader, Problem, UserError
+from mcts_core.config import GradingConfig, Source
+from tests.support.runs import lines
+
+PROBLEM = Problem(question="1+1?", answer="2", columns={"Hint": "two", "extra_info": {"n": 3}})
+
+
+@pytest.fixture
+def grader(tmp_path):
+    made = []
+
+    def make(source, **settings):
+        (tmp_path / "mine.py").write_text(source)
+        made.append(Grader(GradingConfig(function=f"{tmp_path}/mine.py:grade", **settings), 1))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.close()
+
+
+def test_what_may_be_returned(grader):
+    source = "import numpy\nasync def grade(response, problem):\n    return eval(response)"
+    graded = grader(source, threshold=0.5, lowest_reward=-1)
+    expected = {
+        "True": ("correct", None),
+        "numpy.False_": ("wrong", None),
+        "0.01": ("wrong", 0.01),
+        "numpy.float32(0.5)": ("correct", 0.5),
+        "{'score': 0}": ("wrong", 0),
+        "{'score': True, 'why': 'x'}": ("correct", None),
+        "<think>1": ("no_answer", -1),
+        "<think>0</think>1": ("correct", 1),
+    }
+    assert {text: graded.grade_now_in_full(PROBLEM, text) for text in expected} == expected
+    for text in ("'wrong'", "None", "[1]", "{'ok': 1}", "float('nan')"):
+        with pytest.raises(UserError, match="must return a bool, a finite number"):
+            graded.grade_now(PROBLEM, text)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def grade(r, p, Hint, *, n: int = 0): return r == '2' and Hint == p.columns['Hint'] and n == 3",
+        "def grade(completions, Hint, answer, n=0, **_): return [float(c.strip() == answer[0]) for c in completions]",
+        "async def grade(prompts, completions, **row): return [c[0]['content'] == '2' for c in completions]",
+        "def grade(data_source, solution_str, ground_truth, extra_info=None, n=0):\n"
+        "    return {'score': (solution_str == ground_truth) * extra_info['n'] / 3}",
+        "def grade(predict_str, ground_truth, n=0): return float(predict_str == ground_truth)",
+    ],
+    ids=["ours", "trl", "trl with messages", "verl", "verl by position"],
+)
+def test_each_way_of_being_called(grader, source):
+    graded = grader(source, options={"n": "3"})
+    assert [graded.grade_now(PROBLEM, text) for text in ("2", "3")] == ["correct", "wrong"]
+
+
+def test_an_error_or_a_death_shows_its_cause(grader):
+    graded = grader(
+        "import os, sys\ndef grade(response, problem):\n    print('about to', response, file=sys.stderr)\n"
+        "    return os._exit(3) if response == 'exit' else os.abort() if response == 'abort' else 1 / int(response)"
+    )
+    expected = {"0": "mine.py.*line 4.*ZeroDivisionError", "exit": "exited with 3.*about to exit", "abort": "SIGABRT"}
+    for response, cause in expected.items():
+        with pytest.raises(UserError, match=f"(?s){cause}"):
+            graded.grade_now(PROBLEM, response)
+    assert graded.grade_now(PROBLEM, "1") == "correct"
+
+
+def test_a_timeout_leaves_no_child(grader, tmp_path):
+    source = (
+        "import subprocess, time\ndef grade(response, problem):\n"
+        "    pids = [subprocess.Popen(['sleep', '60'], start_new_session=apart).pid for apart in (False, True)]\n"
+        "    print(pids, file=open(response, 'w'), flush=True)\n    time.sleep(60)"
+    )
+    assert grader(source, seconds=2).grade_now(PROBLEM, str(tmp_path / "pids")) == "timeout"
+    time.sleep(0.2)
+    left = [psutil.Process(pid) for pid in json.loads((tmp_path / "pids").read_text()) if psutil.pid_exists(pid)]
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
+
+
+def test_rows_need_no_answer_and_keep_their_columns(tmp_path, cli):
+    row = {"prompt": [{"role": "user", "content": "Use 2 and 3"}], "Target Sum": 5, "nums": [2, 3.5]}
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    [problem] = sources.problems(Source(source=str(file)), own_grader=True)
+    assert (problem.kind, problem.question, problem.columns) == ("text", "Use 2 and 3", row)
+    file.write_text(json.dumps(row | {"response": "5"}))
+    (tmp_path / "mine.py").write_text("def reward(completions, nums, **_): return [sum(n) / 11 for n in nums]")
+    [graded] = lines(cli("grade", file, f"grading.function={tmp_path}/mine.py:reward").out)
+    assert graded == row | {"response": "5", "correct": False, "verdict": "wrong", "reward": 0.5}
