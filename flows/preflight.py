@@ -14,6 +14,7 @@ from mcts_core.pairs import PairRule
 from mcts_core.plugins.finding import is_address, source_file
 from mcts_core.search.judges import judge_factory
 from mcts_core.search.searcher import strategy_of
+from tasks.pairs import check_given_files
 from tasks.prepare import source_checksums
 
 ROWS_TRIED = 1000
@@ -23,6 +24,7 @@ def preflight(run: Run) -> None:
     """Raise `UserError` for what is sure to fail. Stages on work pools may see files that this machine does not."""
     run.check()
     _check_plugins(run.config)
+    check_given_files(run)
     config, pools = run.config, run.config.flow.pools
     if prepared := run.get(0, "prepare"):
         for name, checksum in source_checksums(config).items():

@@ -169,7 +169,7 @@ def build_tiny_model(folder: Path, config: TinyModelConfig, seed: int) -> None:
         eos_token_id=1,
     )
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.manual_seed(seed % 2**64)
         model = transformers.LlamaForCausalLM(shape)
     # The model's own `save_pretrained` would import DeepSpeed, which takes seconds and prints to standard output.
     shape.save_pretrained(folder)

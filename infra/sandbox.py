@@ -26,7 +26,7 @@ PYTHON = Path(sys.executable).resolve()
 SPARE_USERS = range(1 << 24, 1 << 30)
 _BOOTSTRAP = """
 import json, os, resource, site, sys
-job = json.loads(sys.stdin.readline())
+job = json.loads(os.read(0, int(os.read(0, 12))))  # unbuffered, so that a program can fork before it reads on
 if job["user"]:
     os.setgroups([]); os.setgid(job["user"]); os.setuid(job["user"])
 for name, limit in job["limits"].items():
@@ -74,7 +74,8 @@ class Bubblewrap:
                 return
         raise UserError(
             f"code is graded in a sandbox, and {cause}. Install it (apt-get install bubblewrap) and allow user "
-            "namespaces, or accept the risk with grading.sandbox.unsafe_run_without_sandbox=true"
+            "namespaces; docs/operations.md says how in a container. Only where no secret or data is in reach, "
+            "grading.sandbox.unsafe_run_without_sandbox=true runs code without it"
         )
 
     def run(self, source: str, stdin: str = "", seconds: float | None = None) -> Execution:
@@ -100,7 +101,7 @@ class Bubblewrap:
             limits["RLIMIT_NPROC"] = config.processes
         job = {"source": source, "limits": limits, "user": secrets.choice(SPARE_USERS) if self._as_root else 0}
         with tempfile.TemporaryFile("w+") as feed, tempfile.TemporaryDirectory() as folder:
-            feed.write(f"{json.dumps(job)}\n{stdin}")
+            feed.write(f"{len(head := json.dumps(job)):12}{head}{stdin}")
             feed.seek(0)
             with subprocess.Popen(
                 self._command(), stdin=feed, stdout=subprocess.PIPE, stderr=errors, cwd=folder, env={}, process_group=0

@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from infra.store.files import describe
 from mcts_core.config import Source, validate
 from mcts_core.errors import UserError
 from mcts_core.learning.given import GIVEN_COLUMNS
@@ -19,6 +20,7 @@ from mcts_core.plugins.finding import is_address
 from mcts_core.problems.catalogue import CATALOGUE, MIXTURES, Entry, Use
 from mcts_core.problems.files import Row, column_key, read_rows
 from mcts_core.problems.files.rows import make_row
+from mcts_core.problems.files.tables import with_labels
 from mcts_core.problems.generators import GENERATORS, SourceRequest, generator_source
 from mcts_core.problems.parsing import SkippedRow, to_problem
 from mcts_core.problems.schemas import KNOWN_COLUMNS
@@ -118,8 +120,9 @@ def _hub_rows(source: Source, use: Use) -> Iterator[Row]:
         except (OSError, ValueError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
             raise UserError(f"cannot load {entry.repository} from the Hugging Face hub: {cause}") from None
+        labels = {name: kind.names for name, kind in table.features.items() if isinstance(kind, datasets.ClassLabel)}
         for number, values in enumerate(table, 1):
-            yield make_row(f"{entry.repository} ({split}), row {number}", values)
+            yield make_row(f"{entry.repository} ({split}), row {number}", with_labels(values, labels))
 
 
 def read_problems(source: str | Path, **settings: Any) -> list[Problem]:
@@ -157,3 +160,9 @@ def problems(
         raise UserError(
             f"{source.source} holds no problems" + "".join(f"; in {n} rows {why}" for why, n in skipped.items())
         )
+
+
+def checksums(sources: Sequence[Source]) -> dict[str, str]:
+    """Of those that are local files, and are still there."""
+    files = {source.source: Path(source.source).expanduser() for source in sources}
+    return {name: describe(file).sha256 for name, file in files.items() if file.is_file()}

@@ -20,7 +20,8 @@ INSTRUCTIONS = {
     "choice": 'Think step by step, and end with "The answer is" and the letter of one option.',
     "code": "Write the Python code in one code block.",
     "program": "Write a Python program that prints the answer, in one code block.",
-    "text": "",
+    "text": 'Think step by step, and end with "The answer is" and the answer.',
+    "custom": "",
     "open": "",
 }
 ENGINE_MARGIN = 8  # SGLang keeps six tokens of the context to itself

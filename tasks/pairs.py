@@ -11,7 +11,7 @@ from infra.runs.record import RunRecord, find_run
 from infra.runs.rounds import problems_of
 from infra.runs.run import Run
 from mcts_core import records
-from mcts_core.config import Source
+from mcts_core.config import Config, Source
 from mcts_core.errors import UserError
 from mcts_core.learning import given
 from mcts_core.learning.examples import Bundle
@@ -29,6 +29,7 @@ def make_pairs(run: Run, number: int) -> None:
     if run.get(number, "pairs"):
         return
     config, objective, dropped = run.config, run.config.train.definition, Counter[str]()
+    check_given_files(run)
     inputs = [run.require(number, "search") if config.searches else run.require(0, "prepare")]
     if config.searches:
         bundles = from_trees(run.trees(number), config, number, dropped)
@@ -63,10 +64,24 @@ def make_pairs(run: Run, number: int) -> None:
         summary: dict[str, Any] = counts | {"dropped": dict(sorted((+dropped).items()))}
         if config.searches and (kept := counts["traces"] or counts["pairs"]):
             summary["tokens_per_example"] = inputs[0].summary["sampled_tokens"] / kept
-        draft.commit(summary)
+        draft.commit(summary, {"sources": _given_checksums(config)})
     noun = "pairs" if objective.on_pairs else "traces"
     reasons = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in summary["dropped"].items())
     log.info("Round %d: kept %d %s%s", number, counts[noun], noun, reasons and f"; dropped {reasons}")
+
+
+def _given_checksums(config: Config) -> dict[str, str]:
+    return sources.checksums([*config.train.data, *config.train.ptx_data])
+
+
+def check_given_files(run: Run) -> None:
+    """Given data is read anew in every round, so an edit would change the run unseen."""
+    recorded = [m.details.get("sources", {}) for m in run.manifests.values() if m.stage == "pairs"]
+    for name, checksum in _given_checksums(run.config).items() if recorded else ():
+        if any(before.get(name, checksum) != checksum for before in recorded):
+            raise UserError(
+                f"{name} has changed since {run.address} first trained on it; restore it, or use another --out"
+            )
 
 
 def from_sources(run: Run, wanted: Sequence[Source], pairs: bool, dropped: Counter[str]) -> Iterator[Bundle]:

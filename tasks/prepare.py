@@ -161,5 +161,4 @@ def check_kinds(config: Config, kinds: dict[str, dict[str, int]], check_sandbox:
 def source_checksums(config: Config) -> dict[str, str]:
     """Of the local files that are still there. A run needs only its frozen copy, but a changed file is refused."""
     given = [] if config.data.frozen else [*config.data.train, *config.data.validation, *config.data.test]
-    files = {source.source: Path(source.source).expanduser() for source in given}
-    return {name: describe(file).sha256 for name, file in files.items() if file.is_file()}
+    return sources.checksums(given)

@@ -3,10 +3,11 @@
 import json
 import logging
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from itertools import islice
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from cyclopts import App
 
@@ -18,9 +19,11 @@ from mcts_core.config.data import Kind
 from mcts_core.config.practice import PracticeConfig
 from mcts_core.config.section import Section
 from mcts_core.grading.grader import Grader
+from mcts_core.learning import preferences
 from mcts_core.problems.files import Row, column_key
 from mcts_core.problems.files.rows import make_row
-from mcts_core.problems.parsing import to_problem
+from mcts_core.problems.generators import GENERATORS
+from mcts_core.problems.parsing import SkippedRow, columns_used, to_problem
 from mcts_core.problems.types import LETTERS, Problem
 
 log = logging.getLogger("mcts_dpo")
@@ -32,7 +35,7 @@ app = App("data")
 
 @app.command
 def show(source: str, /, *, limit: int | None = None, settings: Settings) -> None:
-    """Print a source's problems as they are understood, as JSON Lines.
+    """Print a source's problems or pairs as they are understood, as JSON Lines, and say which columns were used.
 
     Args:
         source: A name such as gsm8k, a file, s3://..., hf:OWNER/SET or file.py:name.
@@ -41,14 +44,45 @@ def show(source: str, /, *, limit: int | None = None, settings: Settings) -> Non
     own_grader = any(setting.startswith("grading.function=") for setting in settings)
     own = [setting for setting in settings if not setting.startswith("grading.function=")]
     wanted = validate(Source, apply_overrides({"source": source}, own))
-    problems = (p for member in sources.expand([wanted]) for p in sources.problems(member, own_grader=own_grader))
-    for problem in islice(problems, None if limit is None else max(0, limit)):
+    most = None if limit is None else max(0, limit)
+    members = sources.expand([wanted])
+    first = next(sources.rows(members[0]), None) if members[0].source not in GENERATORS else None
+    if first and preferences.holds_pairs(first) and not wanted.kind:
+        _say_what_was_read(first, preferences.ROLES | {column_key(n): "prompt" for n in wanted.columns.values()})
+        for pair in islice(_pairs(members), most):
+            print(json.dumps({"kind": "pair"} | asdict(pair), ensure_ascii=False))
+        return
+    problems = (p for member in members for p in sources.problems(member, own_grader=own_grader))
+    for place, problem in enumerate(islice(problems, most)):
+        if first and not place:
+            _say_what_was_read(first, columns_used(first, wanted))
         fields = {
             name: value
             for name, value in asdict(problem).items()
             if name in ALWAYS_SHOWN or (value and name != "origin")
         }
         print(json.dumps(fields, ensure_ascii=False))
+
+
+def _pairs(members: list[Source]) -> Iterator[preferences.TextPair]:
+    skipped = Counter[str]()
+    for member in members:
+        for row in sources.rows(member):
+            try:
+                yield from preferences.read_pairs(row, member)
+            except SkippedRow as reason:
+                skipped[str(reason)] += 1
+    for cause, count in skipped.items():
+        log.warning("Left out %d rows in which %s", count, cause)
+
+
+def _say_what_was_read(row: Row, roles: dict[str, str]) -> None:
+    found: dict[str, list[str]] = {str(name): [] for name in row.original}
+    for name, played in found.items():
+        played += dict.fromkeys(role for key, role in roles.items() if key.partition(".")[0] == column_key(name))
+    log.info("Used: %s", ", ".join(f"`{name}` as {' and '.join(played)}" for name, played in found.items() if played))
+    if ignored := [f"`{name}`" for name, played in found.items() if not played]:
+        log.info("Ignored: %s. To use one, map it, as in columns.solution=NAME", ", ".join(ignored))
 
 
 @app.command
@@ -85,16 +119,22 @@ def _case(row: Row) -> tuple[Problem, str]:
     if "response" not in values or isinstance(values["response"], list | dict):
         raise row.error("a row needs a `response` that is text")
     kind = str(values.get("kind") or "").strip().lower()
-    if kind and kind not in set(get_args(Kind)) - {"open"}:
-        raise row.error(f"the kind `{kind}` is not one of math, choice, code and program")
-    response, answer = str(values["response"] or ""), str(values.get("answer") or "").strip()
-    if kind in ("math", "program") and answer and "####" not in answer:
-        return Problem("", "math" if kind == "math" else "program", str(values.get("question", "")), answer), response
+    if kind and kind not in set(get_args(Kind)) - {"open", "custom"}:
+        raise row.error(f"the kind `{kind}` is not one of math, choice, code, program and text")
+    response, answer = (
+        str(values["response"] or ""),
+        str("" if values.get("answer") is None else values["answer"]).strip(),
+    )
+    if kind in ("math", "program", "text") and answer and "####" not in answer:
+        return Problem("", cast(Kind, kind), str(values.get("question", "")), answer), response
     if kind == "choice" and not values.get("choices") and answer.upper() in set(LETTERS):
         return Problem("", "choice", "", answer.upper()), response
     rest = {name: value for name, value in values.items() if name not in ("response", "correct", "verdict")}
     asked = rest if rest.keys() & {"question", "problem", "prompt", "text"} else rest | {"question": "(not given)"}
-    return to_problem(Row(row.place, asked), Source(source=row.place)), response
+    try:
+        return to_problem(Row(row.place, asked, row.original), Source(source=row.place)), response
+    except SkippedRow as reason:
+        raise row.error(str(reason)) from None
 
 
 def _for_own_grader(row: Row) -> tuple[Problem, str]:

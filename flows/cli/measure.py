@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -195,17 +196,13 @@ def export(address: RoundAddress, /, *, pairs: str | None = None, model: str | N
     if not (found := find_run(address)):
         raise UserError(f"there is no run in {address}")
     if pairs:
-        target, count = Path(pairs), 0
-        partial = target.with_name(f".{target.name}.partial")
-        try:
-            with partial.open("w", encoding="utf-8") as lines:
-                for row in exporting.export_pairs(found[0], config_of(address, settings), found[1]):
-                    print(json.dumps(row, ensure_ascii=False), file=lines)
-                    count += 1
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-        print(f"Wrote {count} pairs to {target}")
+        count = exporting.write_rows(
+            exporting.export_pairs(found[0], config_of(address, settings), found[1]), Path(pairs)
+        )
+        print(
+            f"Wrote {count} pairs to {pairs}",
+            file=sys.stdout if Path(pairs).is_file() and not Path(pairs).is_symlink() else sys.stderr,
+        )
     if model:
         record, number = open_round(address)
         exporting.export_model(record, number, Path(model))

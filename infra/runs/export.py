@@ -1,6 +1,8 @@
 """Taking pairs and models out of a run, in forms that other tools read."""
 
+import json
 import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -49,6 +51,24 @@ def export_pairs(record: RunRecord, config: Config, number: int | None = None) -
             yield from text_pairs(pairs_from_trees(record.trees(each), config, each, Counter()), prompter, each)
         else:
             yield from text_pairs(record.read(Bundle, record.require(each, "pairs"), EXAMPLES), prompter, each)
+
+
+def write_rows(rows: Iterable[dict[str, Any]], target: Path) -> int:
+    """As JSON Lines. A failure leaves an earlier file as it was. A link or a pipe is written through."""
+    if target.is_dir():
+        raise UserError(f"{target} is a folder; name a file for the pairs")
+    count, through = 0, target.is_symlink() or (target.exists() and not target.is_file())
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=None if through else target.parent) as scratch:
+        with (partial := Path(scratch, "rows")).open("w", encoding="utf-8") as lines:
+            for row in rows:
+                print(json.dumps(row, ensure_ascii=False), file=lines)
+                count += 1
+        if through:
+            with partial.open("rb") as whole, target.open("wb") as sink:
+                shutil.copyfileobj(whole, sink)
+        else:
+            partial.replace(target)
+    return count
 
 
 def export_model(record: RunRecord, number: int, folder: Path) -> None:

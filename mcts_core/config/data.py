@@ -15,7 +15,7 @@ from pydantic import (
 
 from mcts_core.config.section import OneOrMany, Options, Section, Url
 
-Kind = Literal["math", "choice", "code", "program", "text", "open"]
+Kind = Literal["math", "choice", "code", "program", "text", "custom", "open"]
 Role = Literal[
     "id", "question", "context", "answer", "solution", "choices", "tests", "setup", "group", "subject", "level"
 ]
@@ -34,8 +34,8 @@ class Source(Section):
     """A hub set's configuration, or a workbook's sheet."""
     split: str | None = None
     """A hub set's split. By default, the one that matches its use."""
-    proportion: PositiveFloat | None = None
-    """The share to take. Above 1: whole copies, plus a seeded remainder."""
+    proportion: float | None = Field(default=None, gt=0, le=1000)
+    """The share to take. Above 1, and up to 1,000: whole copies, plus a seeded remainder."""
     count: PositiveInt | None = None
     """The number of rows to take."""
     kind: Kind | None = None

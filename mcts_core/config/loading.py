@@ -3,11 +3,13 @@
 import copy
 import difflib
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
+import chardet
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
@@ -22,6 +24,18 @@ FREE_FORM = ("template_arguments", "options")
 
 
 class _Loader(yaml.SafeLoader):
+    """Numbers are decimal and dates are text. PyYAML would read 010 as 8, 1:30 as 90, and 1e-3 as no number."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        if kind is not yaml.ScalarNode or not implicit[0]:
+            return tag
+        if number := re.fullmatch(
+            r"[-+]?(?:(0|[1-9][\d_]{0,99})|(?:\d+\.\d*|\.\d+)(?:e[-+]?\d+)?|\d+e[-+]?\d+)", value, re.I | re.A
+        ):
+            return f"tag:yaml.org,2002:{'int' if number[1] else 'float'}"
+        return self.DEFAULT_SCALAR_TAG if tag.endswith((":int", ":timestamp")) or ":" in value else tag
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         # PyYAML would keep the last of two equal keys, and so drop a whole section without a word.
         seen = set()
@@ -41,14 +55,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     try:
-        try:
-            values = yaml.load(content, _Loader)
-        except yaml.reader.ReaderError:
-            values = yaml.load(content.decode("cp1252", "replace"), _Loader)
+        values = yaml.load(
+            content.decode(chardet.detect(content, max_bytes=MAX_CONFIG_BYTES)["encoding"] or "utf-8"), _Loader
+        )
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError):
+    except (yaml.YAMLError, RecursionError, ValueError):
         raise UserError(f"{path} is not YAML text") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold settings as `key: value` lines")
@@ -88,11 +101,11 @@ def as_overrides(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 
 
 def _parse_value(text: str) -> Any:
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         return json.loads(text)
     try:
-        value = yaml.safe_load(text)
-    except yaml.YAMLError:
+        value = yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError):
         return text
     quoted = text[:1] in ("'", '"')
     # `Q: {question}` is a template, though YAML would call it a mapping.

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from mcts_core.grading import notation
 from mcts_core.grading.extraction import ANSWER_PHRASE, MAX_RESPONSE_CHARS, last_box, statements, without_markup
-from mcts_core.grading.maths import tidy
+from mcts_core.grading.quantities import tidy
 from mcts_core.problems.types import LETTERS
 
 _PHRASE = re.compile(
@@ -33,7 +34,7 @@ _NEGATION = re.compile(r"\b(?:not|never|cannot|incorrect|wrong)\b|n't\b")
 
 def chosen_options(response: str, choices: Sequence[str]) -> set[str]:
     """The letters of the last conclusion: none if there is no answer, several if it hedges."""
-    text = response[-MAX_RESPONSE_CHARS:]
+    text = notation.plain(response[-MAX_RESPONSE_CHARS:])
     letters = LETTERS[: len(choices) or None]
     options = {letter: _plain(choice) for letter, choice in zip(letters, choices, strict=False) if _plain(choice)}
     conclusions = statements(text, _PHRASE)
@@ -58,7 +59,7 @@ def chosen_options(response: str, choices: Sequence[str]) -> set[str]:
 
 
 def _plain(text: str) -> str:
-    return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", tidy(without_markup(text)))
+    return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", tidy(without_markup(notation.plain(text))))
 
 
 def _text_at(sentence: str, start: int, options: dict[str, str]) -> tuple[str, int] | None:

@@ -1,6 +1,12 @@
-"""Finding the final answer in a response, without knowing the right one."""
+"""Finding the final answer in a response, without knowing the right one.
+
+Grading has four stages: `notation` unifies spelling, this module finds the statement, `quantities` parses it, and
+`maths`, `words` or `choice` compares it. What varies by language is in `wording`.
+"""
 
 import re
+
+from mcts_core.grading import notation, wording
 
 MAX_RESPONSE_CHARS = 100_000  # only the end of a longer response is read
 MAX_ANSWER_CHARS = 1_000
@@ -12,9 +18,10 @@ ANSWER_PHRASE = re.compile(
     r"|\banswer[ *\"]{0,4}[:=]|<answer>|^#{1,4} {0,2}(?:final )?answer\b:?|^(?-i:A):",
     re.IGNORECASE | re.MULTILINE,
 )
-NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+NUMBER = r"(?<![\d,(\[])\d+,\d\d?(?![\d)\]]|[,.]\d)|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+SCALE = rf"(?i:(?:{'|'.join(wording.SCALES)})s?(?![a-zа-я])(?<!千)|千(?![克米瓦卡]))"
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*")
-_BOX = re.compile(r"\\(?:boxed|fbox)\s{0,3}(?:\{|(?<=\s)([^\s${}]+))")
+_BOX = re.compile(rf"\\(?:{wording.BOXES})" + r"\s{0,3}(?:\{|(?<=\s)([^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()\[\],]|\\q?quad|\\text\{|\}|\b(?:or|and)\b|\b[a-z] ?=){0,30}")
 # A dollar sign before a digit closes nothing, which keeps "$5 and $6" out of maths mode.
@@ -25,18 +32,32 @@ MATHS = re.compile(
 )
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?])[ \t]+(?=[A-Z])")
 _AMOUNT = rf"(?:(?<![\w)])[-−])?(?:\\?\$-?)?(?:\d+ (?=\d+/\d))?(?:{NUMBER})(?:[eE][-+]?\d{{1,3}}\b|/\d+|:\d+)?"
-_QUANTITY = rf"{_AMOUNT}(?: ?(?:\\?%|percent\b|(?:hundred|thousand|million|billion|trillion)\b))?"
-_QUANTITIES = re.compile(rf"{_QUANTITY}(?:(?: [a-z]+)?,? or (?:maybe |perhaps |possibly )?{_QUANTITY}){{0,9}}")
+_QUANTITY = rf"{_AMOUNT}(?: ?(?:\\?%|percent\b|{SCALE}))?"
+_QUANTITIES = re.compile(
+    rf"{_QUANTITY}(?:(?: [^\W\d]+)?,? (?:or|oder|ou|o|или|或者?) (?:maybe |perhaps |possibly )?{_QUANTITY}){{0,9}}"
+)
 _LISTED = re.compile(r",? and |, ?| to | (?:hours?|feet|foot|pounds?|minutes?) (?:and )?")
 _CONNECTIVE = re.compile(r"[ ,]*(?:or|and)?[ ,]*")
-_WORD = re.compile(r"(?<![\\A-Za-z\d])(?!(?:sqrt|sin|cos|tan|log|exp|and|inf)\b)[A-Za-z]{3,}")
+_WORD = re.compile(
+    r"(?<![\\A-Za-z\d])(?!(?:sqrt|sin|cos|tan|log|exp|and|inf)\b)[A-Za-zÀ-ÖØ-öø-ɏ]{3,}|[\u0400-\u1fff\u3040-\ud7af]+"
+)
 _SHORT_WORD = re.compile(r"(?<![\\\w])(?:is|be|as|so|to|of|it|we|he) ", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\(?:text|mbox|mathrm|textbf|begin|end)\s?\{[^{}]*\}")
 _REASON = re.compile(r",? (?:since|because|when|as|which|where|after)\b| \((?=.*\)$)")
 _BOLD = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
 _ALGEBRA = re.compile(r"[\\^√π]|\d[a-z]\b|\d ?[-+] ?[a-z\d]")
-_MARKUP = re.compile(r"</?answer>|\*\*(?!\d)|(?<!\d)\*\*|__|[`\"“”≈。✅✔✓]|^\*|\*(?=\.?$)")
-_SIGNS = str.maketrans({"–": "-", "−": "-", "½": " 1/2", "⅓": " 1/3", "⅔": " 2/3", "¼": " 1/4", "¾": " 3/4"})
+_MARKUP = re.compile(r"</?answer>|\*\*(?!\d)|(?<!\d)\*\*|__|[`\"“”]|^≈|^\*|\*(?=\.?$)")
+_DENIED = re.compile(rf"(?<![A-Za-z])(?:{wording.DENIALS})[ *$]*$", re.IGNORECASE)
+_BOUNDED = re.compile(
+    rf"[ *$]*(?:{wording.BOUNDS}|{wording.DENIALS})[ *$]*-?\d|.*\d (?:or (?:more|less|fewer|so)|以[上下])",
+    re.IGNORECASE,
+)
+_SUPPOSED = re.compile(
+    rf"(?:^|[.!?\n(]) *(?:but |however, )?(?:{wording.CONDITIONS})\b[^.!?\n]*\bwould(?: have)? be\w*[ *:]*$",
+    re.IGNORECASE,
+)
+_UNIT = re.compile(r" [^\W\d_]+(?:/[a-zA-Z]+)?(?:\^\{?[23]\}?)?| ?(?i:[ap]\.?m)\b")
+_LINKS = ("and", "plus", "minus", "times", "oder")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]{0,200}>>")
 
 
@@ -94,17 +115,22 @@ def statements(text: str, phrase: re.Pattern[str] = ANSWER_PHRASE) -> list[tuple
         end = _SENTENCE_END.search(rest, display.end() if display else 0)
         if sentence := rest[: end.start() if end else None].strip(" \t\r*"):
             found.append((start, sentence))
-    return found
+    # "If it were otherwise, the answer would be ..." takes nothing back.
+    return [(start, s) for start, s in found if not _SUPPOSED.search(text[max(0, start - 300) : start])] or found
 
 
 def final_answer(response: str) -> str | None:
     """The last boxed or stated answer; failing that, the last formula or number."""
-    text = without_calculator_notes(response[-MAX_RESPONSE_CHARS:]).translate(_SIGNS)
-    text = re.sub(r"\bnegative (?=\d)", "-", text)
+    text = notation.plain(without_calculator_notes(response[-MAX_RESPONSE_CHARS:]))
     box, remarks = last_box(text), []
-    for start, sentence in statements(text):
+    for start, sentence in (found := statements(text)):
         if box and start < box[0]:
             break
+        if _BOUNDED.match(sentence):
+            # A proof goes on to show that the answer "is at least" the one that it has stated.
+            if not box and not (re.match("at (?:least|most)", sentence) and start > found[-1][0]):
+                return None
+            continue
         if not _opens_with_value(sentence) or (box and _is_prose(sentence)):
             remarks.append((start, sentence))  # about the answer, or before the working: "this answer is reasonable"
         elif answer := _stated(sentence):
@@ -136,7 +162,15 @@ def _formula(match: re.Match[str]) -> str:
 
 def _stated(sentence: str) -> str | None:
     leads, bold = _opens_with_value(sentence), _BOLD.findall(sentence + "**" * (sentence.count("**") % 2))
+    numbers = list(_QUANTITIES.finditer(sentence))
+    if numbers and all(_DENIED.search(sentence, 0, number.start()) for number in numbers):
+        return None
     sentence = without_markup(bold[-1] if bold and not leads else sentence)
+    sentence = (
+        re.sub(r"(?<=[\w)}]) ?(?<!^[a-zA-Z] )(?<!^[a-zA-Z])(?:≈|\\approx)[^$]*$|(?<=[\w%])!+$", "", sentence)
+        .replace("≈", "=")
+        .strip()
+    )
     if leads and (reason := _REASON.search(sentence)) and re.search(r"[\w$%]$", sentence[: reason.start()]):
         sentence = sentence[: reason.start()]
     formulas, numbers = list(MATHS.finditer(sentence)), list(_QUANTITIES.finditer(sentence))
@@ -153,7 +187,7 @@ def _stated(sentence: str) -> str | None:
     if not _is_prose(sentence) or not numbers:
         return sentence or None
     if not leads:  # a whole sentence, which builds up to its result: "After 3 days she has 18."
-        return numbers[-1][0]
+        return _last_number(sentence)
     if "=" in sentence:
         return _stated(sentence.rpartition("=")[2])
     # Words follow the answer: "3\sqrt{2} inches", or "5 apples in 2 boxes".
@@ -163,7 +197,32 @@ def _stated(sentence: str) -> str | None:
     end = numbers[0].end()
     while (link := _LISTED.match(sentence, end)) and (more := _QUANTITIES.match(sentence, link.end())):
         end = more.end()
-    return sentence[numbers[0].start() : end]
+    return _with_unit(sentence, numbers[0].start(), end)
+
+
+def _with_unit(text: str, start: int, end: int) -> str:
+    """The word after a number is kept if it can be its unit, or says am or pm."""
+    unit = _UNIT.match(text, end)
+    keep = (
+        unit
+        and (len(unit[0]) > 3 or re.fullmatch(r" ?(?:[ckm]?[mgl]|mL|[ap]m|[AP]M)", unit[0]))
+        and unit[0].strip() not in _LINKS
+    )
+    return text[start : unit.end() if unit and keep else end]
+
+
+def _last_number(text: str) -> str | None:
+    """The last sentence's one number in bold, or else its last that is not denied, as in "18, not 20"."""
+    if not (numbers := list(_QUANTITIES.finditer(text))):
+        return None
+    start = max((end.end() for end in _SENTENCE_END.finditer(text, 0, numbers[-1].start())), default=0)
+    stated = [n for n in numbers if n.start() >= start and not _DENIED.search(text, max(0, n.start() - 40), n.start())]
+    bold = [
+        n
+        for n in stated
+        if text.count("**", start, n.start()) % 2 and not re.match(r"[^*]*:\*\*|\*\*:", text[n.end() :])
+    ]
+    return _with_unit(text, *(bold if len(bold) == 1 else stated)[-1].span()) if stated else None
 
 
 def _bare(text: str) -> str | None:
@@ -174,4 +233,4 @@ def _bare(text: str) -> str | None:
     formulas, numbers = list(MATHS.finditer(tail)), list(_QUANTITIES.finditer(tail))
     if formulas and (not numbers or numbers[-1].end() <= formulas[-1].end()):
         return _formula(formulas[-1])
-    return numbers[-1][0] if numbers else None
+    return _last_number(tail)

@@ -9,12 +9,14 @@ from typing import Self
 
 from mcts_core.config import GradingConfig
 from mcts_core.errors import UserError
+from mcts_core.grading import notation
 from mcts_core.grading.choice import chosen_options
 from mcts_core.grading.code import Sandbox, run_tests
 from mcts_core.grading.extraction import final_answer
-from mcts_core.grading.maths import canonical, compare_plainly
+from mcts_core.grading.maths import canonical, compare_plainly, without_labels
 from mcts_core.grading.pool import WorkerPool
 from mcts_core.grading.verdict import Grade, Verdict, verdict_of
+from mcts_core.grading.words import plain_words, same_words, stated_words
 from mcts_core.problems.python_code import canonical_code, extract_code
 from mcts_core.problems.types import Problem, Question
 from mcts_core.thinking import after_thinking
@@ -31,7 +33,9 @@ def stated_answer(question: Question, response: str) -> str | None:
         return letters.pop() if len(letters) == 1 else None
     if question.kind in ("code", "program"):
         return canonical_code(extract_code(response))
-    answer = final_answer(response) if question.kind in ("math", "text") else None
+    if question.kind == "text":
+        return plain_words(stated_words(response) or "") or None
+    answer = final_answer(response) if question.kind != "open" else None
     return answer and canonical(answer)
 
 
@@ -94,19 +98,22 @@ class Grader:
         if problem.kind == "choice":
             letters = chosen_options(response, problem.choices)
             return verdict_of(letters == {problem.answer}) if letters else "no_answer"
-        if problem.kind in ("math", "text"):
+        if problem.kind == "math":
             return self._plan_maths(response, problem.answer)
-        if problem.kind == "open":
-            raise UserError("an open-ended prompt has no answer to grade against")
-        if not (code := extract_code(response)).strip():
+        if problem.kind == "text":
+            return verdict_of(same_words(stated, problem.answer)) if (stated := stated_words(response)) else "no_answer"
+        if problem.kind in ("open", "custom"):
+            raise UserError("a problem without an answer can be graded only by your own grading.function")
+        if not (program := extract_code(response, script=True)).strip():
             return "no_answer"
         if problem.kind == "code":
-            return lambda: self._by_tests(code, problem.setup, problem.tests)
-        return lambda: self._by_output(code, problem.answer)
+            return lambda: self._by_tests(extract_code(response), program, problem.setup, problem.tests)
+        return lambda: self._by_output(program, problem.answer)
 
     def _plan_maths(self, response: str, gold: str) -> Verdict | Callable[[], Verdict]:
         if (answer := final_answer(response)) is None:
             return "no_answer"
+        answer, gold = without_labels(answer, notation.plain(gold))
         plainly = compare_plainly(answer, gold)
         return (lambda: self._by_algebra(answer, gold)) if plainly is None else verdict_of(plainly)
 
@@ -114,8 +121,8 @@ class Grader:
         right = self._pool.ask({"answer": answer, "gold": gold})
         return "timeout" if right is None else verdict_of(right)
 
-    def _test(self, code: str, setup: str, tests: tuple[str, ...]) -> Verdict:
-        return run_tests(self._require_sandbox(), code, setup, tests)
+    def _test(self, code: str, program: str, setup: str, tests: tuple[str, ...]) -> Verdict:
+        return run_tests(self._require_sandbox(), code, setup, tests, program=program)
 
     def _run(self, code: str, gold: str) -> Verdict:
         execution = self._require_sandbox().run(code)

@@ -1,63 +1,31 @@
 """Comparing two maths answers. Plain numbers and equal texts are settled here; the rest needs math-verify."""
 
 import re
-from dataclasses import dataclass
 from fractions import Fraction
 
-from mcts_core.grading.extraction import MAX_ANSWER_CHARS, NUMBER
+from mcts_core.grading.extraction import MAX_ANSWER_CHARS
+from mcts_core.grading.quantities import Quantity, in_unit_of, quantity, tidy
+from mcts_core.grading.words import is_words, same_words
 
+__all__ = ["Quantity", "canonical", "compare_plainly", "quantity", "tidy", "without_labels"]
 FLOAT_NOISE = Fraction(1, 10**12)
 MIN_ROUNDED_DIGITS = 4  # a decimal this long may stand for a fraction that never ends
 
-_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_NAMES = "zero one two three four five six seven eight nine ten eleven twelve"
-_SMALL_NUMBERS = {name: str(value) for value, name in enumerate(_NAMES.split())}
-_WRAPPER = re.compile(r"\\(?:text|textbf|textit|textrm|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
-_DECORATION = re.compile(
-    r"\\left\b|\\right\b|\\displaystyle|\\[!,;:]|\\?\$|[€£¥₹₩₽]|(?:\^\{?\\circ\}?|°)(?: ?[CF]\b)?|\\degree"
-)
-_SHORT_UNITS = "mph|min|sec|lbs|cm|mm|km|kg|mg|ml|ft|in|mi|lb|oz|hr|sq|cc|mL"
-_QUANTITY = re.compile(
-    rf"(?:[a-zA-Z] ?= ?)?(?P<sign>[-+]?) ?"
-    rf"(?:(?:(?P<whole>\d+)(?: |(?=\\)))?(?:\\frac ?\{{(?P<a>-?\d+)\}}\{{(?P<b>\d+)\}}|(?P<c>\d+) ?/ ?(?P<d>\d+))"
-    rf"|(?P<number>{NUMBER})(?:[eE](?P<power>[-+]?\d{{1,3}}))?)"
-    rf" ?(?P<percent>\\?%|percent\b)? ?(?P<scale>{'|'.join(_SCALES)})?"
-    rf"(?P<unit>(?: ?(?:(?<= )(?!pi\b|sqrt|or\b|and\b|factorial)[a-zA-Z]{{3,}}+|(?:{_SHORT_UNITS})\b|(?<= )[mgsLh]\b)"
-    rf"(?:/[a-z]+)?(?:\^\{{?[23]\}}?|[²³])?){{0,4}})"
-)
+_LABELLED = re.compile(r"\(([A-E])\) ?(?![(+*/^=,])(.*)")
+_TIME = re.compile(r"0?(\d\d?:[0-5]\d(?::[0-5]\d)?)(?: ?([ap])\.? ?m\.?)?", re.IGNORECASE)
+_IN_BASE = re.compile(r"([\dA-F.]+) ?_\{?\(?(\d+)\)?\}?")
+_EMPTY_SET = re.compile(r"\\(?:emptyset|varnothing)|∅|\\?\{ ?\\?\}")
+_APPLIED = re.compile(r"[_^]\{[^{}]*\}|[_^]\w|(?<=[A-Za-z])\([^()]*\)|\\frac\{[^{}]*\}\{[^{}]*\}|\\[a-zA-Z]+")
 
 
-@dataclass(frozen=True, slots=True)
-class Quantity:
-    value: Fraction
-    percent: bool = False
-    decimals: int = 0
-
-
-def tidy(answer: str) -> str:
-    """An answer without what only affects how it looks."""
-    text = answer.replace("−", "-").replace("{,}", ",").replace("\\dfrac", "\\frac").replace("\\tfrac", "\\frac")
-    text = _DECORATION.sub("", _WRAPPER.sub(r" \1 ", text)).replace("\\ ", " ").replace("~", " ")
-    text = re.sub(r"(?<=\d)_(?=\d{3}(?!\d))", "", text)  # 1_000
-    return " ".join(text.split()).removesuffix(".").strip()
-
-
-def quantity(answer: str) -> Quantity | None:
-    """A single number, with its currency sign, separators and units left out."""
-    text = tidy(answer)
-    text = re.sub(r"^[-+*/×÷x\d.,() =]+= ?", "", text)  # a worked sum stands for its result
-    match = _QUANTITY.fullmatch(_SMALL_NUMBERS.get(text.lower(), text))
-    if not match:
-        return None
-    if match["number"]:
-        value = Fraction(match["number"].replace(",", "")) * Fraction(10) ** int(match["power"] or 0)
-    elif denominator := int(match["b"] or match["d"]):
-        value = int(match["whole"] or 0) + Fraction(int(match["a"] or match["c"]), denominator)
-    else:
-        return None
-    value *= _SCALES.get(match["scale"], 1) * (-1 if match["sign"] == "-" else 1)
-    decimals = 0 if match["power"] or match["scale"] else len((match["number"] or "").partition(".")[2])
-    return Quantity(value, bool(match["percent"]), decimals)
+def without_labels(answer: str, gold: str) -> tuple[str, str]:
+    """`(C) 12` is compared by its value, or by its letter with a side that has only that."""
+    given, expected = (_LABELLED.fullmatch(tidy(side)) for side in (answer, gold))
+    letters = [side[1] if side else tidy(text) for side, text in ((given, answer), (expected, gold))]
+    have_letters = (given or expected) and all(re.fullmatch("[A-E]", letter) for letter in letters)
+    if have_letters and (letters[0] != letters[1] or not (given and given[2] and expected and expected[2])):
+        return letters[0], letters[1]
+    return given[2] if given and given[2] else answer, expected[2] if expected and expected[2] else gold
 
 
 def canonical(answer: str) -> str:
@@ -73,19 +41,41 @@ def compare_plainly(answer: str, gold: str) -> bool | None:
     if max(len(answer), len(gold)) > MAX_ANSWER_CHARS:
         return answer == gold
     given, expected = quantity(answer), quantity(gold)
+    if expected and re.fullmatch(r"-?\d+,\d\d?", tidy(gold)):  # as a gold answer, `2,5` is a list
+        return True if tidy(answer) == tidy(gold) else None
     if given and expected:
+        if not (given := in_unit_of(given, expected)):
+            return False
         if given.percent == expected.percent:
             return _same(given, expected)
         share, plain = (given, expected) if given.percent else (expected, given)
         return _same(share, plain) or _same(Quantity(share.value / 100, decimals=share.decimals + 2), plain)
     if canonical(answer) == canonical(gold):
         return True
-    if re.fullmatch(r"\d\d?:[0-5]\d(?: ?[ap]\.?m\.?)?", tidy(gold), re.IGNORECASE):  # a time of day is not a ratio
-        return tidy(gold).lstrip("0").startswith(tidy(answer).lstrip("0")) and ":" in answer
-    if re.fullmatch(r"[A-Za-z]{3,}(?: [A-Za-z]+)*", tidy(gold)) and re.search(r"\\text|^[^\\]*$", gold):
-        # As algebra, words would be products of letters, and anagrams would be equal.
-        return bool(re.match(rf"{tidy(gold)}\b(?!.*\bor\b)", tidy(answer), re.IGNORECASE))
-    return None
+    answer, gold, is_formula = tidy(answer), tidy(gold), "\\" in gold and "\\text" not in gold
+    if time := _TIME.fullmatch(gold):  # not a ratio
+        stated = _TIME.fullmatch(answer)
+        return bool(
+            stated and stated[1] == time[1] and (not (stated[2] and time[2]) or stated[2].lower() == time[2].lower())
+        )
+    if (written := _IN_BASE.fullmatch(gold)) and (also := _IN_BASE.fullmatch(answer)):
+        return written.groups() == also.groups()
+    if _EMPTY_SET.fullmatch(gold):
+        return bool(_EMPTY_SET.fullmatch(answer))
+    if is_words(gold) and not is_formula:  # as algebra, words would be products of letters, and anagrams equal
+        return same_words(answer, gold)
+    return False if "=" not in gold and _is_equation(answer) else None
+
+
+def _is_equation(answer: str) -> bool:
+    """Whether its left side is one to solve, as in `2x-5=0`, and not a name for the result, as in `f(2) = 0`."""
+    left = _APPLIED.sub("", answer.rpartition("=")[0].rpartition(",")[2].rpartition("=")[2])
+    return bool(
+        re.search(r"\d", left)
+        and re.search("[a-zA-Z]", left)
+        and re.search(r"[-+]|\d[a-zA-Z]", left)
+        and not re.search(" or | and |[<>]", answer)
+    )
 
 
 def _same(first: Quantity, second: Quantity) -> bool:

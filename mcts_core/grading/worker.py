@@ -28,16 +28,28 @@ ROUNDING_ERROR = 1e-4  # relative; allowed only where a side is written as a dec
 def equivalent(answer: str, gold: str) -> bool:
     from math_verify import verify
 
-    given, expected = _parse(answer), _parse(gold)
+    given, expected = _union(answer) or _parse(answer), _union(gold) or _parse(gold)
     if not verify(expected, given, timeout_seconds=None, allow_set_relation_comp=True):
         return False
     return "%" in answer + gold or _numerically_close(given[0], expected[0])
+
+
+def _union(text: str) -> list[Any]:
+    """`x < 1 or x > 4`, as a set."""
+    import sympy
+
+    parts = re.split(r"\\text ?\{ ?or ?\}| or |\\lor\b", text)
+    if len(parts) < 2 or not all(re.search(r"[<>≤≥]|\\[lg]eq?\b", part) for part in parts):
+        return []
+    return [sympy.Union(*(_parse(part)[0].as_set() for part in parts))]
 
 
 def _parse(text: str) -> list[Any]:
     from math_verify import LatexExtractionConfig, parse
 
     text = re.sub(r"(?<![\\a-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", text.replace("**", "^"))
+    text = re.sub(r"(?<![\\a-z])exp\(([^()]*)\)", r"e^{\1}", text)
+    text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)e([-+]?\d{1,3})\b", lambda m: f"{m[1]} \\times 10^{{{m[2]}}}", text)
     text = re.sub(r"√\(?(\w+)\)?", r"\\sqrt{\1}", text)
     text = re.sub(r"(?<![\\a-z])pi\b|π", r"\\pi ", text).replace("∞", "\\infty ").replace("∪", "\\cup ")
     text = re.sub(r",? (?:or|and) ", ", ", text).replace("\n", " ")

@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+from mcts_core.problems.types import SkippedRow
+from mcts_core.thinking import answer_start
+
 Turns = list[dict[str, str]]
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "moss": "assistant"}
 _HH_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant):")
@@ -14,10 +17,26 @@ def _turn(speaker: str, text: str) -> dict[str, str]:
     return {"role": _ROLES.get(speaker.lower(), speaker.lower()), "content": text.strip()}
 
 
+def _content(turn: dict[str, Any]) -> Any:
+    """Text parts are joined, and reasoning that is stored apart is put back as a thinking block."""
+    content = turn.get("value") if turn.get("content") is None else turn["content"]
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
+        if not all(isinstance(part, str) for part in parts):
+            raise SkippedRow("a message holds something other than text, such as an image")
+        content = "\n".join(parts)  # type: ignore[arg-type]
+    thought = next(filter(None, map(turn.get, ("reasoningcontent", "reasoning", "thinking"))), None)
+    if isinstance(thought, str) and isinstance(content, str) and answer_start(content) == 0:
+        return f"<think>\n{thought.strip()}\n</think>\n\n{content.strip()}"
+    return content
+
+
 def parse_dialogue(value: Any) -> Turns | None:
     """Chat messages, hh-rlhf's text, or either form of MOSS; None for anything else."""
+    if isinstance(value, dict) and value.keys() & {"role", "from"}:
+        value = [value]
     if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
-        turns = [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in value]
+        turns = [(turn.get("role") or turn.get("from"), _content(turn)) for turn in value]
         return (
             [_turn(*turn) for turn in turns] if all(isinstance(part, str) for turn in turns for part in turn) else None
         )

@@ -1,9 +1,11 @@
-"""Finding training problems that repeat a held-out one, exactly or nearly."""
+"""Finding training problems that repeat a held-out one: exactly, nearly, or with an instruction around one of them."""
 
+import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
+from os.path import commonprefix
 
 import numpy
 from scipy.sparse import csr_array
@@ -14,7 +16,30 @@ _TOKEN = re.compile(r"\w+|[-+*/^=<>]")
 Trigram = tuple[str, ...]
 Match = tuple[str, Problem] | None
 BATCH = 256
+MIN_WRAPPED_CHARS = 24
 PAIRS_AT_ONCE = 1 << 16
+
+
+def _words(text: str) -> str:
+    return f" {' '.join(_TOKEN.findall(normalise(text)))} "
+
+
+def _without_frames(problems: list[Problem]) -> list[str]:
+    """The questions' words, without those that all of one origin begin and end with."""
+    texts, by_origin = [_words(problem.question).split() for problem in problems], defaultdict(list)
+    for problem, words in zip(problems, texts, strict=True):
+        by_origin[problem.origin].append(words)
+    frames = {
+        origin: [len(commonprefix([words[::step] for words in found])) * (len(found) > 1) for step in (1, -1)]  # noqa: RUF071
+        for origin, found in by_origin.items()
+    }
+    cut = ((words, frames[problem.origin]) for problem, words in zip(problems, texts, strict=True))
+    return [f" {' '.join(words[start : len(words) - end])} " for words, (start, end) in cut]
+
+
+def _is_telling(words: str) -> bool:
+    """Whether a question is long enough that another which holds it word for word is no accident."""
+    return len(words) >= MIN_WRAPPED_CHARS and len(re.findall(r"[^\W\d]{2}", words)) >= 5
 
 
 def _trigrams(problem: Problem) -> set[Trigram]:
@@ -41,7 +66,16 @@ class HeldOut:
         frequency = Counter(trigram for trigrams in sets for trigram in trigrams)
         self._ranks = {trigram: rank for rank, trigram in enumerate(sorted(frequency, key=frequency.__getitem__))}
         self._sizes, self._sets, rarest = self._matrices(sets)
-        self._index = rarest.T.tocsr()
+        self._index, self._holders = rarest.T.tocsr(), self._sets.T.tocsr()
+        # A question that stands whole inside another is found by its rarest trigram.
+        self._texts, self._cores = [_words(p.question) for p in self._problems], _without_frames(self._problems)
+        self._anchors: dict[int, list[int]] = defaultdict(list)
+        for place, core in enumerate(self._cores):
+            if _is_telling(core) and len(words := core.split()) > 2:
+                self._anchors[min(map(self._ranks.__getitem__, zip(words, words[1:], words[2:], strict=False)))].append(
+                    place
+                )
+        self._is_anchor = numpy.isin(numpy.arange(len(self._ranks)), list(self._anchors))
 
     def _matrices(self, sets: Sequence[set[Trigram]]) -> tuple[numpy.ndarray, csr_array, csr_array]:
         """The sets' sizes, and two [sets, held-out trigrams] matrices: all that each set has, and its first few."""
@@ -69,6 +103,28 @@ class HeldOut:
             similar = shared >= self.threshold * (sizes[mine] + self._sizes[theirs] - shared)
             for place, other in pairs[:, similar].T.tolist():
                 found[place] = min(other, found.get(place, other))
+        return self._wrapped(problems, sizes, sets) | found
+
+    def _wrapped(self, problems: Sequence[Problem], sizes: numpy.ndarray, sets: csr_array) -> dict[int, int]:
+        """Likewise, where one question holds the other word for word, and the options are the same."""
+        found, counts = dict[int, int](), numpy.diff(sets.indptr)
+        rows, anchored = numpy.arange(len(problems)).repeat(counts), self._is_anchor[sets.indices]
+        outer = [
+            (place, other)
+            for place, rank in zip(rows[anchored].tolist(), sets.indices[anchored].tolist(), strict=True)
+            for other in self._anchors[rank]
+        ]
+        words = functools.cache(lambda place: _words(problems[place].question))
+        hits = [(place, other) for place, other in outer if self._cores[other] in words(place)]
+        for place in numpy.flatnonzero(counts == sizes).tolist():  # all its trigrams occur in held-out problems
+            rarest = sets.indices[sets.indptr[place]]
+            holders = self._holders.indices[self._holders.indptr[rarest] : self._holders.indptr[rarest + 1]].tolist()
+            if _is_telling(words(place)):
+                hits += [(place, other) for other in holders if words(place) in self._texts[other]]
+        for place, other in hits:
+            mine, theirs = ({*map(normalise, p.choices)} for p in (problems[place], self._problems[other]))
+            if mine == theirs or not (mine and theirs):
+                found.setdefault(place, other)
         return found
 
     def matches(self, problems: Sequence[Problem]) -> Iterator[Match]:

@@ -4,9 +4,15 @@ import ast
 import re
 import textwrap
 import warnings
+from contextlib import suppress
 
 MAX_SOURCE_CHARS = 100_000
-_FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+_FENCED = re.compile(
+    r"```[ \t]{0,3}([\w+#-]{0,20})[^\n`]{0,80}\n(.*?)(?:^[ \t]{0,40}```|```[ \t]{0,40}$|\Z)", re.DOTALL | re.MULTILINE
+)
+_DEFINES = re.compile(r"^(?:async def|def|class) (?!test|Test|main\b)|^\w+ = lambda\b", re.MULTILINE)
+_READS = re.compile(r"\binput\(|\bstdin\b|\bopen\(0\)")
+_PRINTS = re.compile(r"\bprint\(|\bstdout\b")
 
 
 def parse(source: str) -> ast.Module | None:
@@ -19,13 +25,39 @@ def parse(source: str) -> ast.Module | None:
         return None
 
 
-def extract_code(response: str) -> str:
-    """The code in a response: its last block that defines something, else its last block, else all of it."""
+def extract_code(response: str, script: bool = False) -> str:
+    """The code in a response, or all of it if it has no block.
+
+    The main block is the last that defines something; for a `script`, the last that reads or prints. The other blocks
+    give their imports, definitions and constants, but not their examples of use.
+    """
     found = _FENCED.findall(response[-MAX_SOURCE_CHARS:])
     blocks = [textwrap.dedent(code) for language, code in found if language.lower() in ("", "python", "py", "python3")]
-    defining = [block for block in blocks if re.search(r"^(?:def|class) ", block, re.MULTILINE)]
-    printing = [block for block in blocks if "print(" in block]
-    return str((defining or printing or blocks or [response])[-1])
+    if not blocks:
+        return response
+    signs = (_READS, _PRINTS, _DEFINES) if script else (_DEFINES, _PRINTS)
+    places = next((hits for sign in signs if (hits := [p for p, b in enumerate(blocks) if sign.search(b)])), None)
+    main = (places or range(len(blocks)))[-1]
+    before, after = (
+        [s for block in part for s in _declarations(block)] for part in (blocks[:main], blocks[main + 1 :])
+    )
+    others = [*before, *(source for source in after if source.startswith(("import ", "from ")))]
+    # An example may assign from names that only its dropped lines defined, so each statement may fail by itself.
+    guarded = [
+        f"try:\n{textwrap.indent(source, ' ')}\nexcept Exception:\n pass"
+        for source in others
+        if "__future__" not in source
+    ]
+    future, rest = re.match(r"(?s)(.*\bfrom __future__ [^\n]*\n)?(.*)", blocks[main]).groups("")  # type: ignore[union-attr]
+    return future + "".join(f"{source}\n" for source in guarded) + rest
+
+
+def _declarations(block: str) -> list[str]:
+    kinds: tuple[type, ...] = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+    kinds += () if _READS.search(block) else (ast.Assign, ast.AnnAssign)
+    with suppress(RecursionError):
+        return [ast.unparse(node) for node in tree.body if isinstance(node, kinds)] if (tree := parse(block)) else []
+    return []
 
 
 def ends_statement(response: str) -> bool:

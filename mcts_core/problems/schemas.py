@@ -22,6 +22,26 @@ class Schema:
 SCHEMAS = {
     "MBPP": Schema("testlist code", {"solution": "code", "tests": "testlist"}, "code"),
     "HumanEval": Schema("prompt entrypoint test", {"solution": "canonicalsolution", "tests": "test"}, "code"),
+    "APPS, TACO": Schema("question inputoutput", {"tests": "inputoutput", "solution": "solutions"}, "code"),
+    "CodeContests": Schema(
+        "description publictests",
+        {"question": "description", "tests": "publictests", "solution": "solutions", "id": "name"},
+        "code",
+    ),
+    "LiveCodeBench": Schema(
+        "questioncontent publictestcases", {"question": "questioncontent", "tests": "publictestcases"}, "code"
+    ),
+    "KodCode": Schema("question solution test", {"tests": "test"}, "code"),
+    "verl, DAPO": Schema(
+        "prompt rewardmodel.groundtruth",
+        {
+            "question": "prompt",
+            "answer": "rewardmodel.groundtruth",
+            "bare": "extrainfo.question",
+            "subject": "datasource",
+        },
+    ),
+    "GPQA": Schema("incorrectanswer1 correctanswer subdomain", {"subject": "subdomain", "id": "recordid"}, "choice"),
     "PRM800K": Schema(
         "question.problem",
         {
@@ -42,19 +62,23 @@ SCHEMAS = {
 
 # For each role, its usual names. Those after the bar count only where none before it is present.
 USUAL_NAMES = {
-    "question": "question problem questionstem questiontext problemtext | prompt query instruction task | input text q",
+    "question": "question problem questionstem questiontext problemtext | prompt query instruction task | input text q"
+    " | messages conversations conversation",
     "context": "body passage context",
     "answer": "answer answerkey finalanswer correctanswer goldanswer groundtruth expectedanswer"
     " | correct gold target expected expectedoutput | label output result response a",
     "solution": "solution workedsolution | rationale reasoning explanation steps",
     "choices": "choices options",
-    "tests": "tests testlist asserts",
+    "tests": "tests testlist asserts testcases unittests",
     "setup": "setup testsetupcode testimports",
     "id": "id uniqueid taskid problemid questionid",
+    "starter": "startercode",
+    "validity": "problemisvalid",
     "group": "group groupid",
     "subject": "subject | type category topic",
     "level": "level | difficulty",
 }
+DIALOGUES = ("messages", "conversations", "conversation")
 OPTION_COLUMNS = [
     [prefix + label for label in labels]
     for prefix in ("option", "choice", "answer", "op", "ending", "")
@@ -85,6 +109,8 @@ def recognise(present: frozenset[str], mapping: tuple[tuple[str, str], ...] = ()
             raise UserError(f"the column `{name}` is not among {sorted(present)}")
     schema = next((s for s in SCHEMAS.values() if present.issuperset(s.marks.split())), Schema("", {}))
     columns = schema.roles | mapped
+    if columns.get("answer") == "rewardmodel.groundtruth" and "extrainfo.answer" in present:
+        columns.setdefault("solution", "extrainfo.answer")
     if columns.get("question") == "chosen" and "prompt" in present:
         columns["question"] = "prompt"
     options = next((names for names in OPTION_COLUMNS if present.issuperset(names[:2])), [])
@@ -102,6 +128,6 @@ def recognise(present: frozenset[str], mapping: tuple[tuple[str, str], ...] = ()
     if columns["question"] == "instruction" and "input" in free:
         columns.setdefault("detail", "input")
     # A file of nothing but questions, such as the Hungarian exam, has nothing to grade against.
-    only_questions = present <= {columns["question"], columns.get("id")}
+    only_questions = present <= {columns["question"], columns.get("id")} and columns["question"] not in DIALOGUES
     kind = schema.kind or ("open" if only_questions else None)
     return Layout({role: name for role, name in columns.items() if name}, options, kind)

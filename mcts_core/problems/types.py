@@ -14,6 +14,10 @@ MAX_CHOICES = 10
 LETTERS = string.ascii_uppercase[:MAX_CHOICES]
 
 
+class SkippedRow(Exception):
+    """A row that is sound but cannot be a problem. The message says why; such rows are counted and reported."""
+
+
 @dataclass(frozen=True, slots=True)
 class Question:
     """All that a model under evaluation may know."""

@@ -109,7 +109,9 @@ BROKEN = [
     ("question;answer\n9/8?;1,125\n", "decimal comma"),
     ("question,answer\n1/0?,#DIV/0!\n", "answer is missing"),
     ("Frage,Antwort\na,1\n", "map the columns"),
-    ("question,answer\nСколько?,1\n".encode("cp1251"), "encoding"),
+    ('{"question": "a", "choices": ["x", "y"], "answer": "²"}', "is not an option"),
+    ('question,choices,answer\nMoons?,"[""1"", ""2""]",1\n', "index_from"),
+    ('{"question": "a", "tests": ["def check(f):\\n assert f(1) == 2", "assert True"]}', "check nothing"),
     (gzip.compress(JSON_LINES.encode())[:-20], "cut short"),
     (workbook(["question", "answer"], ["a", datetime.date(2020, 1, 2)]), "row 2: the spreadsheet made"),
 ]
@@ -230,9 +232,8 @@ PUBLIC = {
 def test_public_files_need_no_flags(file):
     problems, (count, first) = list(sources.problems(Source(source=str(DATA / file)))), PUBLIC[file]
     assert len(problems) == count and first in (None, problems[0].answer)
-    assert len({problem.kind for problem in problems}) == 1 and not any(
-        "<<" in p.solution for p in problems if "gsm" in file
-    )
+    assert sum(problem.kind != problems[0].kind for problem in problems) <= 5 * ("math/" in file)  # with options
+    assert not any("<<" in p.solution for p in problems if "gsm" in file)
     for problem, row in zip(problems, sources.rows(Source(source=str(DATA / file))), strict=True):
         if key := row.values.get("answerkey") or row.values.get("correct"):
             assert problem.answer == key.translate(str.maketrans("12345", "ABCDE"))

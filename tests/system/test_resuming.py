@@ -108,3 +108,19 @@ def test_an_edited_grader_is_noticed(tmp_path, monkeypatch, cli, function):
     with opened("run", *settings) as run:
         do(run, 1, "search")
         assert run.require(1, "search").settings["grading.function_checksum"] == checksum
+
+
+@pytest.mark.slow
+def test_given_data_that_is_edited_between_rounds_is_refused(tmp_path, cli):
+    (file := tmp_path / "pairs.csv").write_text("question,chosen,rejected\n1+1,2,3\n")
+    settings = [*FORMAT_1, f"train.data={file}", f"seed={10**22}"]
+    with opened(tmp_path / "run", *settings) as run:
+        do(run, 0, "prepare", "train")
+        do(run, 1, "pairs")
+    file.write_text("question,chosen,rejected\n1+1,3,2\n")
+    assert "pairs.csv has changed since" in cli("run", "smoke", "--out", run.address, *settings, code=2).err
+
+
+def test_a_question_that_looks_like_a_setting_is_solved(old_run, cli):
+    small = ["search.iterations=1", "prompt.response_tokens=4"]
+    assert "x=3+4, what is 2x?" in cli("solve", "--model", old_run, small[0], "x=3+4, what is 2x?", small[1]).out

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from mcts_core.errors import UserError
-from mcts_core.problems.files.rows import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, make_row
+from mcts_core.problems.files.rows import BULKY, MAX_BULKY_ROW_CHARS, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, make_row
 
 _REMARK = r"(?://|#|```)[^\n]*"  # a comment or a Markdown fence, between rows
 OPENING = re.compile(rf"(?:[\s\ufeff]|{_REMARK})*+" r"(?:\{\s*(?:[\"'}]|$)|\[\s*(?:[\[{\]\"]|$))")
@@ -49,7 +49,7 @@ _DECODER = json.JSONDecoder(
 
 
 def read(text: IO[str], name: str) -> Iterator[Row]:
-    # The buffer always holds more than the largest row, so a row that does not parse is broken or too large.
+    # The buffer holds more than the largest usual row, so one that does not parse is broken, too large, or bulky.
     buffer, place, line = text.read(4 * MAX_ROW_CHARS), 0, 1
     wrapper = _WRAPPER.match(buffer)
     in_array, count = bool(wrapper), 0
@@ -77,17 +77,23 @@ def read(text: IO[str], name: str) -> Iterator[Row]:
                     raise UserError(f"{name} holds several lists of rows; save one list a file")
                 return
             continue
-        count += 1
-        where = f"{name}, line {line}" + (f" (row {count})" if in_array else "")
+        where = f"{name}, line {line}" + (f" (row {count + 1})" if in_array else "")
         try:
             values, end = _DECODER.raw_decode(buffer, place)
         except json.JSONDecodeError as error:
             ran_out = error.msg.startswith("Unterminated") or error.pos - place > MAX_ROW_CHARS
             too_large = ran_out and len(buffer) - place > MAX_ROW_CHARS
+            may_be_larger = len(buffer) - place < MAX_BULKY_ROW_CHARS and BULKY.search(
+                buffer, place, place + MAX_ROW_CHARS
+            )
+            if too_large and may_be_larger and (more := text.read(len(buffer))):
+                buffer, place = buffer[place:] + more, 0
+                continue
             raise UserError(f"{where}: {TOO_LARGE if too_large else 'not valid JSON: ' + error.msg}") from None
         except RecursionError:
             raise UserError(f"{where}: {TOO_DEEP}") from None
         except _RepeatedFieldError:
             raise UserError(f"{where}: a field is given twice") from None
         yield make_row(where, values)
+        count += 1
         move(end)

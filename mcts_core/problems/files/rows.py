@@ -9,6 +9,9 @@ from mcts_core.errors import UserError
 
 MAX_ROW_CHARS = 1_000_000
 MAX_NESTING = 32
+# Code sets hold megabytes of tests and solutions in these columns, which do not count. JSON rows have a second limit.
+BULKY = re.compile("input_?output|solutions|_tests\\b|test_?cases|reward_?model|generations", re.IGNORECASE)
+MAX_BULKY_ROW_CHARS = 500_000_000
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARS:,} characters"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
 
@@ -34,11 +37,26 @@ class Row:
         return UserError(f"{self.place}: {cause}")
 
 
+@functools.lru_cache(4096)
+def _is_bulky(name: object) -> bool:
+    return bool(BULKY.search(str(name)))
+
+
+def _size(value: Any, depth: int = 0) -> int:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    inner = sum(_size(part, depth + 1) for part in parts) if depth < MAX_NESTING else 0
+    return inner + (len(value) if isinstance(value, str) else 1)
+
+
 class _Cleaner:
     """Not a closure: one that calls itself is a cycle, and every row would leave one to the collector."""
 
     def __init__(self, place: str) -> None:
         self.place, self.size = place, 0
+
+    def row(self, values: dict[str, Any]) -> Any:
+        self.size = -sum(_size(value) for name, value in values.items() if _is_bulky(name))
+        return self.clean(values, 0)
 
     def clean(self, value: Any, depth: int) -> Any:
         self.size += len(value) if isinstance(value, str) else 1
@@ -64,4 +82,4 @@ def make_row(place: str, values: Any, decimal_comma: bool = False) -> Row:
     """Check a row against the limits, and give its columns their keys and its numbers their text."""
     if not isinstance(values, dict):
         raise UserError(f"{place}: a row must be an object with named fields")
-    return Row(place, _Cleaner(place).clean(values, 0), values, decimal_comma)
+    return Row(place, _Cleaner(place).row(values), values, decimal_comma)

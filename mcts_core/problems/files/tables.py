@@ -2,9 +2,11 @@
 
 import csv
 import datetime
+import json
 import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
@@ -52,7 +54,8 @@ def _under_header(header: Sequence[Any], rows: Iterable[tuple[str, Sequence[Any]
         if any(str(cell).strip() for cell in cells[len(names) :] if cell is not None):
             raise UserError(f"{place}: more cells than the header's {len(names)}; quote text that holds the separator")
         padded = [*cells, *[None] * len(names)]
-        yield make_row(place, {name: cell for name, cell in zip(names, padded, strict=False) if name}, comma)
+        titled = zip(names, header, padded, strict=False)
+        yield make_row(place, {str(title).strip(): cell for name, title, cell in titled if name}, comma)
 
 
 def delimited_rows(text: IO[str], name: str, known: Collection[str]) -> Iterator[Row]:
@@ -164,9 +167,24 @@ def parquet_rows(stream: IO[bytes], name: str) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(stream).iter_batches(256)
+        file = pyarrow.parquet.ParquetFile(stream)
+        batches, labels = file.iter_batches(256), _class_labels(file.schema_arrow.metadata or {})
         for number, values in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
             if any(value is not None for value in values.values()):
-                yield make_row(f"{name}, row {number}", values)
+                yield make_row(f"{name}, row {number}", with_labels(values, labels))
     except pyarrow.ArrowException as error:
         raise UserError(f"{name} is a damaged Parquet file: {error}") from None
+
+
+def _class_labels(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
+    """The names that Hugging Face's writer gives the values of a column, such as A to D for MMLU's answers."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        features = json.loads(metadata[b"huggingface"])["info"]["features"].items()
+        return {name: kind["names"] for name, kind in features if isinstance(kind, dict) and "names" in kind}
+    return {}
+
+
+def with_labels(values: dict[str, Any], labels: dict[str, list[str]]) -> dict[str, Any]:
+    """Names that are numbers say no more than the index does."""
+    known = {name: names for name, names in labels.items() if values.get(name) in range(len(names))}
+    return values | {name: label for name, names in known.items() if not (label := str(names[values[name]])).isdigit()}

@@ -1,0 +1,71 @@
+"""Plain data as JSON and back, so that it can pass between two processes that do not trust each other."""
+
+import builtins
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+SCALARS = (type(None), bool, float, str)
+# By type: its parts, which are plain data themselves, and how to make one from them. Subclasses come first.
+FORMS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    "collections.Counter": (lambda v: list(dict.items(v)), lambda kind, parts: kind(dict(parts))),
+    "collections.OrderedDict": (lambda v: list(v.items()), lambda kind, parts: kind(parts)),
+    "collections.deque": (list, lambda kind, parts: kind(parts)),
+    "fractions.Fraction": (lambda v: [v.numerator, v.denominator], lambda kind, parts: kind(*parts)),
+    "decimal.Decimal": (lambda v: [str(v)], lambda kind, parts: kind(*parts)),
+    **{
+        f"datetime.{name}": (lambda v: [v.isoformat()], lambda kind, parts: kind.fromisoformat(*parts))
+        for name in ("datetime", "date", "time")
+    },
+    "datetime.timedelta": (lambda v: [v.days, v.seconds, v.microseconds], lambda kind, parts: kind(*parts)),
+    "builtins.dict": (lambda v: list(dict.items(v)), lambda kind, parts: kind(parts)),
+    **{f"builtins.{name}": (list, lambda kind, parts: kind(parts)) for name in ("list", "tuple", "set", "frozenset")},
+    **{
+        f"builtins.{name}": (lambda v: [v.hex()], lambda kind, parts: kind.fromhex(*parts))
+        for name in ("bytes", "bytearray")
+    },
+    "builtins.int": (lambda v: [hex(int.__index__(v))], lambda kind, parts: kind(parts[0], 16)),
+    "builtins.float": (lambda v: [float.__float__(v)], lambda kind, parts: kind(*parts)),
+    "builtins.str": (lambda v: ["".join(str.__iter__(v))], lambda kind, parts: kind(*parts)),
+    "builtins.complex": (lambda v: [v.real, v.imag], lambda kind, parts: kind(*parts)),
+    "builtins.range": (lambda v: [v.start, v.stop, v.step], lambda kind, parts: kind(*parts)),
+    "builtins.slice": (lambda v: [v.start, v.stop, v.step], lambda kind, parts: kind(*parts)),
+}
+
+
+def name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def form_of(value: Any) -> str | None:
+    """The plain type that a value has, or derives from."""
+    return next((name for name in map(name_of, type(value).__mro__) if name in FORMS), None)
+
+
+def is_shared(kind: object) -> bool:
+    """Whether it is a class that both processes have, and that can do no harm: a plain type or a built-in error."""
+    if not isinstance(kind, type):
+        return False
+    is_built_in = getattr(builtins, kind.__name__, None) is kind
+    return name_of(kind) in FORMS or (is_built_in and issubclass(kind, BaseException | bool))
+
+
+def shared_class(name: str) -> Any:
+    module, _, attribute = name.partition(".")
+    found = getattr(importlib.import_module(module), attribute) if name in FORMS else getattr(builtins, attribute)
+    if not is_shared(found):
+        raise TypeError(f"{name} cannot be passed")
+    return found
+
+
+def nudged(value: Any, step: int) -> Any:
+    """A value of the same type that is not equal to it, or an object that equals nothing."""
+    if isinstance(value, int | float | complex) and not isinstance(value, bool):
+        return value + step * (1 + abs(value)) if abs(value) < 1e300 else step
+    if isinstance(value, str):
+        return value + str(step)
+    if type(value) in (list, tuple):
+        return value + type(value)([step])
+    if type(value) in (set, dict):
+        return value | ({("nudged", step)} if isinstance(value, set) else {("nudged", step): step})
+    return not value if isinstance(value, bool) else object()

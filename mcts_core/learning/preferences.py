@@ -1,0 +1,153 @@
+"""Reading preference pairs from rows, as text."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mcts_core.config import Source
+from mcts_core.problems.dialogues import Turns, parse_dialogue
+from mcts_core.problems.files import Row, column_key
+from mcts_core.problems.types import SkippedRow
+
+STEP_BREAK = "\n\n"
+# Where a pair's question may be, if not in `prompt`. Of the first two, both count.
+_ASKING = ("instruction", "input", "question", "query", "problem")
+_DIALOGUES = ("prompt", "conversations", "messages", "context")
+ROLES = {
+    **dict.fromkeys((*_DIALOGUES, *_ASKING, "system", "systemprompt", "history"), "prompt"),
+    **dict.fromkeys(("response0", "response1", "betterresponseid", "saferresponseid", "label"), "responses"),
+    **{name: name for name in ("chosen", "rejected")},
+    "initialreasonsteps": "earlier steps",
+    "labelsmoothing": "smoothing",
+    **dict.fromkeys(("chosenfinished", "rejectedfinished"), "ending"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TextPair:
+    """A plain `prompt` is used as it stands; turns go through the template. `before` holds the earlier steps."""
+
+    prompt: str | Turns
+    chosen: str
+    rejected: str
+    before: tuple[str, ...] = ()
+    finished: tuple[bool, bool] = (True, True)
+    smoothing: float = 0.0
+
+
+def user_turn(text: Any) -> Turns:
+    return [{"role": "user", "content": str(text)}]
+
+
+def with_system(values: dict[str, Any], turns: Turns) -> Turns:
+    """After the row's system message, and the earlier exchanges that it lists as `history`."""
+    system, history = values.get("system") or values.get("systemprompt"), values.get("history")
+    exchanges = [e for e in history if isinstance(e, list) and len(e) == 2] if isinstance(history, list) else []
+    earlier = [
+        {"role": role, "content": str(text)}
+        for e in exchanges
+        for role, text in zip(("user", "assistant"), e, strict=True)
+    ]
+    has_own = turns[0]["role"] == "system"
+    return [{"role": "system", "content": str(system)}] * bool(system and not has_own) + earlier + turns
+
+
+def holds_pairs(row: Row) -> bool:
+    return {"chosen", "rejected"} <= row.values.keys() or {"prompt", "response0", "response1"} <= row.values.keys()
+
+
+def read_pairs(row: Row, source: Source) -> list[TextPair]:
+    values = row.values
+    if isinstance(values.get("label"), dict) and isinstance(values.get("question"), dict):
+        try:
+            return list(_rated_steps(values["question"]["problem"], values["label"]["steps"]))
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError):
+            raise row.error("the row does not follow PRM800K's schema") from None
+    if {"prompt", "response0", "response1"} <= values.keys():
+        ranking = "saferresponseid" if source.prefer == "safe" else "betterresponseid"
+        best = values.get(ranking, "0" if source.prefer == "helpful" else None)
+        if best not in ("0", "1"):
+            raise row.error(f"preferring the {source.prefer} response needs a column {ranking} of 0 or 1")
+        sides = [str(values[f"response{index}"] or "") for index in (int(best), 1 - int(best))]
+        return [TextPair(with_system(values, user_turn(values["prompt"])), sides[0], sides[1])]
+    if not {"chosen", "rejected"} <= values.keys():
+        raise row.error(f"pairs need the columns chosen and rejected; this row has {sorted(values)}")
+    return [replace(_chosen_and_rejected(row, source), smoothing=_smoothing(row))]
+
+
+def _smoothing(row: Row) -> float:
+    with suppress(ValueError, TypeError):
+        if 0 <= (smoothing := float(row.values.get("labelsmoothing") or 0)) <= 0.5:
+            return smoothing
+    raise row.error("label_smoothing must be a number from 0 to 0.5")
+
+
+def _context(row: Row, source: Source) -> Turns | None:
+    """What the row says was asked, as turns."""
+    values = row.values
+    if mapped := source.columns.get("question"):
+        if not (asked := values.get(column_key(mapped))):
+            raise row.error(f"the column `{mapped}` is missing or empty")
+        return parse_dialogue(asked) or user_turn(asked)
+    if turns := next(filter(None, (parse_dialogue(values.get(name)) for name in _DIALOGUES)), None):
+        return turns[:-1] if len(turns) > 1 and turns[-1]["role"] == "assistant" else turns
+    for names in (("prompt",), _ASKING[:2], *zip(_ASKING[2:])):
+        if parts := [part for name in names if isinstance(part := values.get(name), str) and part]:
+            return user_turn(STEP_BREAK.join(dict.fromkeys(parts)))
+    return None
+
+
+def _chosen_and_rejected(row: Row, source: Source) -> TextPair:
+    values, context = row.values, _context(row, source)
+    prompt, chosen, rejected = (values.get(name) for name in ("prompt", "chosen", "rejected"))
+    good, bad = parse_dialogue(chosen), parse_dialogue(rejected)
+    if good and bad:
+        if good[:-1] != bad[:-1] or {good[-1]["role"], bad[-1]["role"]} != {"assistant"}:
+            raise SkippedRow("the two dialogues differ before their last reply")
+        # The sides hold the whole dialogue, or go on from the prompt with a reply.
+        shared = good[:-1]
+        if not (turns := shared if shared and shared[0]["role"] != "assistant" else (context or []) + shared):
+            raise row.error("the pair has no prompt")
+        opening = context[:1] if context and context[0]["role"] == "system" != turns[0]["role"] else []
+        return TextPair(with_system(values, opening + turns), good[-1]["content"], bad[-1]["content"])
+    if not isinstance(chosen, str) or not isinstance(rejected, str):
+        raise row.error("chosen and rejected must both be text, or both be chat messages")
+    is_step = "initialreasonsteps" in values  # Step-DPO's sides are single steps
+    before = (str(values["initialreasonsteps"]),) if values.get("initialreasonsteps") else ()
+    first, second = (
+        str(values.get(f"{side}finished", not is_step)).lower() != "false" for side in ("chosen", "rejected")
+    )
+    if context and (
+        is_step
+        or source.columns
+        or not isinstance(prompt, str)
+        or not prompt
+        or with_system(values, context) != context
+    ):
+        return TextPair(with_system(values, context), chosen, rejected, before, (first, second))
+    if not prompt:  # the prompt is implicit: what both sides begin with, up to a space
+        if unknown := [name for name, value in values.items() if name not in ROLES and str(value).count(" ") > 2]:
+            raise row.error(f"the pair has no prompt; if `{unknown[0]}` is it, set columns={{question: {unknown[0]}}}")
+        prompt = os.path.commonprefix([chosen, rejected]).rpartition(" ")[0]  # noqa: RUF071
+        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+    if not isinstance(prompt, str) or not prompt:
+        raise row.error("the pair has no prompt")
+    return TextPair(prompt, chosen, rejected, finished=(first, second))
+
+
+def _rated_steps(problem: str, steps: list[dict[str, Any]]) -> Iterator[TextPair]:
+    """At each step of PRM800K, the step that was taken (or one rated right) against each one rated wrong."""
+    before: tuple[str, ...] = ()
+    for step in steps:
+        rated, written = step["completions"] or [], (step.get("humancompletion") or {}).get("text")
+        taken = rated[int(step["chosencompletion"])] if step["chosencompletion"] is not None else None
+        good = [c["text"] for c in [*filter(None, [taken]), *rated] if c["rating"] == "1"] + [*filter(None, [written])]
+        for bad in (c["text"] for c in rated if c["rating"] == "-1" and good):
+            ended = ("# Answer" in good[0], "# Answer" in bad)
+            chosen, rejected = (text + STEP_BREAK * (not end) for text, end in zip((good[0], bad), ended, strict=True))
+            yield TextPair(user_turn(problem), chosen, rejected, before, ended)
+        if not (text := taken["text"] if taken else written):
+            return
+        before += (text + STEP_BREAK,)

@@ -1,0 +1,136 @@
+"""Reading a row's options, and which of them is right."""
+
+import random
+import re
+from dataclasses import replace
+
+from mcts_core.errors import UserError
+from mcts_core.grading.quantities import tidy
+from mcts_core.problems.cells import Cells, literal, texts
+from mcts_core.problems.types import LETTERS, MAX_CHOICES, Problem, normalise
+from mcts_core.seeds import derive_seed
+
+_LABELLED = re.compile(r"\s*+\(?([A-J])\s?[).:]\s*+(.*)", re.DOTALL)
+# Marks at the starts of lines are tried first, since an option's own text may hold one: "A. Vitamin C."
+_OPTION_MARKS = [
+    re.compile(rf"{where}{mark}\s*", re.MULTILINE)
+    for where in ("^", r"(?<!\S)")
+    for mark in (r"\(([A-J])\)", r"([A-J])\)", r"([A-J])\.", r"([A-J]):")
+]
+_LATEX_MARK = re.compile(r"\$?\\(?:text(?:bf|rm)?|math(?:rm|bf)) ?\{ ?\(?([A-J])\)(?:\\? )*\}(?:\\[ ,;:]|[ ~])*\$?")
+_DISTRACTOR = re.compile(r"(?:distractor|incorrectanswer)\d")
+
+
+def with_options(problem: Problem, cells: Cells, index_from: int | None, seed: int) -> Problem | None:
+    """The problem as multiple choice, or None if its row has no options."""
+    if wrong := sorted(filter(_DISTRACTOR.fullmatch, cells.values)):
+        options = list(filter(None, [problem.answer, *(str(cells.column(n, "options") or "").strip() for n in wrong)]))
+        order = list(range(len(options)))
+        random.Random(derive_seed(seed, problem.question)).shuffle(order)
+        _check(problem, options)
+        return replace(problem, kind="choice", choices=tuple(options[i] for i in order), answer=LETTERS[order.index(0)])
+    labels, choices = _stored_options(cells)
+    if not choices:
+        return _from_question(problem)
+    _check(problem, choices)
+    # A table that holds a list in one cell was exported from typed data, and no longer says what was a number.
+    exported = isinstance(cell := cells.raw("choices"), str) and cell.lstrip().startswith("[")
+    index = _index(problem.answer, labels, choices, index_from, isinstance(cells.original("answer"), int) or exported)
+    return replace(problem, kind="choice", choices=tuple(choices), answer=LETTERS[index])
+
+
+def _check(problem: Problem, choices: list[str]) -> None:
+    if not 2 <= len(choices) <= MAX_CHOICES:
+        raise UserError(f"multiple choice needs 2 to {MAX_CHOICES} options, and this row has {len(choices)}")
+    if not problem.answer:
+        raise UserError("the answer is empty")
+
+
+def _stored_options(cells: Cells) -> tuple[list[str], list[str]]:
+    """Their labels, if they have their own, and their texts."""
+    options = cells.raw("choices") or [cells.column(name, "options") for name in cells.layout.option_columns]
+    if isinstance(options, str):
+        options = _listed(options)
+    if isinstance(options, dict):
+        if isinstance(options.get("text"), list):
+            labels = options.get("label") if isinstance(options.get("label"), list) else []
+            return [str(label) for label in labels or ()], texts(options["text"])
+        return list(options), texts(list(options.values()))
+    if not isinstance(options, list):
+        raise UserError("the options must be a list")
+    if options and all(isinstance(option, dict) for option in options):
+        return [str(o.get("label")) for o in options], texts([o.get("text") for o in options])
+    labelled = [_LABELLED.fullmatch(text) for text in texts(options)]
+    if all(match and match[1] == letter for match, letter in zip(labelled, LETTERS, strict=False)):
+        return [], [match[2] for match in labelled if match]
+    return [], texts(options)
+
+
+def _listed(cell: str) -> object:
+    """A list in one cell of a table: a literal, `A) x B) y`, or items between bars or on lines."""
+    if cell.lstrip().startswith(("[", "{")):
+        return literal(cell)
+    separator = next((mark for mark in "\n|" if mark in cell.strip()), ";")
+    return _inline_options(cell)[1] if separator == ";" and _inline_options(cell)[1] else cell.split(separator)
+
+
+def _from_question(problem: Problem) -> Problem | None:
+    """Where the answer is a letter, alone or as in `(C) 12`, the options may be written into the question."""
+    if not re.search("[A-J]", problem.answer[:30]):
+        return None
+    answer = tidy(problem.answer[:1000])
+    if not (named := re.match(r"\(([A-J])\)|([A-J])(?:[.:)]|$)", answer)):
+        return None
+    letter, (stem, options) = named[1] or named[2], _inline_options(problem.question)
+    runs_on = any(re.search(r"\n\n|\\[\[\]]", option) for option in options)  # into an instruction, or a display
+    if LETTERS.index(letter) >= len(options) or (runs_on and not re.fullmatch(r"\(?[A-J]\)?", problem.answer)):
+        return None
+    return replace(problem, kind="choice", question=stem, choices=tuple(options), answer=letter)
+
+
+def _inline_options(text: str) -> tuple[str, list[str]]:
+    """Split `Why? (A) x (B) y` into the question and its options."""
+    for style in (_LATEX_MARK, *_OPTION_MARKS):
+        marks: list[re.Match[str]] = []
+        for mark in style.finditer(text):
+            if mark[1] == "A" and len(marks) < 2:
+                marks = [mark]
+            elif len(marks) < MAX_CHOICES and mark[1] == LETTERS[len(marks)]:
+                marks.append(mark)
+        if len(marks) >= 2:
+            break
+    else:
+        return text, []
+    ends = [mark.start() for mark in marks[1:]] + [len(text)]
+    stem = re.sub(r"(?i)(?:answer )?(?:choices|options):$", "", text[: marks[0].start()].strip()).strip()
+    options = [text[mark.end() : end].strip().rstrip(",;|").strip() for mark, end in zip(marks, ends, strict=True)]
+    return stem, [_own_formula(option) for option in options] if style is _LATEX_MARK else options
+
+
+def _own_formula(option: str) -> str:
+    """An option that was cut out of one long formula."""
+    inner = re.sub(r"\\q?quad|\\\\|\$", "", option).strip().removesuffix("\\").strip()
+    return f"${inner}$" if re.search(r"[\\^_]", inner) else inner
+
+
+def _index(answer: str, labels: list[str], choices: list[str], index_from: int | None, may_be_index: bool) -> int:
+    plain, given = [normalise(choice) for choice in choices], normalise(answer)
+    keys = [normalise(label) for label in (labels or LETTERS)[: len(choices)]]
+    key = given.strip("().")
+    if (both := _LABELLED.fullmatch(answer)) and normalise(both[2]) in plain:
+        key = both[1].lower()
+    number = int(key) if not labels and re.fullmatch("[0-9]{1,9}", key) else None
+    if number is not None and index_from is not None and 0 <= number - index_from < len(choices):
+        return number - index_from
+    if number is not None and may_be_index and number <= len(choices):
+        raise UserError(
+            f"the answer {key} could count from 0 or from 1; set the source's index_from, or give its letter"
+        )
+    if answer in choices and (key not in keys or (not labels and not answer.isupper())):
+        return choices.index(answer)
+    if key in keys:
+        return keys.index(key)
+    if given in plain:
+        return plain.index(given)
+    hint = "" if number is None else "if it counts from 0 or from 1, set the source's index_from, or else "
+    raise UserError(f"the answer `{answer[:60]}` is not an option; {hint}give its letter or its text")
