@@ -1,12 +1,14 @@
 """Registering the flows with Prefect, straight from the installed package."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, get_args
 
 from prefect.automations import Automation
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.filters import DeploymentFilter
 from prefect.client.schemas.objects import StateType
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import EventTrigger
@@ -15,9 +17,10 @@ from prefect.schedules import Cron, Interval, Schedule
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
-from flows.loop import improve, next_round, stage_on_pool
+from flows.loop import SCHEDULED, improve, next_round, stage_on_pool
 from flows.pools import deployment_name
 from flows.practice import build_practice_set
+from flows.sweeps import sweep
 from flows.work import StageName
 from mcts_core.errors import UserError
 from mcts_core.seeds import fingerprint
@@ -43,15 +46,15 @@ def deploy(pools: Sequence[str], parameters: dict[str, Any], schedule: Schedule 
     for pool in pools:
         _ensure_pool(pool)
     # Without an `out`, two people who start the same deployment must each say where their run goes.
-    recipe = {name: value for name, value in parameters.items() if name != "out"}
-    wanted: list[tuple[Any, str, str, dict[str, Any]]] = [
-        (improve, "run", pools[0], {"parameters": recipe}),
-        (next_round, "next-round", pools[0], {"parameters": recipe}),
-        (build_practice_set, "build", pools[0], {}),
-    ]
-    if schedule:  # one for each run, so that scheduling a second run leaves the first one's alone
-        name = f"next-round-{parameters['out'].rpartition('/')[2]}-{fingerprint(parameters['out'])[:4]}"
-        wanted.append((next_round, name, pools[0], {"parameters": parameters, "schedules": [schedule]}))
+    defaults = {} if schedule else {name: value for name, value in parameters.items() if name != "out"}
+    wanted: list[tuple[Any, str, str, dict[str, Any]]] = [(build_practice_set, "build", pools[0], {})]
+    for flow, name in ((improve, "run"), (next_round, "next-round"), (sweep, "sweep")):
+        before = _existing(f"{flow.name}/{name}")
+        if not (before and schedule):  # one run's schedule leaves alone what all share
+            wanted.append((flow, name, pools[0], {"parameters": defaults or (before.parameters if before else {})}))
+    if schedule:
+        options = {"parameters": parameters, "schedules": [schedule], "paused": False}
+        wanted.append((next_round, _schedule_name(parameters["out"]), pools[0], options))
     for pool in pools:
         wanted += [
             (stage_on_pool, deployment_name(stage, pool), pool, {"parameters": {"stage": stage}})
@@ -64,6 +67,40 @@ def deploy(pools: Sequence[str], parameters: dict[str, Any], schedule: Schedule 
         ).apply()
     _ensure_zombie_automation()
     return [f"{flow.name}/{name}" for flow, name, _, _ in wanted]
+
+
+def _schedule_name(out: str) -> str:
+    return f"{SCHEDULED}{out.rpartition('/')[2]}-{fingerprint(out)[:4]}"
+
+
+def _existing(name: str) -> Any:
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        return client.read_deployment_by_name(name)
+    return None
+
+
+def schedules() -> list[dict[str, str]]:
+    """Each run that has a schedule."""
+    ours = DeploymentFilter.model_validate({"name": {"like_": SCHEDULED}, "tags": {"all_": [TAG]}})
+    with get_client(sync_client=True) as client:
+        found = client.read_deployments(deployment_filter=ours)
+    return [
+        {
+            "run": deployment.parameters["out"],
+            "when": getattr(entry.schedule, "cron", None) or f"every {getattr(entry.schedule, 'interval', '?')}",
+            "state": "paused" if deployment.paused or not entry.active else "active",
+            "pool": deployment.work_pool_name or "",
+        }
+        for deployment in found
+        for entry in deployment.schedules
+    ]
+
+
+def remove_schedule(out: str) -> None:
+    if not (found := _existing(f"{next_round.name}/{_schedule_name(out)}")):
+        raise UserError(f"{out} has no schedule; `mcts-dpo schedules` lists those that have")
+    with get_client(sync_client=True) as client:
+        client.delete_deployment(found.id)
 
 
 def _ensure_pool(name: str) -> None:

@@ -1,11 +1,9 @@
 """Checking a config against the real services, devices and disk. Each check returns what it found, or raises."""
 
 import math
-import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,8 +18,7 @@ from infra.home import home
 from infra.processes import answers
 from infra.runs.record import resolve_model
 from infra.runs.run import Run
-from infra.store import ConflictError, open_store
-from infra.store.base import Store
+from infra.store import check_conditional_writes, open_store
 from infra.tracking import check_tracking
 from infra.trainer.launch import rank_count
 from mcts_core.config import TINY_MODEL
@@ -51,21 +48,11 @@ class Doctor:
 
     def store(self) -> str:
         """A folder is tried in a passing one beside it, on the same disk, so that nothing is left behind."""
-        if not (local := self.run.store.local("")):
-            return self._try_writes(self.run.store)
-        with tempfile.TemporaryDirectory(prefix=".doctor-", dir=_nearest_folder(local)) as passing:
-            return self._try_writes(open_store(passing))
-
-    def _try_writes(self, store: Store) -> str:
-        key = f"scratch/doctor/{secrets.token_hex(4)}"
-        try:
-            store.swap(key, b"first", None)
-            with suppress(ConflictError):
-                store.swap(key, b"second", None)
-            if store.read(key) != b"first":
-                raise UserError("the store ignores conditional writes, which commits and leases depend on")
-        finally:
-            store.delete("scratch/doctor")
+        if local := self.run.store.local(""):
+            with tempfile.TemporaryDirectory(prefix=".doctor-", dir=_nearest_folder(local)) as passing:
+                check_conditional_writes(open_store(passing))
+        else:
+            check_conditional_writes(self.run.store)
         return f"{self.run.address} takes conditional writes"
 
     def data(self) -> str:

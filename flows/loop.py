@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from prefect import flow, runtime
+from prefect import flow, get_client, runtime
 from prefect.states import Completed, Failed
 
 from flows.configuring import config_for_run
@@ -28,6 +28,7 @@ from tasks.train import retire_old_models, warm_up_trainer
 
 log = logging.getLogger("mcts_dpo")
 FLOW = "mcts-dpo"
+SCHEDULED = "next-round-"  # how the name of one run's own deployment begins
 
 
 def _run_name() -> str:
@@ -82,12 +83,16 @@ def _reason_to_stop(run: Run, number: int, one_round: bool) -> str | None:
     return None
 
 
+def check_out(out: str) -> None:
+    if runtime.deployment.id and not out.startswith(("/", "~", "s3://")):
+        raise UserError(f"a worker runs in a temporary folder, so `out` must be absolute or s3://, not {out}")
+
+
 @contextmanager
 def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | None) -> Iterator[Run]:
     """The run, leased. MLflow learns how it ended, however it ends."""
     attach_logging()
-    if runtime.deployment.id and not out.startswith(("/", "~", "s3://")):
-        raise UserError(f"a worker runs in a temporary folder, so `out` must be absolute or s3://, not {out}")
+    check_out(out)
     changes = [*(overrides or []), *([] if rounds is None else [f"rounds={rounds}"])]
     config, recipes = config_for_run(RunRecord(out).header, recipe, changes)
     with ExitStack() as stack:
@@ -139,7 +144,13 @@ def next_round(recipe: str, out: str, rounds: int | None = None, overrides: list
             run = stack.enter_context(_opened(recipe, out, rounds, overrides))
         except LeaseError as busy:
             return Completed(name="Skipped", message=str(busy))
-        return None if _advance(run, one_round=True) else Completed(name="Finished", message="No round is left to run.")
+        if _advance(run, one_round=True):
+            return None
+    if (runtime.deployment.name or "").startswith(SCHEDULED):
+        with get_client(sync_client=True) as client:
+            client.pause_deployment(runtime.deployment.id)
+        log.info("The schedule is paused. To go on, deploy it again with more rounds")
+    return Completed(name="Finished", message="No round is left to run.")
 
 
 @flow(name=FLOW, flow_run_name=_run_name, persist_result=False)

@@ -2,46 +2,68 @@
 
 import json
 import logging
-import re
+from collections.abc import Mapping
+from importlib.metadata import version
 from itertools import islice
 from typing import Any
 
+from prefect.runtime import flow_run
+
+from flows.registry import model_name, register_rounds
 from infra.runs.export import text_pairs
 from infra.runs.manifest import EXAMPLES
 from infra.runs.record import Manifest
 from infra.runs.run import Run
 from infra.runs.status import round_status
-from infra.tracking import CHAMPION, Tracker
-from mcts_core.config import flatten
-from mcts_core.errors import MctsDpoError
+from infra.tracking import Tracker, describe_failure, metric_name, owner_of
 from mcts_core.learning.examples import Bundle
 
 log = logging.getLogger("mcts_dpo")
 TABLE_ROWS = 2000  # the store has them all
 
 
+_refused: set[str] = set()  # the runs that MLflow has turned away. Each is tried again only as its command ends.
+
+
 def mirror(run: Run, state: str = "RUNNING") -> str | None:
-    """Log whatever MLflow lacks, and return a link to the run if it has one. An outage only earns a warning."""
-    if not run.config.tracking.enabled:
+    """Log whatever MLflow lacks, and return a link to the run if it has one. A failure only earns a warning."""
+    if not run.config.tracking.enabled or (state == "RUNNING" and run.address in _refused):
         return None
+    _refused.discard(run.address)
     try:
         return _Mirror(run).catch_up(state)
     except Exception as error:  # MLflow passes on the errors of HTTP, SQL and artifact libraries alike
-        cause = str(error) if isinstance(error, MctsDpoError) else type(error).__name__
+        cause, refused = describe_failure(error)
+    if not refused:
         log.warning(
             "MLflow is not up to date (%s). The next round, or the same command again, logs what it lacks", cause
         )
-        return None
+    else:
+        log.warning("MLflow refused the run: %s. Once that is mended, the same command logs what it lacks", cause)
+        _refused.update([run.address] * (state == "RUNNING"))
+    return None
+
+
+def _figures(summary: Mapping[str, Any], *path: str) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    for name, value in summary.items():
+        figures |= _figures(value, *path, name) if isinstance(value, dict) else {metric_name(*path, name): value}
+    return figures
 
 
 class _Mirror:
     def __init__(self, run: Run) -> None:
-        self.run, self.tracker, self.id = run, Tracker(run.config.tracking), run.header["id"]
-        self.runs = self.tracker.runs(self.id)
-        self.parent = self.runs.get(self.id) or self.tracker.create_run(self.id, run.name)
+        self.run, self.tracker, self.id = run, Tracker(run.config.tracking), owner_of(run.header)
+        self.runs = self.tracker.runs(run.header["id"])
+        for key in [key for key in self.runs if key.partition("/")[0] != self.id]:  # from before a `redo`
+            self.tracker.client.delete_run(self.runs.pop(key).info.run_id)
+        self.parent = self.runs.get(self.id) or self.tracker.create_run(
+            self.id, run.name, started=run.header["created"]
+        )
 
     def catch_up(self, state: str) -> str | None:
         run, tracker = self.run, self.tracker
+        self._describe()
         news = [
             m
             for m in run.manifests.values()
@@ -49,28 +71,60 @@ class _Mirror:
         ]
         for manifest in news:
             self._log(manifest)
-        self._register_models()
+        register_rounds(run, tracker, {number: self._child(number) for number in run.rounds}, state != "RUNNING")
         for number in sorted({manifest.round for manifest in news}):
             child = self._child(number)
             tracker.set_tag(child, "warnings", " ".join(round_status(run, number)["warnings"]) or "none")
-            tracker.client.set_terminated(child.info.run_id, "FINISHED" if number in run.rounds else "RUNNING")
+            tracker.end(
+                child, "FINISHED" if number in run.rounds else "RUNNING", sum(m.seconds for m in self._of(number))
+            )
         if news:
+            self._log_best()
             self._log_report(max(manifest.round for manifest in news))
         for manifest in news:  # last, so that whatever was cut short is done again
             tracker.set_tag(self._child(manifest.round), f"logged.{manifest.stage}", manifest.fingerprint)
-        tracker.set_tag(self.parent, "store", run.address)
-        tracker.set_tag(self.parent, "best_round", str(run.best()))
-        tracker.client.log_dict(self.parent.info.run_id, run.header["config"], "config.json")
-        if state == "RUNNING":
-            tracker.client.update_run(self.parent.info.run_id, status=state)
-        else:
-            tracker.client.set_terminated(self.parent.info.run_id, state)
+        tracker.log_text(self.parent, "config.json", json.dumps(run.header["config"], indent=1))
+        tracker.end(self.parent, state, sum(manifest.seconds for manifest in run.manifests.values()))
         return tracker.link(self.parent)
 
+    def _describe(self) -> None:
+        """Tags, since a parameter can never change."""
+        run, origin = self.run, self.run.header.get("fork")
+        tags = {
+            "store": run.address,
+            "best_round": run.best(),
+            "rounds": run.config.rounds,
+            "version": version("mcts-dpo"),
+        }
+        tags["hardware"] = "; ".join(sorted({m.details.get("hardware", "") for m in run.manifests.values()} - {""}))
+        tags |= {"prefect.flow_run": flow_run.id, "model": model_name(run)}
+        if origin:
+            tags |= {"forked_from": f"{origin['run']}@{origin['round']}", "forked_from.id": origin["id"]}
+        for key, value in tags.items():
+            if value not in (None, ""):
+                self.tracker.set_tag(self.parent, key, str(value))
+
+    def _log_best(self) -> None:
+        """The best round's figures under one name, by which runs can be ranked. Until it is tested, it has no test."""
+        run, figures = self.run, dict[str, Any]()
+        if (best := run.best()) is not None:
+            for name, manifest in run.evaluations(best).items():
+                headline = {key: value for key, value in manifest.summary.items() if not isinstance(value, dict)}
+                figures |= _figures(headline, "best", *name.split("/"))
+            figures |= {"best/round": best, "rounds": run.rounds[-1]}
+            figures["sampled_tokens"] = sum(run.summary(n, "search").get("sampled_tokens", 0) for n in run.rounds)
+            self.tracker.log_metrics(
+                self.parent, [(run.rounds[-1], figures)], max(m.time for m in run.manifests.values())
+            )
+
+    def _of(self, number: int) -> list[Manifest]:
+        return [manifest for manifest in self.run.manifests.values() if manifest.round == number]
+
     def _child(self, number: int) -> Any:
-        key = f"{self.id}/{number}"
+        key, name = f"{self.id}/{number}", f"{self.run.name} round {number}"
         if key not in self.runs:
-            self.runs[key] = self.tracker.create_run(key, f"{self.run.name} round {number}", self.parent.info.run_id)
+            started = min(manifest.time - manifest.seconds for manifest in self._of(number))
+            self.runs[key] = self.tracker.create_run(key, name, self.parent.info.run_id, started)
         return self.runs[key]
 
     def _log(self, manifest: Manifest) -> None:
@@ -81,14 +135,18 @@ class _Mirror:
         prefix = manifest.stage
         if evaluation := "set" in manifest.details:
             prefix = f"{manifest.details['set']}/{manifest.details['mode']}".removesuffix("/greedy")
-        figures = {key.replace(".", "/"): value for key, value in flatten(manifest.summary, f"{prefix}.").items()}
+        figures = _figures(manifest.summary, *prefix.split("/"))
         figures[f"seconds/{prefix}"] = manifest.seconds
         for target in (self.parent, child):
             tracker.log_metrics(target, [(manifest.round, figures)], manifest.time)
-            tracker.log_params(target, {} if evaluation else manifest.settings)
+        settings, origin = {} if evaluation else manifest.settings, run.header.get("fork")
+        tracker.log_params(child, settings)
+        if origin and manifest.round < origin["round"]:  # the parent shows the fork's own settings
+            settings = run.settings(manifest.round, manifest.stage) if settings else {}
+        tracker.log_params(self.parent, settings)
         if manifest.stage == "prepare":
             tracker.log_params(self.parent, {"data.fingerprint": manifest.summary["fingerprint"]})
-            tracker.client.log_artifact(self.parent.info.run_id, str(run.fetch(manifest, "data/card.json")), "data")
+            tracker.log_text(self.parent, "data/card.json", run.fetch(manifest, "data/card.json").read_text("utf-8"))
         elif manifest.stage == "pairs" and manifest.summary["pairs"]:
             rows = text_pairs(run.read(Bundle, manifest, EXAMPLES), run.prompter, manifest.round)
             tracker.log_table(child, "pairs.json", list(islice(rows, TABLE_ROWS)))
@@ -114,22 +172,9 @@ class _Mirror:
             for target in (self.parent, child):
                 self.tracker.log_metrics(target, points, manifest.time)
 
-    def _register_models(self) -> None:
-        run, tracker = self.run, self.tracker
-        if (best := run.best()) is None:
-            return
-        name = re.sub(r"[^\w.-]", "-", f"{run.name}-{self.id[:6]}")
-        versions = tracker.versions(name)
-        for number in run.rounds:
-            if (key := (self._child(number).info.run_id, run.model_address(number))) not in versions:
-                versions[key] = tracker.register(name, self._child(number), key[1])
-        tracker.client.set_registered_model_alias(
-            name, CHAMPION, versions[self._child(best).info.run_id, run.model_address(best)].version
-        )
-
     def _log_report(self, number: int) -> None:
         from tasks.report import render_report
 
         page = render_report(self.run)
         for target in (self.parent, self._child(number)):
-            self.tracker.client.log_text(target.info.run_id, page, "report.html")
+            self.tracker.log_text(target, "report.html", page)

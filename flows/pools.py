@@ -1,6 +1,7 @@
 """Sending stages to work pools, and following them there. Parent and child share only the store."""
 
 import logging
+import math
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -24,6 +25,7 @@ STAGE_FLOW = "mcts-dpo-stage"
 REFUSED, GAVE_UP = "Refused", "GaveUp"  # the names of the failed states of a child that must not be retried
 POLL_SECONDS = 1
 SILENCE_SECONDS = 30
+UNCLAIMED_SECONDS = 60
 
 
 def deployment_name(stage: str, pool: str) -> str:
@@ -34,13 +36,15 @@ def deployment_name(stage: str, pool: str) -> str:
 class _Child:
     stage: Stage
     id: Any
+    pool: str
     state: Any = None
     last_seen: float = field(default_factory=time.monotonic)
+    warn_at: float = field(default_factory=lambda: time.monotonic() + UNCLAIMED_SECONDS)
 
 
 def delegate(run: Run, stages: list[Stage], pool: str) -> None:
     """Run the stages at once, and wait for them all. Raises if one fails; the others go on, to be found again."""
-    children = [_Child(stage, _start_or_rejoin(run, stage, pool)) for stage in stages]
+    children = [_Child(stage, _start_or_rejoin(run, stage, pool), pool) for stage in stages]
     client: Any
     with get_client(sync_client=True) as client:
         try:
@@ -61,7 +65,7 @@ def delegate(run: Run, stages: list[Stage], pool: str) -> None:
 def _start_or_rejoin(run: Run, stage: Stage, pool: str) -> Any:
     """One key always gives one flow run, even a failed one. So take the first key whose run has not ended."""
     settings = as_first_released(run.settings(stage.round, stage.name))
-    identity = fingerprint(run.header["id"], asdict(stage), settings)
+    identity = fingerprint(run.header["id"], asdict(stage), settings, pool, run.header.get("redone", 0))
     name = f"{STAGE_FLOW}/{deployment_name(stage.name, pool)}"
     parameters = {"out": run.address, "stage": stage.name} | {k: v for k, v in asdict(stage).items() if k != "name"}
     for attempt in count():
@@ -96,6 +100,13 @@ def _has_finished(run: Run, child: _Child, client: Any) -> bool:
             else MctsDpoError
         )
         raise kind(f"{child.stage.title} ended as {state.name}: {state.message}")
+    if state.is_scheduled() and time.monotonic() > child.warn_at:
+        child.warn_at = math.inf
+        log.warning(
+            "No worker has taken %s yet. Is one free? Start one with `prefect worker start --pool %s`",
+            child.stage.title,
+            child.pool,
+        )
     # A run whose worker died with it stays Pending or Running for ever. Its lease tells the truth.
     alive = True
     with suppress(StoreError):

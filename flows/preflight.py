@@ -7,6 +7,7 @@ from infra.engines import uses_sglang
 from infra.engines.sglang_server import launch_command
 from infra.runs.record import find_run
 from infra.runs.run import Run
+from infra.store import check_conditional_writes
 from mcts_core.config import TINY_MODEL, Config
 from mcts_core.errors import UserError
 from mcts_core.learning.objectives import RowLoss
@@ -23,7 +24,9 @@ ROWS_TRIED = 1000
 def preflight(run: Run) -> None:
     """Raise `UserError` for what is sure to fail. Stages on work pools may see files that this machine does not."""
     run.check()
-    _check_plugins(run.config)
+    if not run.store.local(""):
+        check_conditional_writes(run.store)
+    check_plugins(run.config)
     check_given_files(run)
     config, pools = run.config, run.config.flow.pools
     if prepared := run.get(0, "prepare"):
@@ -51,7 +54,7 @@ def preflight(run: Run) -> None:
         _ = run.bench.grader
 
 
-def _check_plugins(config: Config) -> None:
+def check_plugins(config: Config) -> None:
     """Import each, and validate its options, unless it is only where the pools' workers are."""
     pools, train = config.flow.pools, config.train
 

@@ -34,6 +34,34 @@ def rounds_table(state: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
+def sweep_table(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
+    """Each setting's best rounds, as means over seeds, in points."""
+
+    def describe(found: dict[str, float] | None) -> str:
+        interval = f" ({100 * found['low']:.1f} to {100 * found['high']:.1f})" if found and "low" in found else ""
+        return f"{100 * found['mean']:.1f}{interval}" if found else ""
+
+    sets = list(dict.fromkeys(name for row in rows for name in row["best"]))
+    return [["settings", "seeds", "sampled tokens", *sets]] + [
+        [
+            row["settings"],
+            str(len(row["runs"])),
+            f"{row['sampled_tokens']:,.0f}",
+            *map(describe, map(row["best"].get, sets)),
+        ]
+        for row in rows
+    ]
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
+def describe_live(entry: dict[str, Any]) -> str:
+    figures = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in entry["figures"].items())
+    return f"Round {entry['round']} {entry['stage']}: {entry['done']} of {entry['total']}; {figures}"
+
+
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     table = Table(*(Column(Text(cell)) for cell in rows[0]), box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows[1:]:
@@ -50,6 +78,8 @@ def print_status(state: dict[str, Any]) -> None:
         print(f"Best model: {best['model']}")
     if begun := state["unfinished"]:
         print(f"Round {begun['round']} is unfinished; it has done: {', '.join(begun['seconds'])}")
+    for entry in state.get("live", ()):
+        print(describe_live(entry))
 
 
 def log_warnings(run: Run, number: int) -> None:
@@ -70,8 +100,7 @@ class RoundReporter:
     def show_round(self, number: int, link: str | None) -> None:
         from prefect import artifacts
 
-        header, *rows = rounds_table(status(self.run))
-        table = "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+        table = markdown_table(rounds_table(status(self.run)))
         tracked = f"[Open in MLflow]({link})" if link else ""
         percent = 100 * (number + 1) / (self.run.config.rounds + 1)
         try:

@@ -3,13 +3,17 @@
 import asyncio
 import json
 import os
-import random
+import re
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+import tenacity
 
 from infra.processes import redact
 from mcts_core.config.practice import PracticeConfig
@@ -17,6 +21,7 @@ from mcts_core.errors import MctsDpoError, UserError
 
 MAX_WAIT_SECONDS = 120
 CHARS_PER_TOKEN = 3  # a cautious guess, corrected by the usage that each reply reports
+_FILTERED = re.compile("content.?(?:filter|policy|management)|moderation|invalid_prompt", re.IGNORECASE)
 
 
 class RateLimiter:
@@ -45,15 +50,40 @@ class Reply:
     content: str = ""
     id: str = ""
     usage: dict[str, Any] = field(default_factory=dict)
+    finish: str = ""
+    """`length` if it was cut at the token limit, and `content_filter` if the server would not answer this prompt."""
+
+
+class _BusyError(Exception):
+    def __init__(self, cause: str, retry_after: str = "") -> None:
+        super().__init__(cause)
+        self.seconds = float(retry_after) if re.fullmatch(r"[0-9]+\.?[0-9]*", retry_after) else 0.0
+
+
+def _status_of(text: str, status: int) -> int:
+    """Some gateways answer 200, with the error in the body."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        if status == 200 and (error := json.loads(text).get("error")):
+            code = error.get("code") if isinstance(error, dict) else None
+            return code if isinstance(code, int) and code >= 400 else 400 if _FILTERED.search(text) else 500
+    return status
 
 
 def _read(text: str) -> Reply:
     try:
         body = json.loads(text)
-        usage = body.get("usage") if isinstance(body.get("usage"), dict) else {}
-        return Reply(str(body["choices"][0]["message"]["content"]), str(body.get("id", "")), usage)
+        usage, choice = body.get("usage") if isinstance(body.get("usage"), dict) else {}, body["choices"][0]
+        return Reply(
+            str(choice["message"]["content"]), str(body.get("id", "")), usage, str(choice.get("finish_reason"))
+        )
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return Reply()
+
+
+def _proxy_for(url: str) -> str | None:
+    place = urlsplit(url)
+    direct = place.hostname in ("127.0.0.1", "localhost", "::1") or proxy_bypass(place.hostname or "")
+    return None if direct else getproxies().get(place.scheme)
 
 
 class ChatEndpoint:
@@ -62,7 +92,7 @@ class ChatEndpoint:
         self.limiter = RateLimiter(config.requests_per_minute, config.tokens_per_minute)
 
     async def ask(self, prompt: str, schema: dict[str, Any], seed: int) -> Reply:
-        config, key = self.config, os.environ.get("OPENAI_API_KEY")
+        config = self.config
         body = {
             "model": config.model,
             "messages": [{"role": "user", "content": prompt}],
@@ -74,35 +104,44 @@ class ChatEndpoint:
             "temperature": config.temperature,
             "seed": seed % 2**31,
         }
-        url, headers = (
-            f"{config.endpoint.rstrip('/')}/chat/completions",
+        backoff = tenacity.wait_exponential_jitter(
+            config.retry_seconds, MAX_WAIT_SECONDS, jitter=config.retry_seconds / 4
+        )
+
+        def wait(state: Any) -> float:
+            return float(min(max(backoff(state), state.outcome.exception().seconds), MAX_WAIT_SECONDS))
+
+        retry, stop = tenacity.retry_if_exception_type(_BusyError), tenacity.stop_after_attempt(config.retries + 1)
+        try:
+            retrying = tenacity.AsyncRetrying(retry=retry, stop=stop, wait=wait, reraise=True)
+            return await retrying(self._post, body, len(prompt) // CHARS_PER_TOKEN + config.reply_tokens)
+        except _BusyError as cause:
+            raise MctsDpoError(
+                f"{config.endpoint} did not answer after {config.retries + 1} tries ({cause}); "
+                "replies so far are stored"
+            ) from None
+
+    async def _post(self, body: dict[str, Any], tokens: int) -> Reply:
+        url, key = f"{self.config.endpoint.rstrip('/')}/chat/completions", os.environ.get("OPENAI_API_KEY")
+        headers, timeout = (
             {"Authorization": f"Bearer {key}"} if key else {},
+            aiohttp.ClientTimeout(self.config.request_seconds),
         )
-        timeout = aiohttp.ClientTimeout(total=config.request_seconds)
-        for attempt in range(config.retries + 1):
-            entry = await self.limiter.admit(len(prompt) // CHARS_PER_TOKEN + config.reply_tokens)
-            wait = config.retry_seconds * 2**attempt * random.uniform(1, 1.25)
-            try:
-                async with aiohttp.request("POST", url, json=body, headers=headers, timeout=timeout) as response:
-                    text = await response.text(errors="replace")
-            except (aiohttp.ClientError, TimeoutError) as error:
-                cause = type(error).__name__
-            else:
-                if response.status == 200:
-                    reply = _read(text)
-                    entry[1] = used if isinstance(used := reply.usage.get("total_tokens"), int) else entry[1]
-                    return reply
-                cause, asked = (
-                    f"status {response.status}, {redact(text)[:300]}",
-                    response.headers.get("Retry-After", ""),
-                )
-                if response.status < 500 and response.status not in (408, 409, 429):
-                    raise UserError(
-                        f"{url} refused the request ({cause}); check the address, the model and OPENAI_API_KEY"
-                    )
-                wait = max(wait, float(asked)) if asked.replace(".", "", 1).isdigit() else wait
-            if attempt < config.retries:
-                await asyncio.sleep(min(wait, MAX_WAIT_SECONDS))
-        raise MctsDpoError(
-            f"{url} did not answer after {config.retries + 1} tries ({cause}); replies so far are stored"
-        )
+        entry = await self.limiter.admit(tokens)
+        try:
+            async with aiohttp.request(
+                "POST", url, json=body, headers=headers, timeout=timeout, proxy=_proxy_for(url)
+            ) as response:
+                text = await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _BusyError(type(error).__name__) from None
+        if (status := _status_of(text, response.status)) == 200:
+            reply = _read(text)
+            entry[1] = used if isinstance(used := reply.usage.get("total_tokens"), int) else entry[1]
+            return reply
+        cause = f"status {status}, {redact(text)[:300]}"
+        if status >= 500 or status in (408, 409, 429):
+            raise _BusyError(cause, response.headers.get("Retry-After", ""))
+        if status in (400, 403) and _FILTERED.search(text):
+            return Reply(finish="content_filter")
+        raise UserError(f"{url} refused the request ({cause}); check the address, the model and OPENAI_API_KEY")

@@ -1,6 +1,8 @@
 """The GPUs of this machine."""
 
+import functools
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -28,3 +30,14 @@ def memory_bytes() -> int:
     allowed = limit.read_text().strip() if limit.exists() else ""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(physical, int(allowed)) if allowed.isdigit() else physical
+
+
+@functools.cache
+def hardware() -> str:
+    """Such as `16 x86_64 cores, 2 x NVIDIA H100`."""
+    names = []
+    if gpu_count() and shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        names = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
+    cores = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
+    return ", ".join([cores, *(f"{gpu_count()} x {name}" for name in names[:1])])

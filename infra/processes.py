@@ -9,6 +9,7 @@ import time
 import urllib.request
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -43,7 +44,7 @@ def answers(url: str, seconds: float = 5) -> bool:
     try:
         with opener.open(url, timeout=seconds):
             return True
-    except OSError:
+    except (OSError, HTTPException):  # whatever else has the port may not speak HTTP
         return False
 
 

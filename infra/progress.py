@@ -31,13 +31,13 @@ def log_to_console() -> None:
 class Bar:
     def __init__(self, display: Progress, label: str, total: int | None, done: int) -> None:
         self._display, self._task = display, display.add_task(label, total=total, completed=done)
-        self._label, self._total, self._done, self._logged = label, total, done, time.monotonic()
+        self._label, self._total, self.done, self._logged = label, total, done, time.monotonic()
 
     def advance(self) -> None:
-        self.move(self._done + 1)
+        self.move(self.done + 1)
 
     def move(self, done: int, total: int | None = None) -> None:
-        self._done, self._total = done, total or self._total
+        self.done, self._total = done, total or self._total
         if console.is_terminal:
             self._display.update(self._task, completed=done, total=self._total)
         elif time.monotonic() - self._logged > LINE_SECONDS:

@@ -41,7 +41,8 @@ def start_mlflow(port: int) -> tuple[Child, str]:
     return server, url
 
 
-def start_worker(pool: str, api_url: str, environment: dict[str, str]) -> Child:
+def start_worker(pool: str, api_url: str, environment: dict[str, str], limit: int | None = None) -> Child:
     command = [*python_module("prefect"), "worker", "start", "--pool", pool, "--type", "process"]
+    command += ["--limit", str(limit)] if limit else []
     settings = {"PREFECT_API_URL": api_url, "PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_PREFETCH_SECONDS": "2"}
     return Child(command, home() / "logs" / f"worker-{pool}.log", settings | environment)

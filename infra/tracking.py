@@ -5,18 +5,27 @@ import logging
 import math
 import os
 import re
+import shutil
+import tempfile
+import threading
 from collections.abc import Iterable, Mapping
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from infra.home import home
+from infra.processes import redact
+from infra.runs.manifest import Header
 from mcts_core.config import TrackingConfig
 from mcts_core.errors import UserError
+from mcts_core.seeds import fingerprint
 
 KEY_TAG = "mcts_dpo.key"
 CHAMPION = "champion"
+# Without it, MLflow opens an experiment on its page for traces, which shows no runs.
+KIND = {"mlflow.experimentKind": "custom_model_development"}
 # What is missed is logged later from the store, so waiting for an absent server gains nothing. And a repeated
 # request could create a run or a version twice.
 _IMPATIENT = {
@@ -24,6 +33,8 @@ _IMPATIENT = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
+_importing = threading.Lock()
+_PROXIED = "mlflow-artifacts:/"
 
 
 def local_uri() -> str:
@@ -42,7 +53,8 @@ def _batches(items: Iterable[Any], size: int) -> Iterable[list[Any]]:
 def _import_mlflow() -> Any:
     for name, value in _IMPATIENT.items():
         os.environ.setdefault(name, value)
-    import mlflow
+    with _importing:  # two threads that import it at once can each see half of it
+        import mlflow
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     return mlflow
@@ -62,6 +74,30 @@ def _find_experiment(client: Any, name: str) -> Any:
     return experiment
 
 
+def metric_name(*parts: str) -> str:
+    """MLflow takes letters of any script, but not every sign, and nothing that a path would lose, such as `..`."""
+
+    def safe(part: str) -> str:
+        kept = re.sub(r"[^\w .-]|\.(?=\.)|^\.$", "_", part)[:60]
+        return kept if kept == part != "" else f"{kept}_{fingerprint(part)[:4]}"
+
+    return "/".join(map(safe, parts))[:250]
+
+
+def owner_of(header: Header) -> str:
+    """The key of a run's parent in MLflow. Its children's keys add the round."""
+    return header["id"] + (f"+{header['redone']}" if header.get("redone") else "")
+
+
+def describe_failure(error: Exception) -> tuple[str, bool]:
+    """The cause, and whether it is a refusal, which waiting will not heal."""
+    text = re.sub(r"//[^/@\s]*@", "//", redact(" ".join(str(error).split())))[:300]
+    status = getattr(error, "get_http_status_code", lambda: 500)()
+    status = int(said[1]) if (said := re.search(r"error code (\d{3})", text)) else status
+    refused = isinstance(error, UserError | PermissionError) or (400 <= status < 500 and status not in (408, 429))
+    return text or type(error).__name__, refused
+
+
 class Tracker:
     def __init__(self, config: TrackingConfig) -> None:
         mlflow = _import_mlflow()
@@ -72,8 +108,12 @@ class Tracker:
             experiment = _find_experiment(self.client, config.experiment)
             artifacts = (home() / "mlartifacts").as_uri() if self.uri == local_uri() else None
             self.experiment = (
-                experiment.experiment_id if experiment else self.client.create_experiment(config.experiment, artifacts)
+                experiment.experiment_id
+                if experiment
+                else self.client.create_experiment(config.experiment, artifacts, KIND)
             )
+        if experiment and not KIND.keys() <= experiment.tags.keys():
+            self.client.set_experiment_tag(self.experiment, *next(iter(KIND.items())))
 
     def runs(self, owner: str) -> dict[str, Any]:
         """The MLflow runs whose key begins with `owner`, by key."""
@@ -86,9 +126,44 @@ class Tracker:
             found |= {run.data.tags[KEY_TAG]: run for run in page}
         return found
 
-    def create_run(self, key: str, name: str, parent: str | None = None) -> Any:
+    def parent_of(self, header: Header) -> Any:
+        """None until the run has first been mirrored."""
+        found = self.client.search_runs([self.experiment], f"tags.`{KEY_TAG}` = '{owner_of(header)}'")
+        return found[0] if found else None
+
+    def create_run(self, key: str, name: str, parent: str | None = None, started: float | None = None) -> Any:
         tags = {KEY_TAG: key} | ({"mlflow.parentRunId": parent} if parent else {})
-        return self.client.create_run(self.experiment, run_name=name, tags=tags)
+        return self.client.create_run(self.experiment, started and int(1000 * started), tags, name)
+
+    def end(self, run: Any, state: str, seconds: float) -> None:
+        """Its duration is the time that its stages took, without the pauses between a schedule's ticks."""
+        if state == "RUNNING":
+            self.client.update_run(run.info.run_id, status=state)
+        else:
+            self.client.set_terminated(run.info.run_id, state, run.info.start_time + int(1000 * seconds))
+
+    def _own_folder(self, run: Any) -> Path | None:
+        """Where `up`'s server keeps a run's files. Without that server, MLflow cannot write to them."""
+        proxied = self.uri == local_uri() and run.info.artifact_uri.startswith(_PROXIED)
+        return home() / "mlartifacts" / run.info.artifact_uri.removeprefix(_PROXIED) if proxied else None
+
+    def log_folder(self, run: Any, folder: Path, name: str = "") -> None:
+        if own := self._own_folder(run):
+            shutil.copytree(folder, own / name, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        else:
+            self.client.log_artifacts(run.info.run_id, str(folder), name or None)
+
+    def log_text(self, run: Any, name: str, text: str) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            (file := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text, "utf-8")
+            self.log_folder(run, Path(folder))
+
+    def remove_folder(self, run: Any, name: str) -> None:
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        place = str(self._own_folder(run) or run.info.artifact_uri)
+        get_artifact_repository(place, tracking_uri=self.uri).delete_artifacts(name)
 
     def log_params(self, run: Any, params: Mapping[str, Any]) -> None:
         """MLflow refuses to change a parameter, so one that it already has is left as it is."""
@@ -108,7 +183,7 @@ class Tracker:
         from mlflow.entities import Metric
 
         metrics = (
-            Metric(re.sub(r"[^\w./ -]|\.{2,}", "_", name, flags=re.ASCII)[:250], float(value), int(time * 1000), step)
+            Metric(metric_name(*name.split("/")), float(value), int(time * 1000), step)
             for step, figures in points
             for name, value in figures.items()
             if isinstance(value, int | float) and math.isfinite(value)
@@ -119,7 +194,7 @@ class Tracker:
     def log_table(self, run: Any, name: str, rows: list[dict[str, Any]]) -> None:
         """Written whole, because MLflow's own `log_table` appends."""
         table = {"columns": list(rows[0]) if rows else [], "data": [list(row.values()) for row in rows]}
-        self.client.log_text(run.info.run_id, json.dumps(table), name)
+        self.log_text(run, name, json.dumps(table))
         listed = json.loads(run.data.tags.get("mlflow.loggedArtifacts", "[]"))
         if (entry := {"path": name, "type": "table"}) not in listed:
             self.set_tag(run, "mlflow.loggedArtifacts", json.dumps([*listed, entry]))
@@ -136,13 +211,15 @@ class Tracker:
         return {(v.run_id, v.tags.get("address")): v for v in self.client.search_model_versions(f"name = '{model}'")}
 
     def register(self, model: str, run: Any, address: str) -> Any:
-        """Weights stay in the store. A server refuses a local path as a source, so there it gets a pointer to it."""
-        source = address
-        if self.remote and not address.startswith("s3://"):
-            self.client.log_dict(run.info.run_id, {"address": address}, "model/address.json")
-            source = f"runs:/{run.info.run_id}/model"
-        return self.client.create_model_version(model, source, run.info.run_id, tags={"address": address})
+        """The run's `model` folder becomes a version. `address` is where the store has the weights."""
+        tags = {"address": address, "loads": "pyfunc"}
+        return self.client.create_model_version(model, f"{run.info.artifact_uri}/model", run.info.run_id, tags=tags)
 
-    def link(self, run: Any) -> str | None:
+    def link(self, run: Any = None) -> str | None:
+        """To a run, or to the table of all."""
         host = re.sub(r"//[^/@]*@", "//", self.uri.rstrip("/"))
-        return f"{host}/#/experiments/{self.experiment}/runs/{run.info.run_id}" if self.remote else None
+        return (
+            f"{host}/#/experiments/{self.experiment}/runs{f'/{run.info.run_id}' if run else ''}"
+            if self.remote
+            else None
+        )

@@ -79,9 +79,12 @@ class Prompter:
     def prompt(self, question: Question, hint: str = "") -> Tokens:
         return self.conversation(self._messages(question, hint))
 
+    def prompt_text(self, question: Question) -> str:
+        return self._render(self._messages(question))
+
     def prompts(self, questions: Sequence[Question]) -> list[Tokens]:
         """`prompt` for many questions, which the tokenizer takes as one batch, on all cores."""
-        texts = [self._render(self._messages(question)) for question in questions]
+        texts = [self.prompt_text(question) for question in questions]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False) if texts else {}
         return [self._with_bos(tokens) for tokens in encoded.get("input_ids", ())]
 

@@ -41,6 +41,8 @@ class StoredReply:
     usage: dict[str, Any]
     tests: dict[str, list[str]]
     refused: str = ""
+    cut_at: int = 0
+    """The limit on tokens that it ran into. Asking again makes sense only with a higher one."""
 
 
 def build_settings(config: PracticeConfig) -> dict[str, Any]:
@@ -91,7 +93,12 @@ def ask_for_tests(
             try:
                 stored = StoredReply(keys, reply.id, reply.usage, practice.read_reply(reply.content, keys))
             except practice.RefusedReply as reason:
-                stored = StoredReply(keys, reply.id, reply.usage, {}, str(reason))
+                why = {"length": "cut off; raise reply_tokens", "content_filter": "filtered"}.get(
+                    reply.finish, str(reason)
+                )
+                stored = StoredReply(
+                    keys, reply.id, reply.usage, {}, why, config.reply_tokens * (reply.finish == "length")
+                )
             journal.add(secrets.token_hex(8), records.dump(stored))
             replies.append(stored)
             bar.advance()
@@ -102,11 +109,16 @@ def ask_for_tests(
     endpoint = ChatEndpoint(config)
     while True:
         accepted = {key: reply for reply in replies for key in reply.tests}
-        tries = Counter(key for reply in replies for key in reply.problems)
-        if not (todo := [p for p in candidates if p.key not in accepted and tries[p.key] < config.attempts]):
+        tries = Counter(key for reply in replies if not reply.cut_at for key in reply.problems)
+        too_long = {key for reply in replies if reply.cut_at >= config.reply_tokens for key in reply.problems}
+        settled = {*accepted, *too_long}
+        if not (todo := [p for p in candidates if p.key not in settled and tries[p.key] < config.attempts]):
             break
-        size = config.problems_per_request
-        run.bench.wait(ask_all([todo[start : start + size] for start in range(0, len(todo), size)], tries))
+        # One problem that a filter objects to must not take its neighbours with it.
+        filtered = {key for reply in replies if reply.refused == "filtered" for key in reply.problems}
+        size, others = config.problems_per_request, [problem for problem in todo if problem.key not in filtered]
+        batches = [others[start : start + size] for start in range(0, len(others), size)]
+        run.bench.wait(ask_all(batches + [[problem] for problem in todo if problem.key in filtered], tries))
     report["replies"] = dict(Counter(reply.refused or "accepted" for reply in replies))
     report["tokens"] = sum(used for reply in replies if isinstance(used := reply.usage.get("total_tokens"), int))
     report["answered"] = sum(problem.key in accepted for problem in candidates)
@@ -149,7 +161,8 @@ def verify(
     }
     if len(verified) < config.count:
         raise FinalError(
-            f"only {len(verified)} of the {config.count} wanted problems were verified ({report['rejected']}), "
+            f"only {len(verified)} of the {config.count} wanted problems were verified ({report['rejected']}; "
+            f"replies: {report.get('replies')}), "
             "so nothing was frozen. Raise oversample or lower --count; stored replies are used again"
         )
     kept = verified[: config.count]

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from itertools import islice
 
 from infra.progress import progress
+from infra.runs.live import LiveFeed
 from infra.runs.manifest import Details
 from infra.runs.record import Manifest
 from infra.runs.rounds import (
@@ -90,13 +91,19 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
     searcher = run.bench.searcher(engine, run.prompter, config.search.judge)
     grader, seed, before = run.bench.grader, derive_seed(config.seed, number), asdict(engine.usage)
 
-    with progress(f"Round {number}: search", len(mine()), len(finished.keys() & mine())) as bar:
+    counts, live = Counter[str](), LiveFeed(run, config.tracking, number, "search", shard if shards > 1 else None)
+    earlier = sum(run.summary(each, "search").get("trees", 0) for each in range(number))
+    with live, progress(f"Round {number}: search", len(mine()), len(finished.keys() & mine())) as bar:
 
         async def grow(item: tuple[int, Problem]) -> None:
             tree = await searcher.for_training(item[1], grader, seed)
             await asyncio.to_thread(trees.add, str(item[0]), records.dump(tree))
             finished[item[0]] = tree.sampled_tokens
             bar.advance()
+            counts.update(trees=1, solved=tree.solved, tokens=tree.sampled_tokens)
+            figures = {"progress": bar.done / len(wave), "solved_share": counts["solved"] / counts["trees"]}
+            figures["tokens_per_second"] = counts["tokens"] / (time.monotonic() - started)
+            live.add(earlier + bar.done, bar.done, len(wave), figures)
 
         while missing := set(wave := mine()) - finished.keys():
             bar.move(len(wave) - len(missing), len(wave))

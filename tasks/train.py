@@ -14,6 +14,7 @@ from typing import Any
 
 from infra import processor
 from infra.progress import progress
+from infra.runs.live import LiveFeed
 from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS, Details
 from infra.runs.record import Manifest
 from infra.runs.rounds import starting_round
@@ -68,6 +69,8 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
 
     def carried(name: str) -> Path | None:
         present = weights.round and any(file == name or file.startswith(f"{name}/") for file in weights.files)
+        if name != ADAPTER and weights.settings.get("train.objective") != config.train.objective:
+            return None  # a fork has changed the loss, so the optimizer and the critic start afresh
         return run.fetch(weights, name) if present else None
 
     def model(number: int) -> Path:
@@ -148,10 +151,12 @@ def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
         log.info("%s: resuming from a checkpoint", label)
     job = replace(job, plugins=run.plugins.restore())
     run.bench.release()
-    with progress(f"{label}: train") as bar:
+    with LiveFeed(run, run.config.tracking, draft.round, "train") as live, progress(f"{label}: train") as bar:
 
         def follow(event: dict[str, Any]) -> None:
             bar.move(event["done"], event["total"])
+            if "figures" in event:
+                live.add(job.first_update + event["done"], event["done"], event["total"], event["figures"])
             if "checkpoint" in event:
                 checkpoints.add(Path(event["checkpoint"]))
 

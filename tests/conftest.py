@@ -35,7 +35,7 @@ set_default_environment()
 
 
 # Each worker process starts its own servers, so the tests that need a costly one all go to the same worker.
-SHARED = {"cluster": "servers", "s3": "servers", "sglang_url": "sglang", "served": "sglang"}
+SHARED = {"cluster": "servers", "s3": "servers", "mlflow_server": "servers", "sglang_url": "sglang", "served": "sglang"}
 
 
 @pytest.hookimpl(tryfirst=True)

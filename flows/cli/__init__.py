@@ -22,6 +22,10 @@ COMMANDS = {
         "pairs": ("learn:pairs", "Run one round up to its pairs."),
         "train": ("learn:train", "Run one round up to its training. It also trains on given data."),
     },
+    "experiment": {
+        "fork": ("experiment:fork", "Go on from a round with other settings, and reuse what they do not change."),
+        "sweep": ("experiment:sweep", "Run a grid of settings and seeds, given as key=a,b. It resumes."),
+    },
     "measure": {
         "status": ("measure:status", "Show a run's rounds."),
         "eval": ("measure:evaluate", "Evaluate a round or any model, or a judge."),
@@ -37,7 +41,13 @@ COMMANDS = {
     "operate": {
         "up": ("operate:up", "Start Prefect, MLflow, pools and workers on loopback, until Ctrl-C."),
         "deploy": ("operate:deploy", "Register the deployments with Prefect, and a schedule. Safe to repeat."),
+        "schedules": ("operate:schedules", "List the runs' schedules, or remove one."),
         "doctor": ("operate:doctor", "Check a config against the real services, devices and disk."),
+    },
+    "repair": {
+        "verify": ("upkeep:verify", "Check every file of a run."),
+        "redo": ("upkeep:redo", "Drop a round and the later ones, so that the run's usual command makes them again."),
+        "clean": ("upkeep:clean", "Free what nothing in a run refers to."),
     },
 }
 EPILOGUE = """Start with:  mcts-dpo run self-taught --out runs/first

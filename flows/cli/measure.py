@@ -3,21 +3,23 @@
 import json
 import logging
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 from cyclopts import Parameter
 
 from flows.cli.arguments import AsJson, Model, RoundAddress, RunAddress, Settings
 from flows.configuring import load_config
-from flows.summary import print_status, print_table
+from flows.summary import describe_live, print_status, print_table
 from infra import models, sources
 from infra.home import home
 from infra.runs import export as exporting
 from infra.runs.compare import compare as compare_rounds
 from infra.runs.judge_check import judge_auc
+from infra.runs.live import INTERVAL_SECONDS, is_running, live_figures
 from infra.runs.plugins import KeptPlugins
 from infra.runs.record import RunRecord, find_run, open_round, stage_name
 from infra.runs.run import Run
@@ -34,8 +36,28 @@ from tasks.train import train
 log = logging.getLogger("mcts_dpo")
 
 
-def status(address: RunAddress, /, *, as_json: AsJson = False) -> None:
-    state = run_status(RunRecord.existing(address))
+def _follow(record: RunRecord, output: TextIO) -> None:
+    shown: list[str] = []
+    while is_running(record):
+        done = set(record.manifests)
+        record.refresh()
+        ended = [f"Round {m.round} {m.stage} is done" for name, m in record.manifests.items() if name not in done]
+        before, shown = shown, [describe_live(entry) for entry in live_figures(record)]
+        for line in (*ended, *(line for line in shown if line not in before)):
+            print(line, file=output, flush=True)
+        time.sleep(INTERVAL_SECONDS)
+    record.refresh()
+
+
+def status(address: RunAddress, /, *, as_json: AsJson = False, follow: bool = False) -> None:
+    """
+    Args:
+        follow: First show the running stage's figures as they come, until the run ends.
+    """
+    record = RunRecord.existing(address)
+    if follow:
+        _follow(record, sys.stderr if as_json else sys.stdout)
+    state = run_status(record)
     if as_json:
         print(json.dumps(state, indent=1))
         return
@@ -174,14 +196,16 @@ def compare(
         )
 
 
-def report(address: RunAddress, /, *, out: str = "report.html") -> None:
+def report(address: RunAddress, other: str | None = None, /, *, out: str = "report.html") -> None:
     """
     Args:
+        other: A second run, to set beside it.
         out: The file to write. By default, report.html.
     """
     from tasks.report import render_report
 
-    Path(out).write_text(render_report(RunRecord.existing(address)), encoding="utf-8")
+    runs = [RunRecord.existing(each) for each in (address, other) if each]
+    Path(out).write_text(render_report(*runs), encoding="utf-8")
     print(out)
 
 

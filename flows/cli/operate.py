@@ -9,17 +9,21 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from flows.api import config_for
 from flows.cli.arguments import Recipe, Settings
 from flows.configuring import config_for_run
 from flows.doctor import Doctor
 from flows.local import prefect_server, require_api
+from flows.summary import print_table
 from infra import services
 from infra.processes import redact
 from infra.runs.record import RunRecord
 from infra.runs.run import Run
 from infra.store import open_store
+from infra.tracking import Tracker
+from mcts_core.config import Config, TrackingConfig
 from mcts_core.errors import MctsDpoError, UserError
 
 log = logging.getLogger("mcts_dpo")
@@ -48,14 +52,16 @@ def up(*, pool: Sequence[str] = ("cpu", "gpu"), prefect_port: int = 4200, mlflow
         children = {"Prefect": stack.enter_context(prefect)}
         mlflow, tracking = services.start_mlflow(mlflow_port)
         children["MLflow"] = stack.enter_context(mlflow)
-        os.environ["PREFECT_API_URL"] = api
+        os.environ["PREFECT_API_URL"], runs = api, Tracker(TrackingConfig(uri=tracking)).link()
         from flows import deployments
 
         deployments.deploy(pools, {})
-        for served in pools:
-            worker = services.start_worker(served, api, {"MLFLOW_TRACKING_URI": tracking})
+        for served in pools:  # the first runs parent flows, which wait for stages; the others have a GPU to share
+            worker = services.start_worker(
+                served, api, {"MLFLOW_TRACKING_URI": tracking}, None if served == pools[0] else 1
+            )
             children[f"The worker of {served}"] = stack.enter_context(worker)
-        print(f"Prefect  {api.removesuffix('/api')}\nMLflow   {tracking}\nPools    {', '.join(pools)}\n")
+        print(f"Prefect  {api.removesuffix('/api')}\nMLflow   {runs}\nPools    {', '.join(pools)}\n")
         print(f"In another terminal:\n  export PREFECT_API_URL={api} MLFLOW_TRACKING_URI={tracking}")
         print("  prefect deployment run mcts-dpo/run -p recipe=smoke -p out=$PWD/runs/smoke --watch\n")
         print("Ctrl-C stops everything.", flush=True)
@@ -78,33 +84,61 @@ def deploy(
 ) -> None:
     """
     Args:
-        recipe: The deployments' default recipe. The pools that it names get the stages.
+        recipe: The deployments' default recipe, or with --out, that of a run which does not exist yet.
         pool: Work pools for the stages. The first also runs the parent flows.
         out: The run that a schedule advances.
         cron: Advance it by one round on this schedule, as in '0 2 * * *' (UTC).
         interval: Or after this many seconds.
     """
     require_api()
-    pools = list(pool)
-    scheduled = cron is not None or interval is not None
-    if scheduled != bool(out) or (not recipe and (scheduled or settings)):
-        raise UserError("a schedule needs a recipe, --out, and --cron or --interval; settings need a recipe")
-    parameters = {}
-    if recipe:
-        header = RunRecord(out).header if out else {}
-        config, shipped = config_for_run(header, recipe, settings)
-        pools.extend(filter(None, config.flow.pools.model_dump().values()))
-        parameters = {
-            "recipe": recipe if recipe in shipped else str(Path(recipe).absolute()),
-            "overrides": settings,
-        }
-    if out:
-        parameters["out"] = open_store(out).address
+    pools, scheduled = list(pool), cron is not None or interval is not None
+    if scheduled != bool(out) or (settings and not (recipe or out)):
+        raise UserError("a schedule needs --out, and --cron or --interval; settings need a recipe or a schedule")
     with prefect_server():
         from flows import deployments
 
-        schedule = deployments.make_schedule(cron, interval)
+        schedule, parameters = deployments.make_schedule(cron, interval), dict[str, Any]()
+        if out:
+            config, parameters = _settle(recipe, out, settings), {"recipe": "", "out": open_store(out).address}
+        elif recipe:
+            config, shipped = config_for_run({}, recipe, settings)
+            parameters = {
+                "recipe": recipe if recipe in shipped else str(Path(recipe).absolute()),
+                "overrides": settings,
+            }
+        pools += filter(None, config.flow.pools.model_dump().values() if parameters else ())
         print("\n".join(deployments.deploy(list(dict.fromkeys(pools)), parameters, schedule)))
+
+
+def _settle(recipe: str | None, out: str, settings: list[str]) -> Config:
+    """Write the config that a schedule goes on with into the run, so that its ticks need nothing else."""
+    if not ((header := RunRecord(out).header) or recipe):
+        raise UserError(f"there is no run in {out} yet, so its schedule needs a recipe")
+    if header and recipe:
+        log.info("%s goes on with its own config, and not with %s. Change it with key=value", out, recipe)
+    config, recipes = config_for_run(header, None if header else recipe, settings)
+    if settings or not header:
+        with Run(out, config) as run, run.advancing(recipes):
+            pass
+    return config
+
+
+def schedules(*, remove: str | None = None) -> None:
+    """
+    Args:
+        remove: The run whose schedule to remove. The run itself stays.
+    """
+    require_api()
+    with prefect_server():
+        from flows import deployments
+
+        if remove:
+            deployments.remove_schedule(open_store(remove).address)
+        rows = deployments.schedules()
+    if rows:
+        print_table([list(rows[0]), *(list(row.values()) for row in rows)])
+    else:
+        print("No run has a schedule")
 
 
 def doctor(recipe: Recipe = None, /, *, out: str | None = None, settings: Settings) -> int:

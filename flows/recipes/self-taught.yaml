@@ -1,10 +1,10 @@
 # SmolLM2-135M teaches itself two-step word problems on a CPU with 8 GB. It sees two worked examples in its prompt;
 # of the problems, only the final answers are used, and only to tell which of its own answers are right.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-rounds: 4
+rounds: 3
 data:
   train: {source: word-problems, count: 2000}
-  validation_size: 64
+  validation_size: 48
   test_size: 200
 prompt:
   template: "Question: {question}\nAnswer:\n"
@@ -19,13 +19,14 @@ prompt:
 search:
   strategy: repair
   problems: 400
-  tokens: 8000
+  tokens: 6000
   leaves: 4
   judge: {kind: outcome}
   merge: {threshold: null}
 train:
   objective: tree
-  updates: 8
+  updates: 6
+  epochs: 2
   learning_rate: 3.0e-5
   warmup_updates: 2
   schedule: constant

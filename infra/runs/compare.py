@@ -1,12 +1,15 @@
-"""Comparing two rounds, of one run or of two, problem by problem."""
+"""Comparing two rounds, of one run or of two, problem by problem; and summing up runs over seeds."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 from infra.runs.record import RunRecord
 from mcts_core.config import flatten
 from mcts_core.errors import UserError
-from mcts_core.evaluation.statistics import paired_difference
+from mcts_core.evaluation.statistics import average, paired_difference
+from mcts_core.evaluation.summary import headline
 from mcts_core.problems.splits import TEST, VALIDATION
 
 Round = tuple[RunRecord, int]
@@ -41,3 +44,26 @@ def compare(a: Round, b: Round, name: str | None = None) -> dict[str, Any]:
         spent = sum(record.summary(each, "search").get("sampled_tokens", 0) for each in range(number + 1))
         result[side] = {"run": record.address, "round": number, "eval": found[name].summary, "search_tokens": spent}
     return result
+
+
+def over_seeds(runs: Sequence[RunRecord]) -> dict[str, Any]:
+    """Means over runs that differ only in their seed, with 95% intervals where there are several."""
+
+    def estimate(values: list[float]) -> dict[str, float]:
+        return asdict(average(values)) if len(values) > 1 else {"mean": values[0], "n": 1}
+
+    def tokens(up_to: int) -> float:
+        return fmean(sum(run.summary(n, "search").get("sampled_tokens", 0) for n in range(up_to + 1)) for run in runs)
+
+    best = [run.evaluations(run.best() or 0) for run in runs]
+    sets = sorted(set.intersection(*(set(found) for found in best)), key=lambda name: (name != VALIDATION, name))
+    scores = [run.validation_scores() for run in runs]
+    return {
+        "runs": [run.address for run in runs],
+        "sampled_tokens": tokens(max(run.rounds[-1] for run in runs)),
+        "best": {name: estimate([headline(found[name].summary) for found in best]) for name in sets},
+        "curve": [
+            {"round": number, "tokens": tokens(number)} | estimate([found[number] for found in scores])
+            for number in sorted(set.intersection(*map(set, scores)))
+        ],
+    }

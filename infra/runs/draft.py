@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from infra.runs.manifest import FORMAT, Details, Manifest, stage_name
+from infra.devices import hardware
+from infra.runs.manifest import FORMAT, Details, Manifest, manifest_key, stage_name
 from infra.runs.settings import changed_settings
 from infra.store import ConflictError
 from infra.store.files import patiently
@@ -62,7 +63,7 @@ class Draft:
             summary,
             seconds,
             time.time(),
-            details or {},
+            (details or Details()) | {"hardware": hardware()},
         )
         patiently(lambda: self._write(manifest))
         run.refresh()
@@ -79,7 +80,7 @@ class Draft:
                 f"{manifest.name} is not committed, because the run has changed {', '.join(changes.values())}"
             )
         try:
-            run.store.swap(f"commits/{manifest.name}.json", seal(records.dump(manifest)), None)
+            run.store.swap(manifest_key(manifest.name), seal(records.dump(manifest)), None)
         except ConflictError:
             raise LeaseError(f"another process committed {manifest.name} of {run.address} first") from None
 

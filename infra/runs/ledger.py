@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
-from infra.runs.manifest import FORMAT, HEADER, Header, Manifest, stage_name
+from infra.runs.manifest import FORMAT, HEADER, HEADER_COPY, Header, Manifest, manifest_key, stage_name, stage_of
 from infra.store import open_store
+from infra.store.base import Store
 from infra.store.files import Files
-from infra.store.sealed import read_sealed
+from infra.store.sealed import REMEDY, read_sealed, seal
 from mcts_core import records
 from mcts_core.config import flatten
 from mcts_core.config.history import ADDED_SETTINGS, fill_in
-from mcts_core.errors import UserError
+from mcts_core.errors import DamagedFileError, UserError
 
 Record = TypeVar("Record")
 
@@ -21,6 +23,12 @@ def _with_added_settings(header: Header) -> Header:
     stored = flatten(header.get("config", {}))
     newer = {key: value for key, value in ADDED_SETTINGS.items() if key not in stored}
     return header | {"config": fill_in(header.get("config", {}), newer), "implied": header.get("implied", {}) | newer}
+
+
+def write_header(store: Store, header: Header) -> None:
+    content = seal(json.dumps(header | {"has_copy": True}, indent=1).encode())
+    for key in (HEADER, HEADER_COPY):
+        store.write(key, content)
 
 
 class Ledger:
@@ -38,17 +46,30 @@ class Ledger:
         return record
 
     def refresh(self) -> None:
-        try:
-            self.header = _with_added_settings(json.loads(read_sealed(self.store, HEADER)))
-        except FileNotFoundError:
+        if (header := self._read_header()) is None:
             return
+        if header.get("redone") != self.header.get("redone"):
+            self.manifests = {}
+        self.header = _with_added_settings(header)
         if self.header["format"] > FORMAT:
             raise UserError(f"{self.address} has format {self.header['format']}, and needs a newer mcts-dpo")
-        keys = {key.removeprefix("commits/").removesuffix(".json"): key for key in self.store.keys("commits")}
-        self.manifests = {
-            name: self.manifests.get(name) or records.load(Manifest, read_sealed(self.store, key))
-            for name, key in sorted(keys.items())
+        found = {
+            name: self.manifests.get(name) or records.load(Manifest, read_sealed(self.store, manifest_key(name)))
+            for name in sorted(filter(None, map(stage_of, self.store.keys("commits"))))
         }
+        self.manifests = {name: manifest for name, manifest in found.items() if manifest.name == name}
+
+    def _read_header(self) -> Header | None:
+        """The copy is written second, so where it is, the header must be too."""
+        with suppress(FileNotFoundError):
+            return cast(Header, json.loads(read_sealed(self.store, HEADER)))
+        try:
+            self.store.read(HEADER_COPY)
+        except FileNotFoundError:
+            return None
+        with suppress(FileNotFoundError):
+            return cast(Header, json.loads(read_sealed(self.store, HEADER)))
+        raise DamagedFileError(f"{self.address}/{HEADER} is missing. {REMEDY}")
 
     @property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """What a run's store says about itself: its header, and one manifest a finished stage."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,11 @@ from infra.store.files import StoredFile
 from mcts_core.seeds import fingerprint
 
 FORMAT = 1
-HEADER = "run.json"
+HEADER, HEADER_COPY = "run.json", "run.copy.json"
+_MANIFEST_KEY = re.compile(
+    r"commits/(\d{4,}/(?:prepare|search|pairs|train|retired|eval-[\w.-]+-(?:greedy|[0-9a-f]{8})))\.json"
+)
+ATTEMPT = re.compile("[0-9a-f]{8}")  # the name of the folder that holds one attempt's files
 EXAMPLES, HELD_OUT, LESSONS = "examples.jsonl", "held_out.jsonl", "lessons.jsonl"  # the files of a pairs stage
 
 
@@ -18,6 +23,15 @@ class KeptPlugin(TypedDict):
     checksum: str
     file: str
     """Where it was on the machine that started the run."""
+
+
+class Origin(TypedDict):
+    """Where a fork came from. Its rounds before `round` keep the settings that they had there."""
+
+    run: str
+    id: str
+    round: int
+    copied: bool
 
 
 class Header(TypedDict, total=False):
@@ -33,6 +47,10 @@ class Header(TypedDict, total=False):
     implied: dict[str, Any]
     """The settings that are newer than the run. They keep their old behaviour unless they are set."""
     plugins: dict[str, KeptPlugin]
+    fork: Origin
+    redone: int
+    """How often rounds have been dropped. MLflow cannot forget figures, so it then starts afresh."""
+    has_copy: bool
 
 
 @with_config(ConfigDict(extra="allow"))
@@ -54,6 +72,8 @@ class Details(TypedDict, total=False):
     packed: bool
     reward: bool
     probe: dict[str, Any] | None
+    # every stage: what it ran on
+    hardware: str
     # evaluate
     set: str
     mode: str
@@ -93,3 +113,12 @@ def stage_name(number: int, stage: str) -> str:
 
 def evaluation_stage(test_set: str, mode: str = "greedy") -> str:
     return f"eval-{test_set}-{mode}"
+
+
+def manifest_key(name: str) -> str:
+    return f"commits/{name}.json"
+
+
+def stage_of(key: str) -> str | None:
+    """The name of the stage whose manifest has this key. None for a stray file."""
+    return found[1] if (found := _MANIFEST_KEY.fullmatch(key)) else None

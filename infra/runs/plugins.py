@@ -1,12 +1,13 @@
 """A run keeps a copy of its plug-ins, so that other machines can run them, and notices when one is edited."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from infra.home import home
 from infra.runs.ledger import Ledger
-from infra.runs.manifest import KeptPlugin
+from infra.runs.manifest import Header, KeptPlugin
 from mcts_core.config import Config, flatten
 from mcts_core.errors import UserError
 from mcts_core.plugins import finding
@@ -31,6 +32,11 @@ def _addresses(config: Config) -> dict[str, str]:
 
 def _key(kept: KeptPlugin) -> str:
     return f"{FOLDER}/{kept['checksum']}/{Path(kept['file']).name}"
+
+
+def stored(header: Header) -> dict[str, str]:
+    """The key of each copy in the store, with its checksum."""
+    return {_key(kept): kept["checksum"] for kept in header.get("plugins", {}).values()}
 
 
 class KeptPlugins:
@@ -58,7 +64,8 @@ class KeptPlugins:
             copy = (in_place := self.run.store.local(_key(kept))) or home() / _key(kept)
             if not (in_place or copy.exists()):
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                self.run.store.download(_key(kept), copy)
+                with suppress(FileNotFoundError):  # the next start stores it again
+                    self.run.store.download(_key(kept), copy)
             places[address] = [Path(kept["file"]), copy]
             finding.look_also_at(address, places[address])
         return places

@@ -1,11 +1,13 @@
 """What a run has found: its problems, trees, scores and models, and which round is the best."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from infra import models
 from infra.runs.ledger import Ledger
-from infra.runs.manifest import FORMAT, HEADER, Manifest, evaluation_stage, stage_name
+from infra.runs.manifest import FORMAT, HEADER, HEADER_COPY, Manifest, evaluation_stage, stage_name
+from infra.store.files import StoredFile
 from mcts_core.errors import UserError
 from mcts_core.evaluation.summary import Prediction, headline
 from mcts_core.problems.splits import TEST, VALIDATION
@@ -61,7 +63,7 @@ class RunRecord(Ledger):
 
     def best(self, up_to: int | None = None) -> int | None:
         """The earliest round with the highest validation score. With nothing to go by, the latest."""
-        rounds = [number for number in self.rounds if up_to is None or number <= up_to]
+        rounds = [number for number in self.rounds if (up_to is None or number <= up_to) and self.has_model(number)]
         scores = {number: score for number, score in self.validation_scores().items() if number in rounds}
         if any(self.require(number, "train").details.get("reward") for number in rounds):
             scores = {n: held["mean"] for n in rounds if (held := self.summary(n, "train").get("held_out"))}
@@ -78,13 +80,22 @@ class RunRecord(Ledger):
             else self.require(0, "prepare")
         )
 
+    def has_model(self, number: int) -> bool:
+        """False if `flow.keep_models` has removed the round's weights."""
+        return not (made := self.weights(number).round) or not self.get(made, "retired")
+
+    def stored_files(self, manifest: Manifest) -> dict[str, StoredFile]:
+        """Those of a stage's files that have not been removed on purpose."""
+        retired = manifest.stage == "train" and self.get(manifest.round, "retired")
+        return {name: file for name, file in manifest.files.items() if not (retired and "/" in name)}
+
     def model_address(self, number: int) -> str:
         manifest = self.weights(number)
         return str(manifest.details.get("model") or f"{self.address}/{manifest.folder}/model")
 
     def model(self, number: int) -> Path:
         manifest = self.weights(number)
-        if self.get(manifest.round, "retired") and manifest.round:
+        if not self.has_model(number):
             raise UserError(f"the weights of round {number} were removed under flow.keep_models")
         return self.starting_model() if manifest.stage == "prepare" else self.fetch(manifest, "model")
 
@@ -100,17 +111,16 @@ class RunRecord(Ledger):
 
 def find_run(address: str) -> tuple[RunRecord, int | None] | None:
     """The run and round that `RUN` or `RUN@ROUND` names, or None if it names no run."""
-    place, at, number = address.rpartition("@")
-    if not (at and number.isdigit()):
-        place, number = address, ""
+    place, number = split_round(address)
     if place.startswith("s3://"):
-        record = RunRecord(place)
-        return (record, int(number) if number else None) if record.header else None
-    return (
-        (RunRecord(place), int(number) if number else None)
-        if Path(place).expanduser().joinpath(HEADER).is_file()
-        else None
-    )
+        return (record, number) if (record := RunRecord(place)).header else None
+    is_run = any(Path(place, name).expanduser().is_file() for name in (HEADER, HEADER_COPY))
+    return (RunRecord(place), number) if is_run else None
+
+
+def split_round(address: str) -> tuple[str, int | None]:
+    found = re.fullmatch(r"(.*)@([0-9]{1,9})", address)
+    return (found[1], int(found[2])) if found else (address, None)
 
 
 def open_round(address: str) -> tuple[RunRecord, int]:

@@ -1,7 +1,6 @@
 """A run that this process is advancing: its record, with a config, leases, a workbench and drafts of stages."""
 
 import functools
-import json
 import secrets
 import shutil
 import time
@@ -13,12 +12,12 @@ from infra import models
 from infra.runs import plugins
 from infra.runs.draft import Draft, partial_folder
 from infra.runs.leases import Leases
-from infra.runs.manifest import FORMAT, HEADER, Manifest, stage_name
+from infra.runs.ledger import write_header
+from infra.runs.manifest import FORMAT, Manifest, stage_name
 from infra.runs.record import RunRecord
 from infra.runs.scratch import Scratch
 from infra.runs.settings import refuse_changes, stage_settings
 from infra.store.lease import Lease
-from infra.store.sealed import seal
 from infra.workbench import Workbench
 from mcts_core.config import Config
 from mcts_core.engine import Engine, Probe
@@ -26,7 +25,8 @@ from mcts_core.errors import UserError
 from mcts_core.prompts import Prompter
 
 __all__ = ["Draft", "Run", "partial_folder"]
-OWN_FOLDERS = ("leases/", "scratch/", f"{plugins.FOLDER}/")
+OWN_FOLDERS = ("leases/", "scratch/", "live/", f"{plugins.FOLDER}/")
+LITTER = ("Thumbs.db", "desktop.ini", "~")  # what file managers and editors leave in any folder
 
 
 class Run(RunRecord):
@@ -63,9 +63,11 @@ class Run(RunRecord):
 
     def check(self) -> None:
         """Raise `UserError` if this config may not continue what the store holds."""
+        if (origin := self.header.get("fork")) and not origin["copied"]:
+            raise UserError(f"{self.address} is a fork that was cut off; run its `mcts-dpo fork` command again")
         if self.header:
             refuse_changes(self, self.config)
-        elif any(not key.startswith(OWN_FOLDERS) for key in self.store.keys("")):
+        elif any(not (key.startswith(OWN_FOLDERS) or key.endswith(LITTER)) for key in self.store.keys("")):
             raise UserError(f"{self.address} holds files but no run; give --out an empty or new place")
 
     def lease(self, name: str) -> Lease:
@@ -96,7 +98,7 @@ class Run(RunRecord):
                 self.header["recipes"] = recipes
             if kept := self.plugins.keep(self.config):
                 self.header["plugins"] = kept
-            self.store.write(HEADER, seal(json.dumps(self.header, indent=1).encode()))
+            write_header(self.store, self.header)
             if self.manifests:  # the last process may have been killed right after its last commit
                 self.tidy(max(self.manifests.values(), key=lambda manifest: manifest.time))
             yield

@@ -1,5 +1,6 @@
 """Where a stage writes before it commits, and clearing up after it."""
 
+import logging
 import secrets
 import shutil
 from contextlib import suppress
@@ -8,7 +9,10 @@ from pathlib import Path
 from infra import models
 from infra.home import home
 from infra.runs.ledger import Ledger
-from infra.runs.manifest import Manifest
+from infra.runs.manifest import ATTEMPT, Manifest
+from mcts_core.errors import UserError
+
+log = logging.getLogger("mcts_dpo")
 
 
 class Scratch:
@@ -38,7 +42,10 @@ class Scratch:
         attempts = {key.split("/")[3] for key in self.store.keys(stage)}
         if (local := self.store.local(stage)) and local.is_dir():  # where a killed attempt may have only hidden files
             attempts = {entry.name for entry in local.iterdir()}
-        for attempt in {f"{stage}/{name}" for name in attempts} - {manifest.folder}:
-            self.store.delete(attempt)
-        self.store.delete(f"partial/{manifest.name}")
+        unneeded = {f"{stage}/{name}" for name in filter(ATTEMPT.fullmatch, attempts)} - {manifest.folder}
+        try:
+            for folder in (*unneeded, f"partial/{manifest.name}"):
+                self.store.delete(folder)
+        except UserError as refusal:  # the stage stands all the same
+            log.warning("Work in progress was not removed: %s", refusal)
         shutil.rmtree(self.folder(manifest.name), ignore_errors=True)

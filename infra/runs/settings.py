@@ -4,10 +4,13 @@ from typing import Any
 
 from infra.runs.plugins import edited
 from infra.runs.record import Manifest, RunRecord
+from infra.store.sealed import REMEDY
 from mcts_core.config import TINY_MODEL, Config, flatten
 from mcts_core.config.history import ADDED_SETTINGS
 from mcts_core.errors import UserError
 
+# A fork keeps its earlier rounds, so what only those read, or what their weights are tied to, cannot change.
+FIXED_IN_A_FORK = ("model", "data.", "prompt.", "tiny.", "warm_start.", "train.lora.")
 _GRADING = [
     *(f"grading.{name}" for name in ("seconds", "function", "options", "threshold", "lowest_reward")),
     *(f"grading.sandbox.{n}" for n in ("seconds", "memory_mb", "output_kb")),
@@ -64,20 +67,28 @@ def changed_settings(manifest: Manifest, config: Config) -> dict[str, str]:
     return {key: f"{key} (was {before[key]}, now {now[key]})" for key in differing}
 
 
+def differences(manifest: Manifest, config: Config) -> dict[str, str]:
+    """Why this config would not give that stage's result: settings, and plug-ins that have been edited."""
+    matters = _dependencies(config, manifest.round, manifest.stage)
+    return edited(manifest.settings) | changed_settings(manifest, config) if matters else {}
+
+
 def refuse_changes(record: RunRecord, config: Config) -> None:
     """Raise `UserError` if continuing under `config` would not give the results that are stored."""
     changed: dict[str, str] = {}
+    origin, first = record.header.get("fork"), None
     for manifest in record.manifests.values():
-        if _dependencies(config, manifest.round, manifest.stage):
-            changed |= edited(manifest.settings) | changed_settings(manifest, config)
+        found = differences(manifest, config)
+        if origin and manifest.round < origin["round"]:
+            found = {key: text for key, text in found.items() if key.startswith(FIXED_IN_A_FORK)}
+        changed, first = changed | found, manifest.round if found and first is None else first
         for name, expected in manifest.inputs.items():
             if name not in record.manifests or record.manifests[name].fingerprint != expected:
                 raise UserError(
-                    f"{manifest.name} in {record.address} was made from {name}, which is gone or has changed. "
-                    f"Delete commits/{manifest.name}.json and the later rounds' commits to make them again"
+                    f"{manifest.name} in {record.address} was made from {name}, which is gone or has changed. {REMEDY}"
                 )
     if changed:
         raise UserError(
-            f"{record.address} holds finished results that depend on {', '.join(changed.values())}. "
-            "Restore the old value, or use another --out"
+            f"{record.address} holds finished results that depend on {', '.join(changed.values())}. Restore the old "
+            f"value, or go on with the new one in a fork: mcts-dpo fork {record.address}@{first} --out NEW key=value"
         )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from infra.runs.live import live_figures
 from infra.runs.record import RunRecord, evaluation_stage
 from mcts_core.evaluation import health
 from mcts_core.problems.splits import VALIDATION
@@ -11,7 +12,7 @@ def round_status(record: RunRecord, number: int) -> dict[str, Any]:
     search, pairs, train = (record.summary(number, stage) for stage in ("search", "pairs", "train"))
     validation = record.summary(number, evaluation_stage(VALIDATION))
     trained = record.get(number, "train")
-    kept = trained and not record.get(record.weights(number).round, "retired")
+    kept = trained and record.has_model(number)
     return {
         "round": number,
         "model": record.model_address(number) if kept else None,
@@ -37,5 +38,7 @@ def status(record: RunRecord) -> dict[str, Any]:
         "best": record.best(),
         "data": record.summary(0, "prepare"),
         "rounds": [round_status(record, number) for number in record.rounds],
+        "fork": record.header.get("fork"),
+        "live": live_figures(record),
         "unfinished": round_status(record, min(begun)) if begun else None,
     }

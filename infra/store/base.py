@@ -37,5 +37,8 @@ class Store(Protocol):
     def delete(self, prefix: str) -> None:
         """Remove a folder with all that it holds."""
 
+    def remove(self, key: str) -> None:
+        """Remove one file, if it is there."""
+
     def local(self, key: str) -> Path | None:
         """Where a key can be read in place, if it can."""

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import secrets
+import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,8 +13,10 @@ from typing import TypeVar
 
 import tenacity
 
+from infra.home import home
 from infra.store.base import Store
 from infra.store.cache import Cache
+from infra.store.sealed import REMEDY
 from mcts_core.errors import DamagedFileError, StoreError
 
 log = logging.getLogger("mcts_dpo")
@@ -58,16 +61,16 @@ class Files:
 
     def put(self, folder: Path, prefix: str) -> dict[str, StoredFile]:
         """Move a folder's files into the store. What is uploaded stays in the cache, since it is soon read again."""
-        home = self._folder(prefix)
+        cached = self._folder(prefix)
 
         def put_one(file: Path) -> tuple[str, StoredFile]:
             name, stored = file.relative_to(folder).as_posix(), describe(file)
             patiently(lambda: self.store.upload(f"{prefix}/{name}", file))
             with suppress(OSError):  # the cache may be on another disk
                 if file.exists():
-                    (home / name).parent.mkdir(parents=True, exist_ok=True)
-                    file.rename(home / name)
-                self._verified.add(_identity(home / name))
+                    (cached / name).parent.mkdir(parents=True, exist_ok=True)
+                    file.rename(cached / name)
+                self._verified.add(_identity(cached / name))
             return name, stored
 
         with ThreadPoolExecutor(4) as threads:
@@ -89,14 +92,21 @@ class Files:
                     partial.replace(file)
             if in_place or not self._is_whole(file, files[name]):
                 cause = "does not match its checksum" if file.exists() else "is missing"
-                raise DamagedFileError(
-                    f"{address} is damaged: it {cause}. Restore it from a copy, or delete the folders of that round "
-                    "and later ones under commits/ to make them again. Earlier rounds are not affected"
-                )
+                raise DamagedFileError(f"{address} is damaged: it {cause}. {REMEDY}")
 
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(get_one, files))
         return folder
+
+    def fault(self, key: str, expected: StoredFile) -> str | None:
+        """What is wrong with the store's own copy of a file, whatever this machine has cached."""
+        with tempfile.TemporaryDirectory(dir=home()) as scratch:
+            try:
+                if not (file := self.store.local(key)):
+                    self.store.download(key, file := Path(scratch, "file"))
+                return None if describe(file) == expected else "does not match its checksum"
+            except FileNotFoundError:
+                return "is missing"
 
     def _is_whole(self, file: Path, expected: StoredFile) -> bool:
         if file.exists() and _identity(file) not in self._verified and describe(file) == expected:

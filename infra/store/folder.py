@@ -83,5 +83,8 @@ class FolderStore:
     def delete(self, prefix: str) -> None:
         shutil.rmtree(self.root / prefix, ignore_errors=True)
 
+    def remove(self, key: str) -> None:
+        (self.root / key).unlink(missing_ok=True)
+
     def local(self, key: str) -> Path:
         return self.root / key

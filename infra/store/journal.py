@@ -1,6 +1,7 @@
 """Work that is stored one item at a time, so that a stage loses nothing that it has finished."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -11,6 +12,7 @@ from mcts_core.errors import DamagedFileError, MctsDpoError
 
 log = logging.getLogger("mcts_dpo")
 READ_AHEAD = 256
+_RECORD = re.compile(r"/(\w+)\.json")
 
 
 class Journal:
@@ -27,7 +29,9 @@ class Journal:
 
     def finished(self) -> set[str]:
         """The names of the records that are whole. A damaged one is left out, and so is made again."""
-        names = [key.rpartition("/")[2].removesuffix(".json") for key in self.store.keys(self.folder)]
+        names = [
+            found[1] for key in self.store.keys(self.folder) if (found := _RECORD.fullmatch(key, len(self.folder)))
+        ]
         whole = {name for name, record in zip(names, self._read(names), strict=True) if record is not None}
         for name in sorted(set(names) - whole):
             log.warning("%s/%s is damaged, and will be made again", self.store.address, self._key(name))

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import boto3
-from boto3.exceptions import Boto3Error
+from boto3.exceptions import Boto3Error, S3UploadFailedError
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
+from infra.processes import redact
 from infra.store.base import ConflictError
 from mcts_core.errors import StoreError, UserError
 
-_REFUSALS = ("AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "NoSuchBucket", "403")
+_PASSING = ("RequestTimeout", "SlowDown", "BadDigest", "IncompleteBody", "OperationAborted", "NoSuchUpload")
 _CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict")
 
 
@@ -34,22 +35,31 @@ class S3Store:
         try:
             yield {"Bucket": self.bucket, "Key": self.prefix + key}
         except ClientError as error:
-            code = error.response.get("Error", {}).get("Code")
-            if code in ("NoSuchKey", "404"):
-                raise FileNotFoundError(f"{self.address}/{key}") from None
-            if code in _CONFLICTS:
-                raise ConflictError(f"{self.address}/{key} was changed by another process") from None
-            if code in _REFUSALS:
-                raise UserError(
-                    f"S3 refused {self.address} ({code}); check the bucket and the AWS_* variables"
-                ) from None
-            raise StoreError(f"S3 failed on {self.address}/{key} ({code})") from None
+            raise self._explain(key, error) from None
+        except S3UploadFailedError as error:  # boto3 wraps the server's reply to an upload
+            if isinstance(error.__context__, ClientError):
+                raise self._explain(key, error.__context__) from None
+            raise StoreError(f"S3 failed on {self.address}/{key}: {error}") from None
         except NoCredentialsError:
             raise UserError("S3 needs credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY") from None
         except ParamValidationError:
             raise UserError(f"{self.address} is not a valid S3 address") from None
         except (BotoCoreError, Boto3Error) as error:
             raise StoreError(f"cannot reach {self.address}: {error}") from None
+
+    def _explain(self, key: str, error: ClientError) -> Exception:
+        said, status = (
+            error.response.get("Error", {}),
+            error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500),
+        )
+        code, cause = said.get("Code"), redact(f"{said.get('Code')}: {said.get('Message')}")
+        if code in ("NoSuchKey", "404"):
+            return FileNotFoundError(f"{self.address}/{key}")
+        if code in _CONFLICTS:
+            return ConflictError(f"{self.address}/{key} was changed by another process")
+        if code in _PASSING or status in (408, 429) or (status >= 500 and status != 501):
+            return StoreError(f"S3 failed on {self.address}/{key} ({cause})")
+        return UserError(f"S3 refused {self.address}/{key} ({cause}); check the bucket and the AWS_* variables")
 
     def read(self, key: str) -> bytes:
         return self.read_versioned(key)[0]
@@ -79,23 +89,36 @@ class S3Store:
             return current
 
     def upload(self, key: str, file: Path) -> None:
+        # Named, or a multipart upload does not announce the checksums that its parts then carry.
+        wanted = self.client.meta.config.request_checksum_calculation == "when_supported"
         with self._call(key) as place:
-            self.client.upload_file(str(file), **place, ExtraArgs={"ChecksumAlgorithm": "CRC32"})
+            self.client.upload_file(str(file), **place, ExtraArgs={"ChecksumAlgorithm": "CRC32"} if wanted else {})
 
     def download(self, key: str, file: Path) -> None:
         with self._call(key) as place:
             self.client.download_file(**place, Filename=str(file))
 
     def keys(self, prefix: str) -> Iterator[str]:
+        """Without hidden files, and the empty keys that stand for folders in a console."""
+        return (key for key in self._all_keys(prefix) if (name := key.rpartition("/")[2]) and not name.startswith("."))
+
+    def _all_keys(self, prefix: str) -> Iterator[str]:
         with self._call(prefix and prefix + "/") as place:
             for page in self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=place["Key"]):
                 yield from (entry["Key"].removeprefix(self.prefix) for entry in page.get("Contents", ()))
 
     def delete(self, prefix: str) -> None:
-        doomed = iter(list(self.keys(prefix)))
+        doomed = iter(list(self._all_keys(prefix)))
         while batch := [{"Key": self.prefix + key} for key in islice(doomed, 1000)]:
             with self._call(prefix):
-                self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": batch, "Quiet": True})
+                reply = self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": batch, "Quiet": True})
+                for said in reply.get("Errors", ()):  # the reply's status is 200 all the same
+                    status = 500 if said.get("Code") in ("InternalError", "ServiceUnavailable") else 403
+                    raise ClientError({"Error": said, "ResponseMetadata": {"HTTPStatusCode": status}}, "DeleteObjects")
+
+    def remove(self, key: str) -> None:
+        with self._call(key) as place:
+            self.client.delete_object(**place)
 
     def local(self, key: str) -> None:
         return None

@@ -8,6 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.utils import clip_grad_norm_
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from infra import models
@@ -80,6 +81,12 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
     engine = deepspeed.initialize(model=scorer.train(), optimizer=optimizer, config=_settings(job, device))[0]
     if dist.get_world_size() == 1 and engine.zero_optimization_stage() == 0:
         engine.enable_backward_allreduce = False  # with no peer, it would only copy every gradient twice
+
+    def clip() -> None:
+        """As DeepSpeed does without ZeRO, where it would throw the norm away."""
+        engine._global_grad_norm = clip_grad_norm_(scorer.parameters(), train.max_grad_norm)
+
+    engine.clip_fp32_gradients = clip
     return engine
 
 

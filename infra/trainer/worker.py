@@ -66,14 +66,19 @@ class Trainer:
                 self.next_check = saved.get("next_check", 0)
         order = self.batches.order()
         while len(self.curve) < len(order) and not self._good_enough() and not self._meets_goal(engine, scorer):
-            started = time.perf_counter()
+            started, positions = time.perf_counter(), scorer.positions_run
             number = order[len(self.curve)]
             self.curve.append(self._update(engine, number, self.batches.load(number, scorer.packed)))
             if job.average_updates > 1:
                 weight = 1 / min(len(self.curve), job.average_updates)
                 examiner.fold_in(self.average, distributed.whole_state(engine), weight)
             self.seconds += time.perf_counter() - started
-            self._emit(done=len(self.curve), total=len(order), loss=self.curve[-1]["loss"])
+            speed = {
+                "tokens_per_second": self.ranks * (scorer.positions_run - positions) / (time.perf_counter() - started)
+            }
+            self._emit(
+                done=len(self.curve), total=len(order), loss=self.curve[-1]["loss"], figures=self.curve[-1] | speed
+            )
             every = job.trainer.checkpoint_every
             if every and len(self.curve) % every == 0 and len(self.curve) < len(order):
                 folder = job.work / f"checkpoint-{len(self.curve)}"
@@ -170,12 +175,14 @@ class Trainer:
             group["lr"] = rate
         engine.step()
         means = {name: figure / batch.examples for name, figure in totals.items()} | {"learning_rate": rate}
+        if (norm := engine.get_global_grad_norm()) is not None and math.isfinite(norm):
+            means["gradient_norm"] = float(norm)
         return means | ({"ptx_loss": ptx_loss / batch.lessons} if batch.lessons else {})
 
     def _diverged(self, what: str) -> FinalError:
         return FinalError(
             f"{what} became non-finite at update {len(self.curve) + 1} of the round; nothing of it was kept. "
-            "Set trainer.precision=float32, or lower train.learning_rate (after round 1, in a new run with model=RUN)"
+            "Set trainer.precision=float32, or lower train.learning_rate (after round 1, with `mcts-dpo fork`)"
         )
 
     def _good_enough(self) -> bool:

@@ -19,6 +19,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "search.fork": "likeliest",
     **dict.fromkeys(("search.options", "search.judge.options", "eval.judge.options", "pairs.options"), NO_OPTIONS),
     **dict.fromkeys(("train.options", "grading.options"), NO_OPTIONS),
+    "tracking.upload_champion": True,  # it changes no result
     "pairs.rule": "ranked",
     "grading.threshold": 1.0,
     "grading.lowest_reward": 0.0,

@@ -115,3 +115,5 @@ class TrackingConfig(Section):
     """By default `$MLFLOW_TRACKING_URI`, or a SQLite file in `$MCTS_DPO_HOME`."""
     experiment: str = "mcts-dpo"
     """The MLflow experiment."""
+    upload_champion: bool = True
+    """When a run ends, copy its best weights to MLflow, so that the registered model loads on any machine."""

@@ -1,5 +1,6 @@
 """Where a plug-in's source is, and telling one version of it from another, without running it."""
 
+import codecs
 import hashlib
 import re
 import sys
@@ -46,12 +47,12 @@ def _module_file(module: str) -> Path | None:
     return None
 
 
-def source_text(file: Path) -> str:
+def checksum_of(source: bytes) -> str:
     """The same however the file was saved: with a byte-order mark, or with other line endings."""
-    return file.read_text("utf-8-sig", "backslashreplace")
+    return hashlib.sha256(b"\n".join(source.removeprefix(codecs.BOM_UTF8).splitlines())).hexdigest()[:16]
 
 
 def checksum(address: str) -> str | None:
     """Of the one file that holds a user's plug-in. None if this machine lacks it."""
     file = source_file(address)
-    return hashlib.sha256(source_text(file).encode()).hexdigest()[:16] if file and not is_ours(file) else None
+    return checksum_of(file.read_bytes()) if file and not is_ours(file) else None

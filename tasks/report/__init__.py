@@ -3,17 +3,31 @@
 import html
 import json
 from pathlib import Path
+from typing import Any
 
 from infra.runs.record import RunRecord
-from tasks.report.content import report_content
+from tasks.report.content import overview, report_content
 
 _PARTS = Path(__file__).parent
 
 
-def render_report(record: RunRecord) -> str:
+def render_report(record: RunRecord, other: RunRecord | None = None) -> str:
+    """With `other`, its scores and settings stand beside the run's."""
+    content = report_content(record) | {"other": other and overview(other)}
+    return _page(record.name, content, "draw.js", "trees.js", "page.js")
+
+
+def render_sweep(name: str, rows: list[dict[str, Any]], table: list[list[str]]) -> str:
+    return _page(name, {"name": name, "rows": rows, "table": table}, "draw.js", "sweep.js")
+
+
+def _page(title: str, content: dict[str, Any], *scripts: str) -> str:
     """Model text travels as JSON with no `<` in it, and the page's script only ever makes text nodes of it."""
-    data = json.dumps(report_content(record), separators=(",", ":")).replace("<", "\\u003c")
-    head, _, tail = (_PARTS / "page.html").read_text(encoding="utf-8").partition("{{data}}")
-    head = head.replace("{{style}}", (_PARTS / "page.css").read_text(encoding="utf-8"))
-    head = head.replace("{{title}}", html.escape(record.name))
-    return head + data + tail.replace("{{script}}", (_PARTS / "page.js").read_text(encoding="utf-8"))
+    style, frame, *code = ((_PARTS / name).read_text("utf-8") for name in ("page.css", "page.html", *scripts))
+    data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+    head, _, tail = frame.partition("{{data}}")
+    return (
+        head.replace("{{style}}", style).replace("{{title}}", html.escape(title))
+        + data
+        + tail.replace("{{script}}", "\n".join(code))
+    )

@@ -10,6 +10,7 @@ from infra.runs.manifest import EXAMPLES
 from infra.runs.record import RunRecord
 from infra.runs.status import round_status
 from mcts_core.config import Config, flatten, validate
+from mcts_core.evaluation.summary import Prediction
 from mcts_core.learning.examples import Bundle, Pair
 from mcts_core.problems.splits import VALIDATION
 from mcts_core.search.tree import Node, Tree
@@ -17,7 +18,8 @@ from tasks.report.maths import rich_text
 
 Item = TypeVar("Item")
 MAX_ROUNDS, MAX_POINTS, MAX_FLIPS, TREE_ROUNDS, TREES_A_ROUND = 200, 500, 20, 6, 12
-ROUND_BYTES, TREE_BYTES, FLIP_BYTES, SETTING_CHARS = 1 << 20, 5 << 20, 1 << 20, 500
+ROUND_BYTES, TREE_BYTES, FLIP_BYTES, SETTING_CHARS = 1 << 20, 5 << 20, 1 << 19, 500
+TREES_SEEN = 48  # of a round, among which those to show are picked
 _SCORE = ("accuracy", "judge_score", "low", "high", "n")
 
 
@@ -34,29 +36,55 @@ def _within(items: Iterable[Item], budget: int) -> Iterator[Item]:
             yield item
 
 
-def report_content(record: RunRecord) -> dict[str, Any]:
-    config, best = validate(Config, record.header["config"]), record.best()
-    shown = sorted({*_spread(record.rounds, MAX_ROUNDS), *([] if best is None else [best])})
-    searched = _spread([m.round for m in record.manifests.values() if m.stage == "search"], TREE_ROUNDS)
-    trees = (_within(_trees(record, number), TREE_BYTES // len(searched)) for number in searched)
+def _shown_rounds(record: RunRecord) -> list[int]:
+    return sorted({*_spread(record.rounds, MAX_ROUNDS), *([] if (best := record.best()) is None else [best])})
+
+
+def overview(record: RunRecord) -> dict[str, Any]:
     return {
         "name": record.name,
-        "model": config.model,
-        "objective": config.train.objective,
-        "best": best,
-        "rounds": list(_within((_round(record, number) for number in shown), ROUND_BYTES)),
-        "curve": _curve(record, shown),
-        "flips": _flips(record, best or max(record.validation_scores(), default=0)),
-        "trees": [tree for part in trees for tree in part],
+        "best": record.best(),
+        "rounds": list(_within((_round(record, number) for number in _shown_rounds(record)), ROUND_BYTES)),
         "settings": {key: json.dumps(value)[:SETTING_CHARS] for key, value in flatten(record.header["config"]).items()},
     }
+
+
+def report_content(record: RunRecord) -> dict[str, Any]:
+    searched = _spread([m.round for m in record.manifests.values() if m.stage == "search"], TREE_ROUNDS)
+    trees = (_within(_trees(record, number), TREE_BYTES // len(searched)) for number in searched)
+    return overview(record) | {
+        "about": _about(record),
+        "curve": _curve(record, _shown_rounds(record)),
+        "problems": _problems(record, record.best() or max(record.validation_scores(), default=0)),
+        "trees": [tree for part in trees for tree in part],
+    }
+
+
+def _about(record: RunRecord) -> str:
+    config, origin = validate(Config, record.header["config"]), record.header.get("fork")
+    data = (
+        ", ".join(source.name or source.source for source in config.data.train + config.train.data)
+        or config.data.frozen
+    )
+    sizes = ", ".join(f"{size:,} {name}" for name, size in record.sets.items())
+    method = f"{config.search.strategy} search, " * (not config.train.data) + config.train.objective
+    parts = (
+        config.model,
+        method,
+        data and f"{data} ({sizes or 'given'})",
+        origin and f"forked from {origin['run']}@{origin['round']}",
+    )
+    return " · ".join(str(part)[:SETTING_CHARS] for part in parts if part)
 
 
 def _round(record: RunRecord, number: int) -> dict[str, Any]:
     state = round_status(record, number)
     scores = {name: {key: found[key] for key in _SCORE if key in found} for name, found in state["eval"].items()}
     kept = {key: state[key] for key in ("round", "trees", "examples", "warnings")}
-    return kept | {"eval": scores, "solved": state["search"].get("solved"), "seconds": sum(state["seconds"].values())}
+    so_far = [manifest for manifest in record.manifests.values() if manifest.round <= number]
+    tokens = sum(manifest.summary["sampled_tokens"] for manifest in so_far if manifest.stage == "search")
+    costs = {"tokens": tokens, "elapsed": sum(manifest.seconds for manifest in so_far)}
+    return kept | costs | {"eval": scores, "solved": state["search"].get("solved")}
 
 
 def _curve(record: RunRecord, rounds: list[int]) -> list[dict[str, float]]:
@@ -73,26 +101,43 @@ def _curve(record: RunRecord, rounds: list[int]) -> list[dict[str, float]]:
     return points
 
 
-def _flips(record: RunRecord, number: int) -> dict[str, Any] | None:
-    """The validation answers that changed between round 0 and this one."""
-    stages = [record.evaluations(each).get(VALIDATION) for each in (0, number)]
-    if not (number and stages[0] and stages[1]):
+def _problems(record: RunRecord, number: int) -> dict[str, Any] | None:
+    """The validation problems, by how they fared between round 0 and this one."""
+    stages = {each: found for each in record.rounds if (found := record.evaluations(each).get(VALIDATION))}
+    if not number or not {0, number} <= stages.keys():
         return None
-    both = list(zip(record.predictions(0, stages[0].stage), record.predictions(number, stages[1].stage), strict=True))
-    flips: dict[str, Any] = {"round": number}
-    for name, pattern in (("won", (False, True)), ("lost", (True, False))):
-        found = [(a, b) for a, b in both if (a.verdict == "correct", b.verdict == "correct") == pattern]
+    both = list(zip(*(record.predictions(each, stages[each].stage) for each in (0, number)), strict=True))
+    ever = {
+        p.problem for each, m in stages.items() for p in record.predictions(each, m.stage) if p.verdict == "correct"
+    }
+    groups = {
+        "Newly solved": [(a, b) for a, b in both if b.verdict == "correct" != a.verdict],
+        "Newly failed": [(a, b) for a, b in both if a.verdict == "correct" != b.verdict],
+        "Never solved": [(a, b) for a, b in both if a.verdict and a.problem not in ever],
+    }
+
+    def shown(found: list[tuple[Prediction, Prediction]]) -> list[Any]:
         texts = ((a.question, a.answer, a.response.text, b.response.text) for a, b in found[:MAX_FLIPS])
-        flips[name] = {"count": len(found), "shown": list(_within(([*map(rich_text, t)] for t in texts), FLIP_BYTES))}
-    return flips
+        return list(_within(([*map(rich_text, parts)] for parts in texts), FLIP_BYTES))
+
+    return {
+        "round": number,
+        "groups": [{"name": name, "count": len(found), "shown": shown(found)} for name, found in groups.items()],
+    }
 
 
 def _trees(record: RunRecord, number: int) -> Iterator[dict[str, Any]]:
-    """Their pairs are those that were stored, so that drawing a report runs no one's rule."""
+    """Those that taught something first. Their pairs are the stored ones, so drawing a report runs no one's rule."""
     made = record.get(number, "pairs")
-    bundles = islice(record.read(Bundle, made, EXAMPLES), TREES_A_ROUND) if made else ()
+    bundles = islice(record.read(Bundle, made, EXAMPLES), TREES_SEEN) if made else ()
     pairs = {bundle.problem: bundle.pairs for bundle in bundles}
-    return (_tree(tree, number, pairs.get(tree.problem, [])) for tree in islice(record.trees(number), TREES_A_ROUND))
+
+    def telling(tree: Tree) -> int:
+        return 2 * bool(pairs.get(tree.problem)) + (tree.solved and any(node.forced for node in tree.nodes))
+
+    trees = sorted(islice(record.trees(number), TREES_SEEN), key=telling, reverse=True)
+    picked = trees if len(trees) <= TREES_A_ROUND else trees[: TREES_A_ROUND - 3] + trees[-3:]
+    return (_tree(tree, number, pairs.get(tree.problem, [])) | {"telling": telling(tree)} for tree in picked)
 
 
 def _roles(tree: Tree, pairs: list[Pair]) -> dict[int, str]:
@@ -120,6 +165,7 @@ def _tree(tree: Tree, number: int, pairs: list[Pair]) -> dict[str, Any]:
             "committed": node.id in committed,
             "injected": node.injected,
             "count": node.count,
+            "reward": node.reward,
             "branch": _branch(tree, node),
         }
         for node in tree.nodes

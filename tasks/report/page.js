@@ -1,67 +1,3 @@
-"use strict";
-// Everything from the run enters the page through `append`, as text nodes. Nothing is ever parsed as HTML.
-const data = JSON.parse(document.getElementById("data").textContent);
-const COLOURS = ["#2457c5", "#d1600a", "#157a4a", "#8a3fb3", "#5d6878"];
-
-const builder = (namespace) => (tag, attributes, ...children) => {
-  const element = document.createElementNS(`http://www.w3.org/${namespace}`, tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children.flat(3).filter((child) => child || child === 0));
-  return element;
-};
-const [h, svg, mathml] = ["1999/xhtml", "2000/svg", "1998/Math/MathML"].map(builder);
-const formula = (part) => (typeof part === "string" ? part : mathml(part[0], part[1], part[2].map(formula)));
-const text = (parts) => h("span", { class: "text" }, parts.map(formula));
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
-const short = (value) => Number(value.toPrecision(3))[value && Math.abs(value) < 1e-3 ? "toExponential" : "toString"]();
-const valueOf = (score) => score.accuracy ?? score.judge_score;
-const describe = (score) =>
-  "accuracy" in score
-    ? `${percent(score.accuracy)} (${(100 * score.low).toFixed(1)} to ${(100 * score.high).toFixed(1)})`
-    : `judge's score ${short(score.judge_score)}, not an accuracy`;
-const section = (title, ...children) => h("section", {}, h("h2", {}, title), children);
-const row = (cell, values, attributes = {}) => h("tr", attributes, values.map((value) => h(cell, {}, value)));
-
-function ticks(low, high, whole) {
-  const rough = (high - low) / 4;
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const step = Math.max(whole ? 1 : 0, power * [1, 2, 5, 10].find((factor) => factor * power >= rough));
-  const first = Math.ceil(low / step);
-  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step);
-}
-
-// Each series is {name, points}, and each point {x, y}, with `low` and `high` if it has an interval.
-function chart(title, series, { width, height, label = short }) {
-  const points = series.flatMap((line) => line.points);
-  const range = (values, margin) => {
-    const [low, high] = [Math.min(...values), Math.max(...values)];
-    const pad = (high - low || Math.abs(high) || 1) * margin;
-    return [low - pad, high + pad];
-  };
-  const [left, right] = range(points.map((point) => point.x), 0.05);
-  const [bottom, top] = range(points.flatMap((point) => [point.low ?? point.y, point.high ?? point.y]), 0.06);
-  const x = (value) => 50 + ((value - left) / (right - left)) * (width - 56);
-  const y = (value) => 6 + ((top - value) / (top - bottom)) * (height - 28);
-  const grid = ticks(bottom, top).map((value) => [
-    svg("line", { x1: 50, x2: width, y1: y(value), y2: y(value), stroke: "#e6eaf0" }),
-    svg("text", { x: 44, y: y(value) + 4, "text-anchor": "end" }, label(value)),
-  ]);
-  const axis = ticks(left, right, true).map((at) => svg("text", { x: x(at), y: height - 4, "text-anchor": "middle" }, String(at + 0)));
-  const lines = series.map((line, index) => {
-    const stroke = COLOURS[index % COLOURS.length];
-    const at = (point) => x(point.x) + ("low" in point ? 7 * (index - (series.length - 1) / 2) : 0);
-    const path = line.points.map((point) => `${at(point)},${y(point.y)}`).join(" ");
-    const marks = line.points.filter((point) => "low" in point || line.points.length === 1).map((point) => [
-      svg("line", { x1: at(point), x2: at(point), y1: y(point.low ?? point.y), y2: y(point.high ?? point.y), stroke, opacity: 0.55, "stroke-width": 2 }),
-      svg("circle", { cx: at(point), cy: y(point.y), r: 3.5, fill: stroke }, svg("title", {}, `${line.name}: ${label(point.y)}`)),
-    ]);
-    return [svg("polyline", { points: path, fill: "none", stroke, "stroke-width": 1.8 }), marks.flat()];
-  });
-  const legend = series.map((line, index) => line.name && h("span", { style: `color: ${COLOURS[index % COLOURS.length]}` }, `● ${line.name}`));
-  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title }, grid, axis, lines);
-  return h("figure", {}, h("figcaption", {}, h("span", {}, title), legend), picture);
-}
-
 const sets = [...new Set(data.rounds.flatMap((round) => Object.keys(round.eval)))];
 
 function header() {
@@ -71,24 +7,34 @@ function header() {
     ? `On ${set}: ${describe(first.eval[set])} at round 0, and ${describe(best.eval[set])} at round ${data.best}, the best on validation.`
     : `On ${set}: ${describe(first.eval[set])} at round 0. No later round has beaten it on validation.`);
   const warnings = data.rounds.flatMap((round) => round.warnings.map((warning) => `Round ${round.round}: ${warning}`));
-  return h("header", {}, h("h1", {}, data.name), h("div", { class: "soft" }, `${data.model} · ${data.objective}`),
+  return h("header", {}, h("h1", {}, data.name), h("div", { class: "soft" }, data.about),
     h("p", { class: "lead" }, change), warnings.slice(-6).map((warning) => h("p", { class: "warning" }, warning)));
 }
 
 function accuracy() {
   if (!sets.length) return null;
-  const series = sets.map((name) => ({
-    name,
-    points: data.rounds.filter((round) => round.eval[name]).map((round) => ({ x: round.round, y: valueOf(round.eval[name]), ...round.eval[name] })),
-  }));
-  const graded = series.every((line) => "accuracy" in line.points[0]);
-  const label = graded ? (share) => `${short(100 * share)}%` : short;
-  const rows = data.rounds.map((round) => row("td",
-    [`${round.round}${round.round === data.best ? " (best)" : ""}`, ...sets.map((name) => round.eval[name] && describe(round.eval[name]))],
-    { class: round.round === data.best ? "best" : "" }));
-  return section(graded ? "Accuracy" : "Scores", h("div", { class: "columns" },
-    chart("By round, with 95% intervals", series, { width: 520, height: 220, label }),
-    h("div", {}, h("table", {}, row("th", ["round", ...sets]), rows))));
+  const runs = [data, data.other].filter(Boolean);
+  const named = (run, name) => (data.other ? `${run.name}: ${name}` : name);
+  const series = (axis) => runs.flatMap((run) => sets.map((name) => ({
+    name: named(run, name),
+    points: run.rounds.filter((round) => round.eval[name]).map((round) => ({ x: round[axis], y: valueOf(round.eval[name]), ...round.eval[name] })),
+  }))).filter((line) => line.points.length);
+  const graded = series("round").every((line) => "accuracy" in line.points[0]);
+  const axes = { round: ["By round", String], tokens: ["By sampled tokens", compact], elapsed: ["By seconds of work", compact] };
+  const charts = Object.entries(axes).map(([axis, [title, across]]) =>
+    chart(title, series(axis), { width: 340, height: 190, label: graded ? points : short, across }));
+  const table = (run) => h("div", {}, data.other && h("b", {}, run.name), h("table", {}, row("th", ["round", "sampled tokens", ...sets]),
+    run.rounds.map((round) => row("td",
+      [`${round.round}${round.round === run.best ? " (best)" : ""}`, round.tokens.toLocaleString("en"), ...sets.map((name) => round.eval[name] && describe(round.eval[name]))],
+      { class: round.round === run.best ? "best" : "" }))));
+  return section(graded ? "Accuracy, with 95% intervals" : "Scores", h("div", { class: "columns small" }, charts), h("div", { class: "columns" }, runs.map(table)));
+}
+
+function differences() {
+  if (!data.other) return null;
+  const keys = Object.keys({ ...data.settings, ...data.other.settings }).filter((key) => data.settings[key] !== data.other.settings[key]);
+  return section("Settings that differ", h("table", {}, row("th", ["setting", data.name, data.other.name]),
+    keys.map((key) => row("td", [key, text([data.settings[key] ?? ""]), text([data.other.settings[key] ?? ""])]))));
 }
 
 function training() {
@@ -97,6 +43,7 @@ function training() {
     "Pairs ranked right": { accuracy: "" },
     "Log-prob.": { chosen_logprob: "chosen", rejected_logprob: "rejected", logprob: "" },
     "KL to the reference": { kl: "" },
+    "Gradient norm": { gradient_norm: "" },
     "Learning rate": { learning_rate: "" },
   };
   const charts = Object.entries(panels).map(([title, figures]) => {
@@ -106,14 +53,6 @@ function training() {
     return series.length ? chart(title, series, { width: 260, height: 140 }) : null;
   });
   return data.curve.length ? section("Training, by update", h("div", { class: "columns small" }, charts)) : null;
-}
-
-// A select whose choice is drawn below it.
-function picker(name, items, label, draw) {
-  const select = h("select", { "aria-label": name }, items.map((item, index) => h("option", { value: index }, label(item))));
-  const view = h("div", {}, draw(items[0]));
-  select.addEventListener("change", () => view.replaceChildren(draw(items[select.value])));
-  return [select, view];
 }
 
 function funnel() {
@@ -130,40 +69,15 @@ function funnel() {
   return rounds.length ? section("From problems to pairs", picker("Round", rounds, (round) => `Round ${round.round}`, draw)) : null;
 }
 
-function explorer() {
-  const tag = (name) => name && h("span", { class: `tag ${name.split(" ")[0]}` }, name.replaceAll("_", " "));
-  const step = (tree, id) => {
-    const node = tree.nodes[id];
-    const [visits, q, v, prior, score] = node.figures;
-    const figures = `N ${visits} · Q ${q} · V ${v} · prior ${prior}${score === null ? "" : ` · judge ${short(score)}`}`;
-    const tags = [node.committed && "committed", node.role, node.outcome, node.injected && "reference step", node.count > 1 && `×${node.count}`];
-    const why = node.branch && h("span", { class: "why" },
-      `Branched here: the first token had ${percent(node.branch.own)} against the greedy token's ${percent(node.branch.greedy)}, ` +
-      `which promised an answer ${percent(node.branch.promise)} as likely as the first.`);
-    const line = [h("span", { class: "figures" }, figures), tags.map(tag), why, text(node.text.join("") ? node.text : ["(end)"])];
-    const body = node.children.length
-      ? h("details", node.committed || tree.branches ? { open: "" } : {}, h("summary", {}, line), node.children.map((child) => step(tree, child)))
-      : h("div", { class: "leaf" }, line);
-    return h("div", { class: node.committed ? "step committed" : "step" }, body);
-  };
-  const draw = (tree) => h("div", {},
-    h("div", { class: "question" }, text(tree.question), tree.answer.join("") && h("div", { class: "soft" }, "Answer: ", text(tree.answer))),
-    tree.nodes[0].children.map((child) => step(tree, child)));
-  const label = (tree) => [`Round ${tree.round}`, tree.solved ? "solved" : "unsolved", tree.branches && `${tree.branches} branches`,
-    tree.pairs && `${tree.pairs} pairs`, tree.title].filter(Boolean).join(" · ");
-  const note = h("p", { class: "soft" }, "The first trees of some rounds. Click a step to open it. At a fork, the chosen and rejected steps form a pair.");
-  const telling = (tree) => Number(tree.pairs > 0 || (tree.solved && tree.branches > 0));
-  const trees = data.trees.toSorted((a, b) => telling(b) - telling(a));
-  return trees.length ? section("Trees", note, picker("Tree", trees, label, draw)) : null;
-}
-
-function flips() {
-  if (!data.flips) return null;
-  const list = (name, { count, shown }) => h("details", {}, h("summary", {}, `${count} ${name}${shown.length < count ? ` (${shown.length} shown)` : ""}`),
-    shown.map(([question, answer, before, after]) => h("div", { class: "flip step" }, text(question), h("div", { class: "soft" }, "Answer: ", text(answer)),
-      h("div", { class: "columns" }, [[0, before], [data.flips.round, after]].map(([round, response]) =>
-        h("div", {}, h("div", { class: "figures" }, `Round ${round}`), text(response)))))));
-  return section(`Validation answers that flipped by round ${data.flips.round}`, list("became right", data.flips.won), list("became wrong", data.flips.lost));
+function problems() {
+  if (!data.problems) return null;
+  const draw = ({ count, shown }) => h("div", {}, shown.length < count && h("p", { class: "soft" }, `The first ${shown.length}:`),
+    shown.map(([question, answer, before, after]) => h("details", { class: "flip" },
+      h("summary", {}, text(question), h("span", { class: "soft" }, " Answer: ", text(answer))),
+      h("div", { class: "columns" }, [[0, before], [data.problems.round, after]].map(([round, response]) =>
+        h("div", {}, h("div", { class: "soft" }, `Round ${round}`), text(response)))))));
+  return section(`Validation problems, from round 0 to round ${data.problems.round}`,
+    picker("Problems", data.problems.groups, (group) => `${group.name} (${group.count})`, draw));
 }
 
 function settings() {
@@ -171,4 +85,4 @@ function settings() {
   return section("Settings", h("details", {}, h("summary", {}, "As the run last ran"), h("table", {}, rows)));
 }
 
-document.querySelector("main").append(...[header, accuracy, training, funnel, explorer, flips, settings].map((part) => part()).filter(Boolean));
+document.querySelector("main").append(...[header, accuracy, differences, explorer, problems, training, funnel, settings].map((part) => part()).filter(Boolean));

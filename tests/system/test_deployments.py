@@ -12,6 +12,7 @@ import psutil
 import pytest
 import urllib3
 
+from flows import pools
 from infra import services
 from infra.home import home
 from infra.processes import answers, free_port
@@ -127,7 +128,8 @@ def test_a_deployment_runs_two_rounds_over_two_pools_in_s3_and_a_schedule_adds_o
     assert "Round 2" in summary["data"] and f"]({cluster.tracking}/#/experiments/" in summary["data"]
     assert "every pool has a worker" in cluster.command("doctor", "--out", out).stdout
 
-    schedule = ["deploy", "smoke", "--pool", "parents", "--out", out, "--interval", "10", "rounds=4"]
+    schedule = ["deploy", "--pool", "parents", "--out", out, "--interval", "10", "rounds=3", "flow.pools.search=null"]
+    schedule += ["flow.search_shards=1"]
     [name] = {re.search(r"\S+pooled\S+", cluster.command(*schedule).stdout)[0] for _ in range(2)}
     deployment = cluster.call(f"/deployments/name/{name}")
     assert len(deployment["schedules"]) == 1
@@ -136,12 +138,14 @@ def test_a_deployment_runs_two_rounds_over_two_pools_in_s3_and_a_schedule_adds_o
         return [run for run in cluster.runs(out) if run["deployment_id"] == deployment["id"] and run["end_time"]]
 
     wait_for(lambda: any(run["state_name"] == "Finished" for run in ticks()), 600, "a tick with nothing left to do")
-    cluster.call(f"/deployments/{deployment['id']}/pause_deployment", {})
+    assert re.search(rf"{out} +every 0:00:10 +paused", cluster.command("schedules").stdout)
     wait_for(lambda: not any(run["state_type"] in ("RUNNING", "PENDING") for run in cluster.runs(out)))
     names = [run["state_name"] for run in ticks()]
-    assert names.count("Completed") == 2 and set(names) <= {"Completed", "Skipped", "Finished"}
+    assert names.count("Completed") == 1 and set(names) <= {"Completed", "Skipped", "Finished"}
     record.refresh()
-    assert record.rounds == [0, 1, 2, 3, 4] and len({t.problem for n in range(1, 5) for t in record.trees(n)}) == 4 * 48
+    assert record.rounds == [0, 1, 2, 3] and len({t.problem for n in range(1, 4) for t in record.trees(n)}) == 3 * 48
+    assert [run["work_pool_name"] for run in cluster.runs(out, stage="train", round=3)] == ["training"]
+    assert cluster.call("/deployments/name/mcts-dpo/run")["parameters"] == {"recipe": "smoke", "overrides": POOLS}
 
     client, runs = assert_mirrored_once(cluster, record)
     places = [
@@ -167,7 +171,7 @@ def test_a_cron_schedule_adds_a_round(cluster, warmed):
     deployment = cluster.call("/deployments/name/" + re.search(r"\S+next-round-run\S+", listed.stdout)[0])
     assert [entry["schedule"]["cron"] for entry in deployment["schedules"]] == ["* * * * *"]
     tick = wait_for(lambda: next((run for run in cluster.runs(warmed) if run["end_time"]), None), what="a tick")
-    cluster.call(f"/deployments/{deployment['id']}/pause_deployment", {})
+    assert str(warmed) not in cluster.command("schedules", "--remove", warmed).stdout
     assert tick["auto_scheduled"] and tick["state_name"] == "Completed" and RunRecord(str(warmed)).rounds == [0, 1]
 
 
@@ -257,10 +261,18 @@ def test_up_starts_everything_on_loopback_and_ctrl_c_stops_it(tmp_path, monkeypa
     monkeypatch.setenv("MCTS_DPO_HOME", str(tmp_path))
     monkeypatch.setenv(MARK, str(tmp_path))
     ports = ["--prefect-port", str(free_port()), "--mlflow-port", str(free_port())]
-    with psutil.Popen([BIN / "mcts-dpo", "up", "--pool", "only", *ports], stdout=subprocess.PIPE, text=True) as up:
+    with psutil.Popen(
+        [BIN / "mcts-dpo", "up", "--pool", "only", "--pool", "gpu", *ports], stdout=subprocess.PIPE, text=True
+    ) as up:
         try:
             prefect, tracking = re.findall(r"http://\S+", up.stdout.readline() + up.stdout.readline())
-            assert answers(f"{prefect}/api/deployments/name/mcts-dpo/run") and answers(f"{tracking}/health")
+            assert answers(f"{prefect}/api/deployments/name/mcts-dpo/run") and answers(tracking)
+            assert re.search(r"/#/experiments/\d+/runs$", tracking)
+            workers = [" ".join(p.cmdline()) for p in up.children(recursive=True) if "worker" in p.cmdline()]
+            assert {("--limit 1" in words, "--pool gpu" in words) for words in workers} == {
+                (False, False),
+                (True, True),
+            }
             sockets = [
                 c for child in up.children(recursive=True) for c in child.net_connections() if c.status == "LISTEN"
             ]
@@ -285,3 +297,29 @@ def test_a_wheel_runs_the_users_tasks_py_on_two_ranks_of_a_pool(cluster, smoke, 
     assert record.require(1, "train").details["layout"]["ranks"] == 2 and "not up to date" not in done.stderr
     (folder / "tasks.py").write_text(source.replace("gamma: float = 0.5", "gamma: float = 1"))
     assert "the file of tasks.py:simpo has changed" in command(*words, "rounds=2", code=2, **options).stderr
+
+
+def test_a_sweep_runs_as_a_deployment(cluster, smoke, tmp_path):
+    grid = [f"model={smoke.address}@0", "warm_start.problems=0", "rounds=1", "search.problems=8", "train.beta=0.1,0.3"]
+    given = ["recipe=smoke", f"out={tmp_path}", f"overrides={json.dumps([*grid, 'tracking.enabled=false'])}"]
+    words = [word for parameter in given for word in ("-p", parameter)]
+    cluster.command(
+        "deployment", "run", "mcts-dpo/sweep", *words, "--watch", "--watch-interval", "2", program="prefect"
+    )
+    rows = json.loads((tmp_path / "sweep.json").read_text())
+    assert [row["settings"] for row in rows] == ["train.beta=0.1", "train.beta=0.3"]
+
+
+def test_a_stage_that_no_worker_takes_is_reported_and_can_be_sent_to_another_pool(cluster, warmed, flow, monkeypatch):
+    cluster.command("deploy", "--pool", "parents", "--pool", "empty")
+    monkeypatch.setattr(pools, "UNCLAIMED_SECONDS", 0)
+
+    def die(text, *arguments):
+        raise SystemExit(text % arguments)
+
+    settings = ["search", "--out", warmed, "search.problems=2", "tracking.enabled=false"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="No worker has taken round 1 search"):
+        patch.setattr(pools.log, "warning", die)
+        flow(*settings, "flow.pools.search=empty")
+    flow(*settings, "flow.pools.search=sampling")
+    assert [run["state_type"] for run in cluster.runs(warmed, stage="search")] == ["SCHEDULED", "COMPLETED"]

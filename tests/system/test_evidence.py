@@ -1,18 +1,16 @@
 """Evaluation, comparison, `solve` and the report."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from infra.runs.record import RunRecord
 from mcts_core import records
 from mcts_core.search.tree import Node
 from tasks.evaluate import evaluate_set
 from tasks.report import render_report
-from tests.support.needs import require
+from tests.support.browser import browser_page
 from tests.support.runs import opened
 
 pytestmark = pytest.mark.slow
@@ -110,17 +108,8 @@ def test_the_report_works_offline_and_in_a_sandboxed_frame_and_model_text_stays_
     (file := tmp_path / "report.html").write_text(
         render_report(with_text(RunRecord(smoke.address), HOSTILE + " $\\frac{1}{2}$"))
     )
-    with sync_playwright() as playwright:
-        flags = [
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--host-resolver-rules=MAP * ~NOTFOUND",
-        ]
-        page = playwright.chromium.launch(
-            executable_path=require(shutil.which("chromium"), "Chromium"), args=flags
-        ).new_page()
-        problems, requests = [], []
-        page.on("pageerror", lambda error: problems.append(error))
+    with browser_page() as page:
+        requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(file.as_uri())
         assert requests == [file.as_uri()]
@@ -139,9 +128,26 @@ def test_the_report_works_offline_and_in_a_sandboxed_frame_and_model_text_stays_
         assert frame.locator("svg").count() >= 4 and frame.locator(".step.committed").count() > 0
         before = frame.locator(".step .figures").all_inner_texts()
         frame.get_by_label("Tree").select_option(index=1)
-        assert frame.locator(".step .figures").all_inner_texts() != before and problems == []
+        assert frame.locator(".step .figures").all_inner_texts() != before and page.errors == []
 
 
 def test_the_report_stays_under_10_mb(smoke):
     page = render_report(with_text(RunRecord(smoke.address), "<é" * 50_000, nodes=40))
     assert 1 << 20 < len(page.encode()) < 10_000_000
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_report_opens_on_pairs_filters_problems_and_sets_two_runs_side_by_side(
+    smoke, finished, cli, tmp_path, width
+):
+    with opened(finished, "engine.max_requests=5"):
+        cli("report", smoke.address, finished, "--out", file := tmp_path / "both.html")
+    verdicts = [[p.verdict for p in smoke.predictions(n, "eval-validation-greedy")] for n in smoke.rounds]
+    never = sum("correct" not in each for each in zip(*verdicts, strict=True))
+    with browser_page(width) as page:
+        page.goto(file.as_uri())
+        assert page.locator(".card.chosen").count() > 0 and "small-sums (3," in page.locator("header").inner_text()
+        assert "engine.max_requests\t128\t5" in page.locator("main").inner_text()
+        page.get_by_label("Problems").select_option(label=f"Never solved ({never})")
+        assert page.locator(".flip").count() == min(never, 20)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width and page.errors == []

@@ -65,6 +65,11 @@ def test_mlflow_has_a_parent_with_curves_and_a_child_a_round(smoke):
         "model"
     ] == smoke.model_address(1)
     assert child.data.params["train.objective"] == "dpo"
+    best = {name: manifest.summary["accuracy"] for name, manifest in smoke.evaluations(smoke.best()).items()}
+    assert {name: parent.data.metrics[f"best/{name}/accuracy"] for name in ("validation", "test")} == best
+    assert {"rounds", "version", "hardware", "prefect.flow_run"} <= parent.data.tags.keys()
+    worked = sum(manifest.seconds for manifest in smoke.manifests.values() if manifest.round == 1)
+    assert child.info.end_time - child.info.start_time == pytest.approx(1000 * worked, abs=2)
     assert {
         "search/sampled_tokens",
         "search/cached_tokens",
@@ -72,6 +77,7 @@ def test_mlflow_has_a_parent_with_curves_and_a_child_a_round(smoke):
         "seconds/train",
     } <= child.data.metrics.keys()
     assert {item.path for item in client.list_artifacts(child.info.run_id)} == {
+        "model",
         "pairs.json",
         "predictions",
         "report.html",

@@ -31,7 +31,7 @@ def _nudged_copy(thing: Any) -> Any:
 
 def _equal(mine: Any, other: Any) -> Any:
     """A stand-in is not asked in its turn, or the question would pass back and forth for ever."""
-    found = type(mine).__eq__(mine, other) if isinstance(other, StandIn) else mine == other
+    found = mine.__eq__(other) if isinstance(other, StandIn) else mine == other
     return found is not NotImplemented and found
 
 

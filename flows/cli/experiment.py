@@ -1,0 +1,56 @@
+"""`fork` and `sweep`."""
+
+import logging
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from flows import api
+from flows.cli.arguments import Out, Settings
+from flows.cli.learn import run
+from flows.configuring import config_for_run
+from flows.grid import variants
+from flows.preflight import check_plugins
+from flows.summary import print_table, sweep_table
+from infra.runs import fork as forking
+from infra.runs.plugins import KeptPlugins
+from infra.runs.record import RunRecord, split_round
+from infra.runs.run import Run
+
+log = logging.getLogger("mcts_dpo")
+
+
+def fork(
+    origin: Annotated[str, Parameter(help="RUN@ROUND, or a run for its last round.")],
+    /,
+    *,
+    out: Out,
+    settings: Settings,
+) -> None:
+    place, number = split_round(origin)
+    made = RunRecord(out).header.get("fork")
+    if not (made and made["copied"] and not RunRecord(place).header):  # else its parent is gone, and is not needed
+        KeptPlugins(parent := RunRecord.existing(place)).restore()
+        number = (made["round"] if made else max(parent.rounds, default=0)) if number is None else number
+        with Run(out, config_for_run(parent.header, None, settings)[0]) as forked:
+            check_plugins(forked.config)
+            forking.fork(parent, number, forked)
+            kept = [manifest.stage for manifest in forked.manifests.values() if manifest.round == number]
+        log.info("Round %d has: %s", number, ", ".join(kept) or "nothing that still holds")
+    run(out=out, settings=settings)
+
+
+def sweep(recipe: str, /, *, out: str, settings: Settings) -> None:
+    """
+    Args:
+        recipe: A shipped recipe or a YAML file.
+        out: The folder for the runs, the table and the plot.
+    """
+    first, *others = variants(out, settings)
+    for variant in others:
+        check_plugins(variant.config(recipe))
+    with api.started(recipe, first.out, first.overrides):
+        from flows import sweeps
+
+        print_table(sweep_table(sweeps.sweep(recipe, out, settings)))
+    print(f"The plot: {out}/{sweeps.PAGE}")

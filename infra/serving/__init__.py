@@ -1,0 +1,1 @@
+"""A round's model in the form that MLflow loads."""

@@ -1,0 +1,40 @@
+"""Writing the folder that `mlflow.pyfunc.load_model` opens."""
+
+import json
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+import yaml
+
+from infra.runs.run import Run
+from mcts_core.problems.types import Question
+
+WEIGHTS = "data/weights"  # where the loader looks first, before it goes to the store
+_LOADER, _SLOT = Path(__file__).with_name("mcts_dpo_model.py"), "\ue000"
+
+
+def write_model_folder(run: Run, number: int, folder: Path) -> None:
+    """All but the weights. The prompt is that of the run's commonest kind of problem."""
+    prompter, kinds = run.prompter, run.summary(0, "prepare")["kinds"].get("train") or {"open": 1}
+    settings = run.config.prompt.model_dump(include={"stop", "response_tokens", "max_tokens"}) | {
+        "address": run.model_address(number),
+        "revision": run.weights(number).details.get("revision"),
+        "frame": prompter.prompt_text(Question("", max(kinds, key=kinds.__getitem__), _SLOT)).split(_SLOT),
+        "bos": prompter.begin(""),
+        "end_tokens": sorted(prompter.end_tokens),
+        "opening": prompter.opening,
+    }
+    packages = [f"{name}>={version(name).partition('+')[0]}" for name in ("mlflow", "torch", "transformers")]
+    environment = {"python": platform.python_version(), "build_dependencies": ["pip"], "dependencies": packages}
+    flavor = {"loader_module": _LOADER.stem, "code": "code", "data": "data", "env": {"virtualenv": "python_env.yaml"}}
+    files = {
+        "MLmodel": yaml.safe_dump({"flavors": {"python_function": flavor | {"python_version": environment["python"]}}}),
+        "python_env.yaml": yaml.safe_dump(environment),
+        "requirements.txt": "\n".join(packages),
+        "data/settings.json": json.dumps(settings),
+        f"code/{_LOADER.name}": _LOADER.read_text("utf-8"),
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text, "utf-8")

@@ -1,0 +1,115 @@
+"""Forks, sweeps, and mending a run."""
+
+import json
+import shutil
+import signal
+import sys
+
+import mlflow
+import pytest
+
+from flows.grid import variants
+from infra.runs.record import RunRecord
+from infra.tracking import local_uri
+from tests.support.browser import browser_page
+from tests.support.models import weight_gap
+from tests.support.needs import ROOT
+from tests.support.runs import command, outcome
+
+pytestmark = pytest.mark.slow
+QUIET = "tracking.enabled=false"
+
+
+def test_a_fork_with_another_loss_samples_nothing_and_equals_a_fresh_run(finished, tmp_path, flow):
+    parent, settings = RunRecord(str(finished)), ["train.objective=ipo", "rounds=1"]
+    fresh = shutil.copytree(finished, tmp_path / "fresh", ignore=shutil.ignore_patterns("0001", "0002"))
+    flow("run", "smoke", "--out", fresh, *settings, QUIET)
+    words = ["fork", f"{finished}@1", "--out", tmp_path / "fork", *settings]
+    assert "searched" not in flow(*words).err
+    fork = RunRecord(str(tmp_path / "fork"))
+    assert fork.require(1, "search") == parent.require(1, "search")
+    assert weight_gap(fork.model(1), RunRecord(str(fresh)).model(1)) == 0 < weight_gap(fork.model(1), parent.model(1))
+    shutil.rmtree(finished)
+    flow(*words, "rounds=2")
+    assert "whole" in flow("verify", fork.address).out
+    client = mlflow.MlflowClient(local_uri(), local_uri())
+    [found] = client.search_runs(
+        [client.get_experiment_by_name("mcts-dpo").experiment_id], f"tags.`mcts_dpo.key` = '{fork.header['id']}'"
+    )
+    assert (found.data.tags["forked_from"], found.data.params["train.objective"]) == (f"{finished}@1", "ipo")
+
+
+def test_a_later_fork_keeps_earlier_rounds_as_they_were(smoke, tmp_path, flow):
+    start = ["fork", f"{smoke.address}@2", "--out", tmp_path / "fork", QUIET]
+    assert "earlier rounds depend on data.test_size" in flow(*start, "data.test_size=9", code=2).err
+    assert not (tmp_path / "fork").exists()
+    flow(*start, "train.objective=ppo", "search.problems=8")
+    fork = RunRecord(str(tmp_path / "fork"))
+    assert fork.require(1, "train") == smoke.require(1, "train") and fork.summary(2, "search")["trees"] == 8
+    assert "mcts-dpo fork" in flow("run", "--out", fork.address, "search.problems=9", code=2).err
+    assert "another run" in flow("fork", f"{smoke.address}@1", "--out", fork.address, code=2).err
+
+
+def test_a_grid_splits_at_commas_outside_brackets_and_quotes():
+    grid = variants("out", ["data.train=[a, b],c", "prompt.system='x, y'", "seed=0,1"])
+    assert [variant.overrides[:2] for variant in grid[1:3]] == [
+        [f"data.train={data}", "prompt.system='x, y'"] for data in ("[a, b]", "c")
+    ]
+    assert len({variant.out for variant in grid}) == 4 and len({variant.label for variant in grid}) == 2
+
+
+def test_a_sweep_that_is_killed_midway_gives_the_same_table(smoke, tmp_path, flow):
+    grid = [f"model={smoke.address}@0", "warm_start.problems=0", "rounds=1", "search.problems=16", QUIET]
+    grid += ["train.learning_rate=1e-4,2e-3", "seed=0,1"]
+    whole = flow("sweep", "smoke", "--out", tmp_path / "whole", *grid)
+    assert whole.err.count("searched 16 problems") == 2 and whole.err.count("Prepared") == 1
+    words = ["sweep", "smoke", "--out", tmp_path / "killed", *grid]
+    crash = [ROOT / "tests/support/crash.py", "swap:commits/0001/train:3"]
+    command(*crash, *words, program=sys.executable, code=-signal.SIGKILL)
+    assert flow(*words).out == whole.out.replace("whole", "killed")
+    rows = json.loads((tmp_path / "whole/sweep.json").read_text())
+    scores = [RunRecord(address).validation_scores()[1] for address in rows[1]["runs"]]
+    assert rows[1]["curve"][1]["mean"] == sum(scores) / 2 != rows[0]["curve"][1]["mean"]
+    with browser_page() as page:
+        page.goto((tmp_path / "whole/sweep.html").as_uri())
+        assert (page.locator("polyline").count(), page.locator("tr").count(), page.errors) == (2, 3, [])
+
+
+@pytest.mark.parametrize("harm", ["damaged", "removed"])
+def test_verify_names_any_one_file(finished, cli, harm):
+    files = [f for f in finished.rglob("*") if f.is_file() and f.parent.name != "leases" and f.name != ".lock"]
+    assert len(files) > 40 and "whole" in cli("verify", finished).out
+    for file in files:
+        content = file.read_bytes()
+        file.unlink()
+        if harm == "damaged":
+            file.write_bytes(content[:-9] + b"?" + content[-8:])
+        assert cli("verify", finished, code=1).out.startswith(f"{file.relative_to(finished)} ")
+        file.write_bytes(content)
+
+
+@pytest.mark.parametrize("pattern", ["run.json", "commits/0002/search.json", "rounds/0002/train/*/model/*.safetensors"])
+def test_redo_and_a_rerun_bring_it_back(finished, smoke, flow, pattern):
+    next(finished.glob(pattern)).unlink()
+    if pattern == "run.json":
+        assert "mcts-dpo redo" in flow("status", finished, code=1).err
+    else:
+        assert "rounds/0002/" in flow("redo", finished, code=2).out and (finished / "commits/0002/train.json").exists()
+    flow("redo", finished, "--yes")
+    flow("run", "smoke", "--out", finished, QUIET)
+    assert "whole" in flow("verify", finished).out and outcome(RunRecord(str(finished))) == outcome(smoke)
+
+
+def test_stray_files_are_ignored_and_clean_frees_only_what_is_ours(finished, smoke, cli):
+    shutil.copytree(finished / "commits/0002", finished / "commits/0003.bak")
+    shutil.copytree(finished / "commits/0002", finished / "commits/0004")
+    strays = ["commits/Thumbs.db", "commits/0001/train.json~", "commits/0001/notes.json", "rounds/0001/train/mine/a"]
+    unneeded = ["rounds/0001/train/0123abcd/model/a", "partial/0001/search/x/trees/1.json", "scratch/0002-train/a"]
+    for name in (*strays, *unneeded, unfinished := "partial/0003/search/x/trees/1.json"):
+        (finished / name).parent.mkdir(parents=True, exist_ok=True)
+        (finished / name).write_text("x")
+    assert RunRecord(str(finished)).manifests == smoke.manifests
+    assert cli("clean", finished, code=2).out.count("1 files") == 3 and (finished / unneeded[0]).exists()
+    cli("clean", finished, "--yes")
+    assert [name for name in (*strays, *unneeded, unfinished) if (finished / name).exists()] == [*strays, unfinished]
+    assert "whole" in cli("verify", finished).out
