@@ -24,7 +24,7 @@ setup: .venv/.installed
 	touch $@
 
 demo: setup
-	$(BIN)/mcts-dpo run demo --out runs/demo
+	$(BIN)/mcts-dpo run self-taught --out runs/self-taught
 
 test: setup .cache/sglang/.installed
 	tests/fetch-seaweedfs.sh .cache/seaweedfs
@@ -43,3 +43,4 @@ bench: setup
 	$(BIN)/python -m benchmarks.train
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.round
+	$(BIN)/python -m benchmarks.memory

@@ -22,7 +22,7 @@ from tasks.train import warm_up_trainer
 def config_for(recipe: str | None, out: str, overrides: Sequence[str]) -> Config:
     header = RunRecord(out).header
     if not (recipe or header or overrides):
-        raise UserError(f"there is no run in {out} yet; name a recipe, such as demo, or a YAML file")
+        raise UserError(f"there is no run in {out} yet; name a recipe, such as self-taught, or a YAML file")
     return config_for_run(header, recipe, overrides)[0]
 
 

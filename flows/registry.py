@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from infra.runs.record import RunRecord
 from infra.runs.run import Run
 from infra.serving.folder import WEIGHTS, write_model_folder
 from infra.tracking import CHAMPION, Tracker
 
 
-def model_name(run: Run) -> str:
+def model_name(run: RunRecord) -> str:
     return re.sub(r"[^\w.-]", "-", f"{run.name}-{run.header['id'][:6]}")
 
 

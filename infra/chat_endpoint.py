@@ -104,9 +104,7 @@ class ChatEndpoint:
             "temperature": config.temperature,
             "seed": seed % 2**31,
         }
-        backoff = tenacity.wait_exponential_jitter(
-            config.retry_seconds, MAX_WAIT_SECONDS, jitter=config.retry_seconds / 4
-        )
+        backoff = tenacity.wait_exponential(config.retry_seconds) + tenacity.wait_random(0, config.retry_seconds / 4)
 
         def wait(state: Any) -> float:
             return float(min(max(backoff(state), state.outcome.exception().seconds), MAX_WAIT_SECONDS))

@@ -8,11 +8,12 @@ from cyclopts import Parameter
 
 from flows import api
 from flows.cli.arguments import Out, Recipe, Settings
+from flows.registry import model_name
 from flows.summary import print_status
 from flows.work import StageName
 from infra.runs.record import RunRecord
 from infra.runs.status import status
-from infra.tracking import local_uri, tracking_uri
+from infra.tracking import CHAMPION, local_uri, tracking_uri
 
 log = logging.getLogger("mcts_dpo")
 RoundNumber = Annotated[int | None, Parameter(name="--round", help="By default, the first that lacks this stage.")]
@@ -20,7 +21,9 @@ RoundNumber = Annotated[int | None, Parameter(name="--round", help="By default, 
 
 def run(recipe: Recipe = None, /, *, out: Out, settings: Settings) -> None:
     tracking = api.run(recipe, out=out, overrides=settings).config.tracking
-    print_status(status(RunRecord(out)))
+    print_status(status(record := RunRecord(out)))
+    if tracking.enabled:
+        print(f"In MLflow: models:/{model_name(record)}@{CHAMPION}")
     if tracking.enabled and tracking_uri(tracking) == local_uri():
         log.info("To see it in MLflow, run `mcts-dpo up`; for one page, `mcts-dpo report %s`", out)
 

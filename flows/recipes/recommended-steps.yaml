@@ -1,12 +1,4 @@
-# The best tree search of docs/results.md, to set against `recommended` on your own problems.
+# `recommended`, with a DPO term at each fork: the repaired branch against the one that it replaced. On the test bed
+# of docs/results.md the term cost a point, so set the two against each other on your own problems.
 base: recommended
-search:
-  step: chunk
-  step_tokens: 256
-  min_step_share: 1
-  root_breadth: 4
-  breadth: 3
-  depth: 3
-  iterations: 2
-  stop_when_settled: true
-  judge: {kind: rollout, rollouts: 4}
+train: {contrast: dpo, reference: moving}

@@ -1,5 +1,5 @@
-# A starting point for a current open model on one 80 GB GPU. It pairs whole answers, which beat step pairs at equal
-# tokens in docs/results.md; `recommended-steps` is the same with a tree. Sizes and rates are not tuned on this model.
+# A starting point for a current open model on one 80 GB GPU, with the winner of docs/results.md: repair the greedy
+# answer, and train on the right ones. Sizes and rates are not tuned on this model.
 model: Qwen/Qwen3-4B-Instruct-2507
 rounds: 6
 data:
@@ -8,18 +8,17 @@ data:
   test: [math500, gsm8k]
 prompt: {max_tokens: 4096, response_tokens: 3072}
 search:
+  strategy: repair
   problems: 1024
-  step: answer
-  root_breadth: 8
+  leaves: 6
+  revisit_share: 0.25
   judge: {kind: outcome}
   outcome: {novel: 1}
 pairs: {forks: all, filter: outcome}
 train:
-  objective: dpo
-  reference: moving
-  beta: 0.2
-  length_exponent: 1
-  nll_weight: 1
+  objective: tree
+  updates: 8
+  epochs: 3
   learning_rate: 2.0e-5
   warmup_updates: 5
   schedule_updates: 150

@@ -25,7 +25,7 @@ const section = (title, ...children) => h("section", {}, h("h2", {}, title), chi
 const row = (cell, values, attributes = {}) => h("tr", attributes, values.map((value) => h(cell, {}, value)));
 
 function ticks(low, high, whole) {
-  const rough = (high - low) / 4;
+  const rough = (high - low) / 5;
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = Math.max(whole ? 1 : 0, power * [1, 2, 5, 10].find((factor) => factor * power >= rough));
   const first = Math.ceil(low / step);

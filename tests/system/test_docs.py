@@ -4,43 +4,44 @@ import json
 import re
 import shlex
 import shutil
-from string import Template
 
 import pytest
 
+from mcts_core import Problem
 from tests.support.needs import ROOT, require
 from tests.support.writer import adder, writer_server
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN_ELSEWHERE = {"mcts-dpo up": "test_deployments.py"}
 SMALL = ["rounds=1", "search.problems=4", "search.iterations=1", "search.first_step_factor=1", "eval.samples=2"]
-SMALL += ["tracking.enabled=false", "prompt.response_tokens=24"]
+SMALL += ["tracking.enabled=false", "prompt.response_tokens=24", "prompt.examples=[]", "train.epochs=1"]
 FEW = ["data.validation_size=4", "data.test_size=4", "warm_start.problems=0"]
 
 
 def command_lines(page):
-    """Lines of code blocks, and inline code that is a whole command. A line that sets a variable is kept too."""
+    """Lines of code blocks, and inline code that is a whole command."""
     text = re.sub(r"\\\n\s*", "", page.read_text())
-    found = re.findall(r"^(?: {4})?(mcts-dpo .*|\w+=\S.*)$|(?<!# )`(mcts-dpo [^`]+)`", text, re.MULTILINE)
-    lines = [block or " ".join(inline.split()) for block, inline in found]
-    return [line for line in lines if line.startswith("mcts-dpo") or len(shlex.split(line)) == 1]
+    found = re.findall(r"^(?: {4})?(mcts-dpo .*)$|(?<!# )`(mcts-dpo [^`]+)`", text, re.MULTILINE)
+    return [block or " ".join(inline.split()) for block, inline in found]
+
+
+def python_blocks(page):
+    return re.findall(r"(?s)```python\n(.*?)```", page.read_text())
 
 
 def shrink(words, stand_ins):
     """Only names of things that a user would have, and sizes, are changed. Commands, flags and keys are the page's."""
     words = [stand_ins.get(word, word) for word in words]
-    if words[0] in ("run", "search", "train") and "smoke" not in words:
-        given = {word.partition("=")[0] for word in words}
-        model = [] if "model" in given else [f"model={stand_ins['MODEL']}"]
-        data = (
-            []
-            if given & {"data.train", "data.frozen", "train.data"}
-            else ["data.train={source: small-sums, count: 40}"]
-        )
-        return [*words, *model, *data, *FEW, *SMALL, *["train.epochs=1"] * ("train.epochs" in given)]
-    if words[0] == "run":
-        return [*words, *FEW, *SMALL]
-    return [*words, "eval.samples=2"] if words[0] == "eval" else words
+    given, model = {word.partition("=")[0] for word in words}, f"model={stand_ins['MODEL']}"
+    if words[0] == "fork":
+        return [*words, "rounds=1", "tracking.enabled=false"]
+    if words[0] == "doctor":
+        return [*words, model, "tracking.enabled=false"]
+    if words[0] not in ("run", "search", "train", "sweep"):
+        return [*words, "eval.samples=2"] if words[0] == "eval" else words
+    has_data = given & {"data.train", "data.frozen", "train.data", "smoke", "examples/everything.yaml"}
+    data = [] if has_data else ["data.train={source: small-sums, count: 40}"]
+    return [*words, *[model] * ("model" not in given), *data, *FEW, *SMALL]
 
 
 @pytest.fixture
@@ -62,6 +63,8 @@ def workspace(tmp_path, monkeypatch, smoke):
     (tmp_path / "mine.csv").write_text("question,answer\n" + "".join(f"{q},{a}\n" for q, a in sums))
     for name in ("my.yaml", "mine.yaml"):
         (tmp_path / name).write_text("base: smoke\n")
+    (tmp_path / "mine.py").write_text("def grade(response, problem): return True")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     return tmp_path
 
 
@@ -75,24 +78,44 @@ def test_the_pages_hold_the_lines_that_are_expected():
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if command_lines(page)], ids=lambda page: page.name)
 def test_every_command_line_runs(page, workspace, smoke, flow, request):
-    text, variables = page.read_text(), {}
+    text = page.read_text()
     stand_ins = {"MODEL": str(smoke.model(0)), "RUN": "runs/a", "SOURCE": "mine.csv", "FILE": "exported.jsonl"}
     stand_ins |= {"model=MODEL": f"model={smoke.model(0)}", "Qwen/Qwen3-0.6B": str(smoke.model(0))}
-    stand_ins |= {"gsm8k": "mine.csv", "500": "2", "runs/a@3": "runs/a@2", "search.problems=12000": "seed=1"}
+    stand_ins |= {"gsm8k": "mine.csv", "500": "2", "runs/a@3": "runs/a@2"}
     made_here = re.findall(r"mcts-dpo run .*--out (\S+)", text)
-    for name in {"runs/mine", "runs/a", "runs/b", *re.findall(r"run=(runs/\S+)", text)} - {*made_here}:
+    for name in {"runs/mine", "runs/a", "runs/b"} - {*made_here}:
         shutil.copytree(smoke.address, workspace / name)
     if "s3://" in "".join(command_lines(page)):
         request.getfixturevalue("s3")
     with writer_server() as writer:
         stand_ins["http://127.0.0.1:30000/v1"] = writer.url
         for line in command_lines(page):
-            words = shlex.split(Template(line).safe_substitute(variables), comments=True)
-            if words[0] != "mcts-dpo":
-                name, _, variables[name] = words[0].partition("=")
-            elif "--help" in words:
+            words = shlex.split(line, comments=True)
+            if "--help" in words:
                 with pytest.raises(SystemExit, match="0"):
                     flow(*words[1:])
             elif " ".join(words) not in RUN_ELSEWHERE:
                 require(words[1:3] != ["data", "build"] or shutil.which("bwrap"), "bubblewrap")
                 assert flow(*shrink(words[1:], stand_ins)).out, line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+def test_every_python_block_runs(page, workspace, flow, capsys):
+    """test_plugins.py runs the files in examples/."""
+    for block in python_blocks(page):
+        exec(block, defined := {})
+        if grade := defined.get("grade"):
+            assert grade("So it ends", Problem(columns={"last word": "ends"}))
+        else:
+            assert capsys.readouterr().out
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (file := page.parent / (target or page.name)).exists(), (page.name, target)
+            headings = re.findall(r"(?m)^#+ (.*)", file.read_text()) if anchor else []
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings
+            ]

@@ -57,7 +57,7 @@ def test_training_figures_are_there_before_the_stage_has_ended(warmed, tracked, 
             following = thread.submit(command, "status", warmed, "--follow")
             do(run, 1, "search", "pairs", "train")
         assert "Best model" in following.result().stdout
-    assert seen["loss"] == seen["sent"] == seen["stored"][0]["figures"]["loss"] and "train/updates" not in seen
+    assert seen["loss"] == seen["sent"] == seen["stored"][0]["figures"]["loss"]
     assert all(seen[f"live/train/{name}"] > 0 for name in ("gradient_norm", "learning_rate", "tokens_per_second"))
     assert live_figures(run) == []
 
