@@ -22,12 +22,12 @@ class Request:
     outputs: int = 1
     new: Tokens = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    alternatives: list[list[Alternative]] = field(default_factory=list)
     finish: Finish | None = None
     cancelled: bool = False
     done: int = 0
     """Positions whose keys and values are in its slot."""
     rng: random.Random | None = None
+    alternatives: list[list[Alternative]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.rng = random.Random(self.draw.seed) if self.draw and self.draw.temperature else None

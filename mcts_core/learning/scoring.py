@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mcts_core import attention, families
+from mcts_core.families import rounding_tolerance
 from mcts_core.learning import tree_attention
 from mcts_core.learning.head import ChunkedHead
 from mcts_core.learning.packing import Completion, pack
@@ -90,7 +91,7 @@ class Scorer(nn.Module):
                 raise
             except UNSUITED:
                 return False
-            return float(error) <= families.rounding_tolerance(inner.dtype)
+            return float(error) <= rounding_tolerance(inner.dtype)
 
         self.chunked = not self.is_reward_model
         self.chunked = self.chunked and agrees()

@@ -4,7 +4,7 @@ A dense mask would cost the square of the row's length. In depth-first order, a 
 the ancestors of its first token, so each block attends to that short list of keys with an ordinary fused kernel.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,41 +24,58 @@ BLOCK_TOKENS = {"cpu": 128, "cuda": 512}
 KEPT_KEYS = 6
 
 
+@dataclass(frozen=True)
+class _OnDemand(Sequence[Tensor]):
+    """A tensor for each block, made when it is asked for. Those of a long response would not fit in memory together."""
+
+    blocks: list[tuple[Tensor, Tensor]]
+    make: Callable[[Tensor, Tensor], Tensor]
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.make(*self.blocks[index])
+
+
 @dataclass(frozen=True, slots=True)
 class Layout:
-    ends: Tensor
-    positions: Tensor
-    size: int
-    """Queries a block."""
     keys: Tensor
     """The keys of all blocks, one block after another."""
-    key_counts: list[int]
+    visible: Sequence[Tensor]
+    """For each block, [queries, keys]: whether the key is an ancestor of the query."""
+    distance: Sequence[Tensor]
+    """Likewise, how many positions back it is."""
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    """Each block's numbers of queries and keys. By default, they are read off `visible`."""
     _masks: dict[int | None, list[Tensor]] = field(default_factory=dict, init=False)
 
-    def blocks(self) -> Iterator[tuple[int, Tensor]]:
-        """Where each block begins, and its keys."""
-        return zip(range(0, len(self.ends), self.size), self.keys.split(self.key_counts), strict=True)
-
-    def mask(self, first: int, keys: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Additive, as the kernels want it: [queries, keys], 0 where the key is an ancestor within the window."""
-        queries = torch.arange(first, min(first + self.size, len(self.ends)), device=keys.device)[:, None]
-        visible = (keys <= queries) & (queries < self.ends[keys])
-        if window is not None:
-            visible &= self.positions[keys] > self.positions[queries] - window
+    def mask(self, block: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Additive, as the kernels want it: 0 where the key is an ancestor within the window."""
+        visible = self.visible[block] if window is None else self.visible[block] & (self.distance[block] < window)
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
     def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
         """Those of all blocks. All layers share them, also for the backward pass."""
         if window not in self._masks:
-            self._masks[window] = [self.mask(*block, window, dtype) for block in self.blocks()]
+            self._masks[window] = [self.mask(block, window, dtype) for block in range(len(self.visible))]
         return self._masks[window]
 
 
 def layout(row: Packed, device: torch.device) -> Layout:
-    ends, size = numpy.array(row.ends), BLOCK_TOKENS.get(device.type, 512)
-    keys = [numpy.flatnonzero(ends[: first + size] > first) for first in range(0, len(ends), size)]
-    moved = [torch.as_tensor(column, device=device) for column in (ends, row.positions, numpy.concatenate(keys))]
-    return Layout(moved[0], moved[1], size, moved[2], [len(block) for block in keys])
+    last, size = numpy.array(row.ends), BLOCK_TOKENS.get(device.type, 512)
+    seen = [numpy.flatnonzero(last[: first + size] > first) for first in range(0, len(last), size)]
+    ends, positions, keys = (
+        torch.as_tensor(part, device=device) for part in (last, row.positions, numpy.concatenate(seen))
+    )
+    queries = torch.arange(len(last), device=device)[:, None].split(size)
+    blocks = list(zip(queries, keys.split([len(block) for block in seen]), strict=True))
+    return Layout(
+        keys,
+        _OnDemand(blocks, lambda queries, keys: (keys <= queries) & (queries < ends[keys])),
+        _OnDemand(blocks, lambda queries, keys: positions[queries] - positions[keys]),
+        [(len(queries), len(keys)) for queries, keys in blocks],
+    )
 
 
 def _gather(states: Tensor, places: Tensor) -> Tensor:
@@ -80,16 +97,17 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width] and returns [1, tokens, heads, width]."""
 
-    def afresh(queries: Tensor, first: int, keys: Tensor) -> Tensor:
-        mask = tree_layout.mask(first, keys, sliding_window, query.dtype)
+    def afresh(queries: Tensor, block: int, keys: Tensor) -> Tensor:
+        mask = tree_layout.mask(block, sliding_window, query.dtype)
         return masked_attention(queries, _gather(key, keys), _gather(value, keys), mask, scaling)
 
-    queries = query.split(tree_layout.size, 2)
+    query_counts, key_counts = zip(*tree_layout.shapes or (mask.shape for mask in tree_layout.visible), strict=True)
+    queries = query.split(query_counts, 2)
     if len(tree_layout.keys) > KEPT_KEYS * query.shape[2]:
-        blocks = zip(queries, tree_layout.blocks(), strict=True)
+        blocks = zip(queries, enumerate(tree_layout.keys.split(key_counts)), strict=True)
         outputs = [checkpoint(afresh, part, *block, use_reentrant=False) for part, block in blocks]
     else:
-        keys, values = (_gather(states, tree_layout.keys).split(tree_layout.key_counts, 2) for states in (key, value))
+        keys, values = (_gather(states, tree_layout.keys).split(key_counts, 2) for states in (key, value))
         parts = zip(queries, keys, values, tree_layout.masks(sliding_window, query.dtype), strict=True)
         outputs = [masked_attention(q, k, v, mask, scaling) for q, k, v, mask in parts]
     return torch.cat([output.transpose(1, 2) for output in outputs], 1), None

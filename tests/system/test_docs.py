@@ -114,7 +114,8 @@ def test_every_python_block_runs(page, workspace, flow, capsys):
 def test_every_link_leads_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (file := page.parent / (target or page.name)).exists(), (page.name, target)
+            file = page.parent / (target or page.name)
+            assert file.exists(), (page.name, target)
             headings = re.findall(r"(?m)^#+ (.*)", file.read_text()) if anchor else []
             assert not anchor or anchor in [
                 re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings
