@@ -196,13 +196,19 @@ def _attempt(job: Job, on_event: Callable[[dict[str, Any]], None]) -> Result:
                     if "out_of_memory" in event:
                         raise _OutOfMemoryError
                     if "error" in event:
+                        _check_disk(job, event["error"])
                         raise (UserError if event.get("mistake") else FinalError)(event["error"])
                     on_event(event)
     return records.load(Result, (job.work / "result.json").read_bytes())
 
 
+def _check_disk(job: Job, last_words: str) -> None:
+    """A full disk shows as all kinds of error, so it is looked for before any is believed."""
+    if "No space left on device" in last_words or shutil.disk_usage(job.work).free < FULL_DISK_BYTES:
+        raise FinalError(f"the disk that holds {job.work} is full. Free some space, and run the same command again")
+
+
 def _failure(job: Job, command: Command, code: int) -> Exception:
-    if "No space left on device" in command.tail(60) or shutil.disk_usage(job.work).free < FULL_DISK_BYTES:
-        return FinalError(f"the disk that holds {job.work} is full. Free some space, and run the same command again")
+    _check_disk(job, command.tail(60))
     cause = "was killed, perhaps for want of memory" if code == 137 else f"exited with {code}"
     return TrainerError(f"the trainer {cause}. The end of {command.log}:\n{command.tail()}")

@@ -134,7 +134,7 @@ def _final(answer: str, solution: str) -> tuple[str, str]:
     ):
         answer, solution = "", solution or without_calculator_notes(answer)
     worked, hashes, stated = solution.rpartition("####")
-    if hashes and "\n" not in stated.strip() and answer in ("", stated.strip()):
+    if hashes and "\n" not in stated.strip() and not answer:
         answer, solution = stated.strip(), worked.strip()
     elif not answer and solution:
         ending = after_thinking(solution) or ""

@@ -26,7 +26,7 @@ def test_a_round_never_holds_a_problem_twice(unsolved, fresh, size, share):
 
 @pytest.mark.slow
 def test_rounds_keep_to_their_budgets_and_unsolved_problems_come_back(warmed, cli):
-    with opened(warmed, *BUDGET, "search.revisit_share=0.1", "train.tokens=1000", "train.updates=5") as run:
+    with opened(warmed, *BUDGET, "search.revisit_share=0.1", "train.tokens=300", "train.updates=5") as run:
         for number in (1, 2):
             before = run.engine(number - 1).usage.sampled
             do(run, number, "search")
@@ -37,7 +37,7 @@ def test_rounds_keep_to_their_budgets_and_unsolved_problems_come_back(warmed, cl
     last = json.loads(cli("status", warmed, "--json").out)["rounds"][2]
     forced = sum(node.forced for tree in second.values() for node in tree.nodes)
     assert last["search"]["sampled_tokens"] == decoded + forced == pytest.approx(6000, rel=0.05)
-    assert 1000 <= last["examples"]["tokens"] < 1032 and last["train"]["updates"] == 5
+    assert 300 <= last["examples"]["tokens"] < 332 and last["train"]["updates"] == 5
     unsolved, back = [key for key, tree in first.items() if not tree.solved], [key for key in second if key in first]
     assert back == unsolved[: len(second) // 10] != []
     fresh = [*first, *(key for key in second if key not in first)]

@@ -83,7 +83,7 @@ def test_verify_names_any_one_file(finished, cli, harm):
         content = file.read_bytes()
         file.unlink()
         if harm == "damaged":
-            file.write_bytes(content[:-9] + bytes([content[-9] ^ 1]) + content[-8:])
+            file.write_bytes(content[:-9] + bytes([content[-9] ^ 1]) + content[-8:] if content else b"?")
         assert cli("verify", finished, code=1).out.startswith(f"{file.relative_to(finished)} ")
         file.write_bytes(content)
 
