@@ -85,9 +85,8 @@ def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: d
         model = _adapted(job, _load(job, job.model))
         model.load_state_dict(part("model."), strict=not job.train.lora.rank)
     elif job.trainer.zero == 3:
-        weights = part("model.")
-        # Loading in shards notes every known renaming, not just those used, and saving would undo them all.
-        model._weight_conversions = None
+        # A model that was loaded in shards does not know its tensors' names on disk, which servers go by.
+        model, weights = _load(job, job.model), part("model.")
     if job.train.lora.rank:
         model.save_pretrained(job.output / ADAPTER)
         model = model.merge_and_unload()

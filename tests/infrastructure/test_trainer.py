@@ -16,7 +16,7 @@ from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
 from mcts_core.errors import FinalError, TrainerError
 from mcts_core.learning.examples import Bundle, Pair, Trace
-from tests.support.families import with_vision_tower
+from tests.support.families import as_published, with_vision_tower
 from tests.support.models import architecture, plain_logprobs, saved, weight_gap
 from tests.support.services import wait_for
 
@@ -203,7 +203,7 @@ def test_out_of_memory_shrinks_the_rows_and_changes_no_weight(train, short_of_me
 
 @pytest.mark.parametrize("layout", [{}, {"ranks": 2, "zero": 3}], ids=str)
 def test_a_reference_of_its_own_and_a_vision_tower_that_text_leaves_alone(train, tiny, tmp_path, layout):
-    start = saved(with_vision_tower("gemma3"), tiny, tmp_path / "start")
+    start = as_published(saved(with_vision_tower("gemma3"), tiny, tmp_path / "start"))
     reference = shutil.copytree(start, tmp_path / "reference")
     output, result = train(trainer=layout, job={"model": start, "reference": reference})
     before, after = (load_file(folder / "model.safetensors") for folder in (start, output / "model"))

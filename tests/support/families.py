@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.models import architecture
 
@@ -84,4 +85,13 @@ def with_image_processor(folder):
     transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=names).save_pretrained(folder)
     settings = {"image_processor_type": "Gemma3ImageProcessor", "processor_class": "Gemma3Processor"}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def as_published(folder):
+    """Gemma 3's own checkpoints name the tower's tensors otherwise than a model that was made from a config."""
+    tensors = load_file(file := folder / "model.safetensors")
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): t.clone() for name, t in tensors.items()}
+    file.unlink()
+    save_file(renamed, file, {"format": "pt"})
     return folder

@@ -322,4 +322,4 @@ def test_a_stage_that_no_worker_takes_is_reported_and_can_be_sent_to_another_poo
         patch.setattr(pools.log, "warning", die)
         flow(*settings, "flow.pools.search=empty")
     flow(*settings, "flow.pools.search=sampling")
-    assert [run["state_type"] for run in cluster.runs(warmed, stage="search")] == ["SCHEDULED", "COMPLETED"]
+    assert [run["state_type"] for run in cluster.runs(warmed, shard=0)] == ["SCHEDULED", "COMPLETED"]

@@ -146,7 +146,10 @@ def test_the_report_opens_on_pairs_filters_problems_and_sets_two_runs_side_by_si
     never = sum("correct" not in each for each in zip(*verdicts, strict=True))
     with browser_page(width) as page:
         page.goto(file.as_uri())
-        assert page.locator(".card.chosen").count() > 0 and "small-sums (64 test, 64 validation, 3," in page.locator("header").inner_text()
+        assert (
+            page.locator(".card.chosen").count() > 0
+            and "small-sums (64 test, 64 validation, 3," in page.locator("header").inner_text()
+        )
         assert "engine.max_requests\t128\t5" in page.locator("main").inner_text()
         page.get_by_label("Problems").select_option(label=f"Never solved ({never})")
         assert page.locator(".flip").count() == min(never, 20)

@@ -15,7 +15,7 @@ from infra import models
 from infra.engines.sglang import SGLangEngine
 from infra.runs.record import RunRecord
 from infra.workbench import Workbench
-from mcts_core.config import EngineConfig, GradingConfig, JudgeConfig
+from mcts_core.config import EngineConfig, GradingConfig, JudgeConfig, TinyModelConfig
 from mcts_core.engine import for_each
 from mcts_core.errors import EngineError
 from mcts_core.grading.grader import Grader
@@ -23,7 +23,7 @@ from mcts_core.learning.examples import shared_length
 from mcts_core.problems.generators import generate
 from mcts_core.problems.types import Question
 from mcts_core.search.judges import Attempt
-from tests.support.families import with_image_processor, with_vision_tower
+from tests.support.families import as_published, with_image_processor, with_vision_tower
 from tests.support.learning import assert_learned
 from tests.support.models import plain_logprobs, saved
 from tests.support.needs import ROOT
@@ -127,12 +127,13 @@ def test_engines_that_share_a_server_load_a_model_once_and_leave_one_copy(sglang
     assert len(list(tmp_path.glob("*/model.safetensors"))) == 1
 
 
-def test_a_server_given_by_url_is_sent_no_path_outside_the_run(sglang_url, other_tiny, tmp_path):
-    given = [f"model={other_tiny}", f"engine.urls={sglang_url}", "warm_start.problems=0", "data.validation_size=2"]
-    with opened(tmp_path, *given) as run:
+def test_a_server_given_by_url_is_sent_no_path_outside_the_run(sglang_url, tmp_path):
+    models.build_tiny_model(model := tmp_path / "model", TinyModelConfig(), 99)  # one that it does not serve yet
+    given = [f"model={model}", f"engine.urls={sglang_url}", "warm_start.problems=0", "data.validation_size=2"]
+    with opened(tmp_path / "run", *given) as run:
         do(run, 0, "prepare", "train", "evaluate")
     with urlopen(f"{sglang_url}/model_info") as reply:
-        assert Path(json.load(reply)["model_path"]).is_relative_to(tmp_path)
+        assert Path(json.load(reply)["model_path"]).is_relative_to(tmp_path / "run")
 
 
 def test_a_judges_prompt_that_only_just_fits_the_context_is_unjudged_and_no_error(sglang_url, tiny):
@@ -146,7 +147,7 @@ def test_a_judges_prompt_that_only_just_fits_the_context_is_unjudged_and_no_erro
 
 
 def test_a_checkpoint_with_a_vision_tower_trains_on_text_and_reloads(tiny, tmp_path):
-    start = with_image_processor(saved(with_vision_tower("gemma3"), tiny, tmp_path / "model"))
+    start = with_image_processor(as_published(saved(with_vision_tower("gemma3"), tiny, tmp_path / "model")))
     given = [f"model={start}", f"engine.command={json.dumps(sglang_command())}", "warm_start.problems=0"]
     given += ["train.objective=sft", "train.sft_source=solutions", "train.learning_rate=1e-3", "data.validation_size=2"]
     with opened(tmp_path / "run", *given) as run:
