@@ -67,6 +67,7 @@ def with_vision_tower(model_type="qwen3_5"):
     vision = {"hidden_size": 16, "intermediate_size": 16}
     if model_type == "gemma3":
         vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+        vision["vision_use_head"] = False
     else:
         vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": text["hidden_size"], "num_position_embeddings": 4}
     config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)

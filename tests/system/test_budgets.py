@@ -72,7 +72,7 @@ def test_a_warm_start_stops_at_the_first_check_that_its_averaged_weights_pass(tm
     (file := tmp_path / "copy.csv").write_text(
         "question,answer,solution\n" + "".join(f"{n},{n % 10},####{n % 10}\n" for n in range(100, 1000))
     )
-    task = [f"data.train={file}", "warm_start={problems: 700, epochs: 20, stop_loss: null, check_every: 10}"]
+    task = [f"data.train={file}", "warm_start={problems: 700, epochs: 20, learning_rate: 3e-3, check_every: 10}"]
 
     def warm(name, *settings):
         with opened(tmp_path / name, *task, *settings) as run:
