@@ -128,6 +128,8 @@ def _chosen_and_rejected(row: Row, source: Source) -> TextPair:
     ):
         return TextPair(with_system(values, context), chosen, rejected, before, (first, second))
     if not prompt:  # the prompt is implicit: what both sides begin with, up to a space
+        if values.keys() & {"prompt", "system", *_ASKING}:
+            raise row.error("the pair's question is missing or empty")
         if unknown := [name for name, value in values.items() if name not in ROLES and str(value).count(" ") > 2]:
             raise row.error(f"the pair has no prompt; if `{unknown[0]}` is it, set columns={{question: {unknown[0]}}}")
         prompt = os.path.commonprefix([chosen, rejected]).rpartition(" ")[0]  # noqa: RUF071

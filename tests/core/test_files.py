@@ -57,6 +57,7 @@ FORMS = {
     "json, wrapped": json.dumps({"version": 1, "data": RECORDS}),
     "gzip": gzip.compress(JSON_LINES.encode()),
     "csv": table(),
+    "csv, fenced": f"```csv\n{table()}```\n",
     "csv, bom and crlf": table(ending="\r\n").encode("utf-8-sig"),
     "csv, windows": table(";").encode("cp1252"),
     "csv, title": table(";", above=[("Quiz, part 1",), ("Question",), ()], header=(" QUESTION ", "Final Answer")),

@@ -71,6 +71,8 @@ def test_preference_files_lose_nothing(cli, name):
 
 def test_smoothing_is_read_back_and_an_unknown_question_column_is_named(prompter):
     row = {"chosen": "So 1", "rejected": "So 2", "label_smoothing": 0.25, "Frage": "What is 2 less 1?"}
+    with pytest.raises(UserError, match="question is missing or empty"):
+        read_pairs(make_row("", row | {"question": ""}), Source(source="x"))
     with pytest.raises(UserError, match="if `frage` is it"):
         read_pairs(make_row("", row), Source(source="x"))
     [bundle] = encode_pairs(

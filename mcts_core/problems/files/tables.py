@@ -93,6 +93,8 @@ def delimited_rows(text: IO[str], name: str, known: Collection[str]) -> Iterator
             except csv.Error as error:
                 cause = TOO_LARGE if "limit" in str(error) else "a quotation mark is not closed or not doubled"
                 raise UserError(f"{place}: {cause}") from None
+            if cells == ["```"]:  # the end of a table that was pasted from a chat
+                continue
             yield place, [match[1] if (match := _EXCEL_TEXT.fullmatch(cell)) else cell for cell in cells]
 
     yield from _under_header(split[mark][index], records(), comma=mark == ";")
