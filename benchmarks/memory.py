@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import threading
 from contextlib import suppress
+from itertools import count, takewhile
 from pathlib import Path
 
 import psutil
@@ -84,8 +85,10 @@ def rank_peak(folder: Path, overrides: list[str]) -> float:
     config, peaks, updated = configured(str(folder), [*TWO_RANKS, *overrides]), [0], threading.Event()
 
     def watch() -> None:
-        while not updated.wait(0.005):
-            for process in psutil.Process().children(recursive=True):
+        ranks: list[psutil.Process] = []
+        for tick in takewhile(lambda _: not updated.wait(0.01), count()):
+            ranks = ranks if tick % 30 else psutil.Process().children(recursive=True)  # listing them is slow
+            for process in ranks:
                 with suppress(psutil.Error):
                     peaks.append((held := process.memory_info()).rss - held.shared)
 
@@ -102,7 +105,7 @@ def sharded() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         tiny, large = Path(scratch, "tiny"), Path(scratch, "large")
         models.build_tiny_model(tiny, TinyModelConfig(), 0)
-        models.build_tiny_model(large, TinyModelConfig(layers=20, heads=16, head_width=64), 0)
+        models.build_tiny_model(large, TinyModelConfig(layers=12, heads=16, head_width=64), 0)
         models.load_model(large, "bfloat16").save_pretrained(large)  # so that loading must copy, and not only map
         size = 4 * footprint.Shape.of(large).parameters / MEGABYTE
         figures = {"model_mb": size}

@@ -95,6 +95,7 @@ def training(shape: Shape, config: Config, device: str, ranks: int, half: bool) 
     return [
         Part("the program", BASE_BYTES[device]),
         Part("weights", shape.parameters * number / shared_from(3), "set trainer.zero=3, and raise trainer.ranks"),
+        Part("the copy that an adapter is merged into", shape.parameters * number * bool(lora and device == "cpu")),
         Part("gradients", trained * number / shared_from(2), smaller),
         Part("the optimizer", optimizer, f"{smaller}, or set trainer.offload_optimizer=true"),
         Part(
