@@ -15,6 +15,12 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)  # never, until `return_freed_memory`
 
 
+def keep_no_freed_tensors() -> None:
+    """ZeRO-3 gathers and frees every layer in turn. On the heap, their holes would add up to more than the model."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+
+
 def return_freed_memory() -> None:
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -252,7 +252,10 @@ def main() -> None:
     if __name__ != "__main__":
         _restart_if_cuda_is_lost()
     job = records.load(Job, Path(sys.argv[-1]).read_bytes())  # DeepSpeed's launcher puts its own arguments first
-    memory.keep_freed_memory()
+    if job.trainer.zero == 3:
+        memory.keep_no_freed_tensors()
+    else:
+        memory.keep_freed_memory()
     torch.set_num_threads(processor.thread_count(job.model, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     for address, files in job.plugins.items():
         finding.look_also_at(address, files)
