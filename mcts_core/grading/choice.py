@@ -3,38 +3,44 @@
 import re
 from collections.abc import Sequence
 
-from mcts_core.grading import notation
-from mcts_core.grading.extraction import ANSWER_PHRASE, MAX_RESPONSE_CHARS, last_box, statements, without_markup
+from mcts_core.grading import denials, notation, wording
+from mcts_core.grading.extraction import ANSWER_PHRASE, last_box, standing_text, statements, without_markup
 from mcts_core.grading.quantities import tidy
 from mcts_core.problems.types import LETTERS
 
 _PHRASE = re.compile(
     ANSWER_PHRASE.pattern.removesuffix("|^(?-i:A):")
     + r"|\b(?:correct|best|right|our|my|closest|likely) (?:option|choice|selection|statement)(?: is\b| would be\b|:)"
+    + r"|\banswer is(?= not \(?[A-J]\)?,? but)"
     + r"|\b(?:I|we)(?: would| will|'d|'ll)? (?:choose|pick|select|go with)\b",
     ANSWER_PHRASE.flags,
 )
-_LEAD = re.compile(
-    r"(?:[\s:*\"'$]|-(?= )|\\\(|\b(?:option|choice|letter|either|both|therefore|likely|clearly)s?\b)*+", re.I
-)
+_LEAD = re.compile(rf"(?:[\s:*\"'$]|-(?= )|\\\(|\b(?:{wording.ANY.option}|not \(?[A-J]\)?,? but)\b)*+", re.I)
 _BRACKETED = re.compile(r"[(\[]([A-Ja-j])[)\]]|([A-J])\)|([a-j])(?:\)|\.?$)")
 # "A" and "I" are also words: before another word they name an option only if that word could not follow them.
 _BARE = re.compile(
-    r"([B-HJ])(?![\w'’]|[-.]\w)|([AI])(?![\w'’]|[-.]\w)(?! (?!(?:or|and|is|because|since|as|which)\b)[a-z])"
+    r"([B-HJ])(?![\w'’]|[-.]\w)|([AI])(?![\w'’]|[-.]\w)(?! (?!(?:or|and|is|because|since|as|which)\b)[A-Z]?[a-z])"
 )
-_LINK = re.compile(r"[\s*$\"']*+(?:[,(]? ?(?:or|and|and/or)\b(?: maybe| perhaps| possibly)?|[,/&])", re.I)
+_LINK = re.compile(
+    rf"[\s*$\"']*+(?:[,(]? ?(?i:{wording.ANY.either}|and/or|and|und|et|y|и|和|与|と)(?!\w)|[,;/&+]|(?=[B-H]\b))"
+)
 _MENTION = re.compile(
-    r"\(([A-J])\)|\b(?:[Oo]ption|[Cc]hoice) ([A-J])\b|(?:\bis|,|\b[Ss]o) ([A-J])$"
+    r"\(([A-J])\)|\b(?:[Oo]ption|[Cc]hoice) ([A-J])\b|(?:\bis|'s|,|\b[Ss]o) ([A-J])(?:$|,? because)"
     r"|\b([A-J]) is (?:the )?(?:correct|right|best|answer)"
 )
 _ITEM = re.compile(r"\s*(?:Option )?\(?[A-Ja-j][).:] ")
-_DISMISSED = re.compile(r"\W*(?:is|are|was|does|would|ignores|can)(?: not|n't| wrong| incorrect| false)\b")
-_NEGATION = re.compile(r"\b(?:not|never|cannot|incorrect|wrong)\b|n't\b")
+_DISMISSED = re.compile(
+    r"\W*(?:is|are|was|does|would|ignores|can)(?: not|n't| wrong| incorrect| false| a distractor)\b"
+)
+_NEGATION = re.compile(
+    r"\b(?:not|never|cannot|incorrect|wrong|false|distractor|ruled? out|eliminated?|excluded?)\b|n't\b"
+    rf"|(?<![a-z])(?:{wording.ANY.denies}) (?:\([a-j]\)|[a-j]$)"
+)
 
 
 def chosen_options(response: str, choices: Sequence[str]) -> set[str]:
     """The letters of the last conclusion: none if there is no answer, several if it hedges."""
-    text = notation.plain(response[-MAX_RESPONSE_CHARS:])
+    text = standing_text(response)
     letters = LETTERS[: len(choices) or None]
     options = {letter: _plain(choice) for letter, choice in zip(letters, choices, strict=False) if _plain(choice)}
     conclusions = statements(text, _PHRASE)
@@ -66,7 +72,9 @@ def _text_at(sentence: str, start: int, options: dict[str, str]) -> tuple[str, i
     """The longest option whose text stands at `start`. Letter case only decides between options, as in Tt and tt."""
     found = []
     for letter, option in options.items():
-        if match := re.match(rf"(?:(?:an?|the) )?({re.escape(option)})(?!\w|[.,/]\d)", sentence[start:], re.IGNORECASE):
+        if match := re.match(
+            rf"(?:(?:an?|the) )?({re.escape(option)})(?!-?\w|[.,/]\d)", sentence[start:], re.IGNORECASE
+        ):
             found.append((match.end(), match[1] == option, letter))
     return (max(found)[2], start + max(found)[0]) if found else None
 
@@ -90,7 +98,7 @@ def _leading(sentence: str, letters: str, options: dict[str, str]) -> set[str]:
             letter, place = by_text
         else:
             return named
-        if not _DISMISSED.match(sentence, place):
+        if not _DISMISSED.match(sentence, place) and not denials.is_denied(sentence, 0, place):
             named.add(letter)
         if not (link := _LINK.match(sentence, place)):
             return named
@@ -100,7 +108,9 @@ def _leading(sentence: str, letters: str, options: dict[str, str]) -> set[str]:
 def _mentioned(sentence: str, letters: str, options: dict[str, str]) -> set[str]:
     """The options that an affirmative sentence names anywhere: by letter, or else by their whole text."""
     lowered, options = sentence.casefold(), {letter: text.casefold() for letter, text in options.items()}
-    found = {k: text for k, text in options.items() if re.search(rf"(?<![\w.-]){re.escape(text)}(?!\w|\.\d)", lowered)}
+    found = {
+        k: text for k, text in options.items() if re.search(rf"(?<![\w.-]){re.escape(text)}(?!-?\w|\.\d)", lowered)
+    }
     for text in found.values():
         lowered = lowered.replace(text, " ")
     if _NEGATION.search(lowered):

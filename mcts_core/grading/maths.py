@@ -3,8 +3,9 @@
 import re
 from fractions import Fraction
 
+from mcts_core.grading import wording
 from mcts_core.grading.extraction import MAX_ANSWER_CHARS
-from mcts_core.grading.quantities import Quantity, in_unit_of, quantity, tidy
+from mcts_core.grading.quantities import Quantity, has_decimal_comma, in_unit_of, quantity, tidy
 from mcts_core.grading.words import is_words, same_words
 
 __all__ = ["Quantity", "canonical", "compare_plainly", "quantity", "tidy", "without_labels"]
@@ -14,6 +15,7 @@ MIN_ROUNDED_DIGITS = 4  # a decimal this long may stand for a fraction that neve
 _LABELLED = re.compile(r"\(([A-E])\) ?(?![(+*/^=,])(.*)")
 _TIME = re.compile(r"0?(\d\d?:[0-5]\d(?::[0-5]\d)?)(?: ?([ap])\.? ?m\.?)?", re.IGNORECASE)
 _IN_BASE = re.compile(r"([\dA-F.]+) ?_\{?\(?(\d+)\)?\}?")
+_NUMBER_AND_WORDS = re.compile(r"-?[\d.,]+ (?!pi$)[A-Za-z ]+")
 _EMPTY_SET = re.compile(r"\\(?:emptyset|varnothing)|∅|\\?\{ ?\\?\}")
 _APPLIED = re.compile(r"[_^]\{[^{}]*\}|[_^]\w|(?<=[A-Za-z])\([^()]*\)|\\frac\{[^{}]*\}\{[^{}]*\}|\\[a-zA-Z]+")
 
@@ -41,15 +43,14 @@ def compare_plainly(answer: str, gold: str) -> bool | None:
     if max(len(answer), len(gold)) > MAX_ANSWER_CHARS:
         return answer == gold
     given, expected = quantity(answer), quantity(gold)
-    if expected and re.fullmatch(r"-?\d+,\d\d?", tidy(gold)):  # as a gold answer, `2,5` is a list
+    if expected and has_decimal_comma(tidy(gold)):  # as a gold answer, `2,5` is a list
         return True if tidy(answer) == tidy(gold) else None
     if given and expected:
-        if not (given := in_unit_of(given, expected)):
-            return False
-        if given.percent == expected.percent:
-            return _same(given, expected)
-        share, plain = (given, expected) if given.percent else (expected, given)
-        return _same(share, plain) or _same(Quantity(share.value / 100, decimals=share.decimals + 2), plain)
+        return _equal(given, expected)
+    if expected and (others := _alternatives(answer)):  # "2 hours or 120 minutes" is one answer, said twice
+        return _equal(others[0], expected) and all(_equal(other, others[0]) for other in others)
+    if expected and _NUMBER_AND_WORDS.fullmatch(tidy(answer)):  # math-verify would drop words that are no unit
+        return False
     if canonical(answer) == canonical(gold):
         return True
     answer, gold, is_formula = tidy(answer), tidy(gold), "\\" in gold and "\\text" not in gold
@@ -65,6 +66,20 @@ def compare_plainly(answer: str, gold: str) -> bool | None:
     if is_words(gold) and not is_formula:  # as algebra, words would be products of letters, and anagrams equal
         return same_words(answer, gold)
     return False if "=" not in gold and _is_equation(answer) else None
+
+
+def _alternatives(answer: str) -> list[Quantity]:
+    parts = [quantity(part.strip("( )")) for part in re.split(f",? (?:{wording.ANY.either}) ", answer)]
+    return list(filter(None, parts)) if all(parts) else []
+
+
+def _equal(stated: Quantity, expected: Quantity) -> bool:
+    if not (given := in_unit_of(stated, expected)):
+        return False
+    if given.percent == expected.percent:
+        return _same(given, expected)
+    share, plain = (given, expected) if given.percent else (expected, given)
+    return _same(share, plain) or _same(Quantity(share.value / 100, decimals=share.decimals + 2), plain)
 
 
 def _is_equation(answer: str) -> bool:

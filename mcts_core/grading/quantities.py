@@ -9,18 +9,36 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from text_to_num import text2num
+from mcts_core.grading import numerals, wording
 
-from mcts_core.grading import wording
-from mcts_core.grading.extraction import NUMBER, SCALE
-
-_WRAPPER = re.compile(r"\\(?:text|textbf|textit|textrm|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
+# A comma marks decimals where it cannot mark thousands.
+_DECIMAL_COMMA = r"\d+,(?:\d\d?|\d{4,})|0,\d{3}"
+NUMBER = rf"(?<![\d,(\[])(?:{_DECIMAL_COMMA})(?![\d)\]]|[,.]\d)|(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_ONE_SCALE = rf"(?i:(?:{'|'.join(wording.SCALES)})s?(?!\w))"
+SCALE = rf"{_ONE_SCALE}(?: {_ONE_SCALE})?"
+_WRAPPER = re.compile(
+    r"\\(?:text(?:bf|it|rm)?|mbox|math(?:rm|bf)|boldsymbol|bm|underline|(?:text)?color ?\{\w+\})\s*\{([^{}]*)\}"
+)
+# Signs that `tidy` drops, and the units that they stand for.
+_SIGNED_UNITS = {
+    r"(?:°|\\circ\}?) ?(?:\\\w+\{ ?)?C\b": "degC",
+    r"(?:°|\\circ\}?) ?(?:\\\w+\{ ?)?F\b": "degF",
+    r"\\\$|^-?\$[^$]*$": "dollar",
+}
 _DECORATION = re.compile(
     r"\\left\b|\\right\b|\\displaystyle|\\[!;:]|\\?\$|[€£¥₹₩₽]|(?:\^\{?\\circ\}?|°)(?: ?[CF]\b)?|\\degree"
 )
-_SYMBOLS = {"\\Omega": " Ω", "\\mu ": "µ", "−": "-", "{,}": ",", "\\dfrac": "\\frac", "\\tfrac": "\\frac"}
-_ATTACHED_UNITS = "mph|min|sec|lbs|cm|mm|km|kg|mg|ml|ft|in|mi|lb|oz|hr|sq|cc|mL"
-_NO_UNITS = "pi|sqrt|or|and|factorial|squared|cubed|plus|minus|times|oder|ou|или|或者?|以上|以下"
+_SYMBOLS = {
+    "\\Omega": " Ω",
+    "\\mu\\text{": "\\text{µ",
+    "\\mu ": "µ",
+    "−": "-",
+    "{,}": ",",
+    "\\dfrac": "\\frac",
+    "\\tfrac": "\\frac",
+}
+_ATTACHED_UNITS = "mph|min|sec|lbs|cm|mm|km|kg|mg|ml|ft|in|mi|lb|oz|hr|sq|cc|mL|[kMGT]B|[kMG]?Hz|k[JWN]|V"
+_NO_UNITS = f"pi|sqrt|and|factorial|squared|cubed|plus|minus|times|{wording.ANY.either}|{wording.ANY.denies_after}"
 _QUANTITY = re.compile(
     rf"(?:[a-zA-Z] ?= ?)?(?P<sign>[-+]?) ?"
     rf"(?:(?:(?P<whole>\d+)(?: |(?=\\)))?(?:\\frac ?\{{(?P<a>-?\d+)\}}\{{(?P<b>\d+)\}}|(?P<c>\d+) ?/ ?(?P<d>\d+))"
@@ -31,7 +49,6 @@ _QUANTITY = re.compile(
     rf"(?:/[a-zA-Z]+)?(?: ?\^\{{?-?[123]\}}?|[²³])?){{0,4}})"
 )
 _ONE_LETTER_UNITS = "mgslhtLKNJWVAΩ"
-_CHINESE = re.compile("[零一二两三四五六七八九十百千]{1,9}")
 _loading = threading.Lock()
 
 
@@ -56,11 +73,11 @@ def tidy(answer: str) -> str:
 def quantity(answer: str) -> Quantity | None:
     """A single number, with its currency sign and separators left out."""
     text = re.sub(r"^[-+*/×÷x\d.,() =]+= ?", lambda match: "" if _is_sum(match[0]) else match[0], tidy(answer))
-    match = _QUANTITY.fullmatch(text if re.search(r"\d", text) else _in_digits(text))
-    if not match or not all(map(_may_be_unit, re.findall(r"[^\W\d_]+", match["unit"]))):
+    match = _QUANTITY.fullmatch(text if re.search(r"\d", text) else numerals.in_digits(text))
+    if not match or not all(map(may_be_unit, re.findall(r"[^\W\d_]+", match["unit"]))):
         return None
     if match["number"]:
-        digits = re.sub(r",(?=\d\d?$)", ".", match["number"]).replace(",", "")
+        digits = match["number"].replace(",", "." if has_decimal_comma(match["number"]) else "")
         value = Fraction(digits) * Fraction(10) ** int(match["power"] or 0)
     elif match["period"]:
         shift = 10 ** len(match["before"].partition(".")[2]) * (10 ** len(match["period"]) - 1)
@@ -69,13 +86,15 @@ def quantity(answer: str) -> Quantity | None:
         value = int(match["whole"] or 0) + Fraction(int(match["a"] or match["c"]), denominator)
     else:
         return None
-    scale = next(
-        (size for name, size in wording.SCALES.items() if re.fullmatch(f"(?i:{name})s?", match["scale"] or "")), 1
-    )
+    for word in (match["scale"] or "").split():
+        value *= next(size for name, size in wording.SCALES.items() if re.fullmatch(f"(?i:{name})s?", word))
     decimals = 0 if match["power"] or match["scale"] else len((match["number"] or "").partition(".")[2])
-    return Quantity(
-        value * scale * (-1 if match["sign"] == "-" else 1), bool(match["percent"]), decimals, match["unit"].strip()
-    )
+    unit = match["unit"].strip() or next((unit for sign, unit in _SIGNED_UNITS.items() if re.search(sign, answer)), "")
+    return Quantity(-value if match["sign"] == "-" else value, bool(match["percent"]), decimals, unit)
+
+
+def has_decimal_comma(number: str) -> bool:
+    return bool(re.fullmatch(f"-?(?:{_DECIMAL_COMMA})", number))
 
 
 def _is_sum(text: str) -> bool:
@@ -83,24 +102,7 @@ def _is_sum(text: str) -> bool:
     return "x" not in re.sub(r"(?<=[\d)]) ?x ?(?=[\d(])", "", text)
 
 
-def _in_digits(text: str) -> str:
-    """With a number that it spells out at its start written in digits."""
-    if chinese := _CHINESE.match(text):
-        total = digit = 0
-        for value in (2 if sign == "两" else int(unicodedata.numeric(sign)) for sign in chinese[0]):
-            total, digit = (total + (digit or 1) * value, 0) if value >= 10 else (total, value)
-        return f"{total + digit} {text[chinese.end() :]}".strip()
-    words = re.sub("^(?:negative|minus) ", "", text.lower()).split()[:12]
-    for length in range(len(words), 0, -1):
-        for language in wording.NUMBER_WORD_LANGUAGES:
-            with suppress(ValueError):
-                number, rest = text2num(" ".join(words[:length]), language), words[length:]
-                if len(rest) < 2 and not re.match("half|halves|third|quarter|\\w+ths?$", "".join(rest)):
-                    return " ".join(["-" * text.lower().startswith(("negative ", "minus ")) + str(number), *rest])
-    return text
-
-
-def _may_be_unit(word: str) -> bool:
+def may_be_unit(word: str) -> bool:
     """A word is a unit, such as `apples`. One or two letters are more often variables."""
     if len(word) > 2 or unicodedata.name(word[0], "").split()[0] not in ("LATIN", "GREEK"):
         return True
@@ -115,12 +117,18 @@ def _may_be_unit(word: str) -> bool:
 def _registry() -> Any:
     import pint
 
-    return pint.UnitRegistry()
+    registry: Any = pint.UnitRegistry()
+    registry.define("dollar = [money]")
+    return registry
 
 
 @functools.lru_cache(4096)
 def _unit(text: str) -> Any:
     """None for what is no unit of measure."""
+    if re.fullmatch("(?i)degrees?", text):  # of an angle, or of either temperature
+        return None
+    text = text.lower() if text.istitle() and len(text) > 3 else text
+    text = next((unit for unit, names in wording.UNITS.items() if re.fullmatch(f"(?i){names}", text)), text)
     # Pint's parser computes. `_QUANTITY` lets through only letters, slashes and powers up to 3.
     with _loading, suppress(Exception):
         return _registry().parse_units(re.sub("[{}]", "", re.sub(r"\bsq\b", "square", text)))
@@ -133,6 +141,6 @@ def in_unit_of(given: Quantity, expected: Quantity) -> Quantity | None:
         return given
     if (mine := _unit(given.unit)) is None or (theirs := _unit(expected.unit)) is None or mine == theirs:
         return given
-    with _loading, suppress(TypeError):
+    with _loading, suppress(TypeError, ValueError, OverflowError):
         return Quantity(Fraction(f"{_registry().convert(float(given.value), mine, theirs):.12g}"), given.percent)
     return None

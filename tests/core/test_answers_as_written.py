@@ -49,6 +49,19 @@ MATHS = [
     ("The answer is (B).", "\\textbf{(B)}\\ 7", "\\textbf{(C)}\\ 7"),
     ("\\boxed{5!}", "120", "5"),
     ("\\boxed{2,5}", "5, 2", "25"),
+    ("So the area is 36 cm².", "36", "2"),
+    ("It gives off 44 grams of CO₂.", "44", "2"),
+    ("So the area of the circle is 25π.", "25\\pi", "25"),
+    ("答案是3万5千。", "35000", "30000"),
+    ("答案是三分之一。", "1/3", "3"),
+    ("Die Antwort ist 0,125.", "0.125", "125"),
+    ("The answer is 10. Wait, no, I get 12.", "12", "10"),
+    ("It is \\boxed{12}, not \\boxed{10}.", "12", "10"),
+    ("The answer is 32 °F.", "32", "32 °C"),
+    ("The answer is 50 cents.", "50", "50 dollars"),
+    ("That makes <b>18</b> eggs in 3 boxes.", "18", "3"),
+    ("That makes _18_ eggs in 3 boxes.", "18", "3"),
+    ("The answer is 18. The answer is a multiple of 9.", "18", "9"),
 ]
 NO_ANSWERS = [
     "The answer is less than 10.",
@@ -65,6 +78,15 @@ NO_ANSWERS = [
     "The answer is 3x + 1 = 10.",
     "The answer is 10 squared.",
     "The answer is 10 y.",
+    "The answer is a multiple of 10.",
+    "The answer is 10 out of 12.",
+    "The answer is 1e999 km.",
+    "La réponse est 10 ou 12.",
+    "Ответ: больше 10",
+    "La respuesta es al menos 10.",
+    "答えは10ではありません。",
+    "I don't think the answer is 10.",
+    "The answer is 10, but it could also be 12.",
 ]
 WORDS = [
     ("The answer is **paris**.", "Paris", "Par"),
@@ -73,6 +95,8 @@ WORDS = [
     ("The answer is the Pacific Ocean", "Pacific Ocean", "Atlantic Ocean"),
     ("Yes, it does.", "yes", "no"),
     ("答案是北京。", "北京", "南京"),
+    ("The answer is St. Petersburg.", "St. Petersburg", "St"),
+    ("The answer is One Direction.", "One Direction", "1"),
 ]
 
 
@@ -111,3 +135,12 @@ def test_answers_in_words(right, response, given, other):
 )
 def test_a_hedge_in_words_is_wrong(right, response):
     assert not right(response, "Paris", "text")
+
+
+@pytest.mark.parametrize(
+    "response",
+    ["The answer is not A but B.", "答案是B。", "The answer is B. Option (A) is a distractor.", "Ответ: вариант B"],
+)
+def test_choices(right, response):
+    options = ["red", "green", "blue"]
+    assert (right(response, "B", "choice", options), right(response, "A", "choice", options)) == (True, False)
