@@ -35,13 +35,15 @@ def local_model(name: str) -> Path | None:
 @functools.cache
 def _download(name: str, revision: str | None) -> Path:
     """A hub folder is named after its revision. One that is pinned and on disk needs no network."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
+        # The config comes first: it names the commit, as for Transformers, and what is no model is refused at once.
+        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
         wanted = {"allow_patterns": _MODEL_FILES, "ignore_patterns": ["*/*", "consolidated*"]}
-        folder = Path(snapshot_download(name, revision=revision, **wanted))  # type: ignore[call-overload]
+        folder = Path(snapshot_download(name, revision=commit, **wanted))  # type: ignore[call-overload]
         if not any(folder.glob("*.safetensors")):
-            snapshot_download(name, revision=folder.name, allow_patterns=["pytorch_model*.bin"])
+            snapshot_download(name, revision=commit, allow_patterns=["pytorch_model*.bin"])
     except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
         raise UserError(
             f"cannot get the model `{name}` from the Hugging Face hub ({type(error).__name__}). Check the name and "
