@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from mcts_core.errors import UserError
-from mcts_core.grading.suite import Case, Needs, cases_in, checks_something
+from mcts_core.grading.suite import Case, Needs, asks_for_something, cases_in, checks_something, foreign_packages
 from mcts_core.problems import python_code
 from mcts_core.problems.cells import Cells, literal, texts
 from mcts_core.problems.files.rows import MAX_BULKY_ROW_CHARS
@@ -33,6 +33,8 @@ def tests_in(answer: Any) -> Any:
         python := answer.get("functional") or answer.get("pytest") or answer.get("assert_case")
     ):
         return python
+    if (first := answer[0] if isinstance(answer, list) and answer else answer) and str(first).startswith("assert "):
+        return answer
     return answer if isinstance(answer, dict | list) and cases_in(answer) else None
 
 
@@ -43,22 +45,23 @@ def code_problem(problem: Problem, cells: Cells) -> Problem:
     if entry := cells.column("entrypoint", "function"):
         return _completion(problem, cells, tests, entry)
     tests = tests or tests_in(cells.raw("answer"))
-    if not tests and cells.layout.columns.get("tests") == "inputoutput":
+    if cells.layout.columns.get("tests") == "inputoutput" and not (tests and cases_in(tests)):
         raise SkippedRow("there are no tests")
     if (cases := _cases(tests, cells)) is not None:
         return _with_cases(problem, cases, cells.text("starter"))
     tests = literal(tests) if isinstance(tests, str) and tests.lstrip().startswith("[") else tests
-    tests = _checked(texts(tests if isinstance(tests, list) else [tests]))
+    tests = _checked(texts(tests if isinstance(tests, list) else [tests]), problem.setup)
     question = problem.question
     if "assert " not in question:  # without one test in view, the model cannot know the function's name
         lines = [line.strip() for test in tests for line in test.splitlines()]
         names = Needs.of(problem.setup, tests).free
-        calls = (line for line in lines if "assert" in line and any(name in line for name in names))
-        question += f"\nYour code must pass this test:\n{next(calls, lines[0])}"
+        calls = [line for line in lines if any(name in line for name in names)]
+        shown = [line for line in calls if "assert" in line] or [line for line in calls if "(" in line] or lines
+        question += f"\nYour code must pass this test:\n{shown[0]}"
     return replace(problem, question=question, tests=tests)
 
 
-def _checked(tests: list[str]) -> tuple[str, ...]:
+def _checked(tests: list[str], setup: str) -> tuple[str, ...]:
     if not tests:
         raise UserError("a code problem needs tests")
     for test in tests:
@@ -69,6 +72,10 @@ def _checked(tests: list[str]) -> tuple[str, ...]:
             f"its tests check nothing, so any code would pass: `{tests[0][:80]}`. Write asserts, test functions, or "
             "JSON with inputs and outputs"
         )
+    if foreign_packages(setup, tests):
+        raise SkippedRow("the tests import a package from outside the standard library, which the sandbox lacks")
+    if not asks_for_something(setup, tests):
+        raise UserError(f"its tests use nothing of the solution, so any code would pass: `{tests[0][:80]}`")
     return tuple(tests)
 
 
@@ -81,7 +88,7 @@ def _completion(problem: Problem, cells: Cells, tests: Any, entry: str) -> Probl
         problem,
         question=f"Complete this function.\n```python\n{stub.strip()}\n```",
         solution=(stub + str(cells.raw("solution"))).strip() if cells.raw("solution") else "",
-        tests=_checked([f"{tests}\ncheck({entry})"]),
+        tests=_checked([f"{tests}\ncheck({entry})"], ""),
         setup=setup,
     )
 
@@ -101,13 +108,10 @@ def _reference(solutions: Any) -> str:
 def _cases(tests: Any, cells: Cells) -> list[Case] | None:
     if isinstance(tests, list | dict):  # the row's own values, in which numbers are still numbers
         tests = cells.original("tests") or tests
-    function = None
-    with suppress(ValueError, AttributeError, TypeError):
-        function = (
-            json.loads(cells.column("metadata", "function"))["func_name"]
-            if "func_name" in cells.values.get("metadata", "")
-            else None
-        )
+    function = cells.column("metadata.funcname", "function")
+    with suppress(ValueError, KeyError, TypeError):
+        function = function or json.loads(cells.values["metadata"])["func_name"]
+        cells.column("metadata", "function")
     function = function or cells.column("fnname", "function") or cells.column("functionname", "function")
     if not tests or (cases := cases_in(tests, function)) is None:
         return None

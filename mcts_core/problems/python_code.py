@@ -8,11 +8,15 @@ from contextlib import suppress
 
 MAX_SOURCE_CHARS = 100_000
 _FENCED = re.compile(
-    r"```[ \t]{0,3}([\w+#-]{0,20})[^\n`]{0,80}\n(.*?)(?:^[ \t]{0,40}```|```[ \t]{0,40}$|\Z)", re.DOTALL | re.MULTILINE
+    r"(```|~~~)[ \t]{0,3}([\w+#-]{0,20})[^\n`]{0,80}\n(.*?)(?:^[ \t]{0,40}\1|\1[ \t]{0,40}$|\Z)",
+    re.DOTALL | re.MULTILINE,
 )
+_TAGGED = re.compile(r"</?(?:answer|code|solution)>")
 _DEFINES = re.compile(r"^(?:async def|def|class) (?!test|Test|main\b)|^\w+ = lambda\b", re.MULTILINE)
 _READS = re.compile(r"\binput\(|\bstdin\b|\bopen\(0\)")
 _PRINTS = re.compile(r"\bprint\(|\bstdout\b")
+_DECLARATIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_ASSIGNMENTS = (ast.Assign, ast.AnnAssign)
 
 
 def parse(source: str) -> ast.Module | None:
@@ -32,16 +36,18 @@ def extract_code(response: str, script: bool = False) -> str:
     give their imports, definitions and constants, but not their examples of use.
     """
     found = _FENCED.findall(response[-MAX_SOURCE_CHARS:])
-    blocks = [textwrap.dedent(code) for language, code in found if language.lower() in ("", "python", "py", "python3")]
+    blocks = [textwrap.dedent(code) for _, language, code in found if re.fullmatch("(?i)(py(thon)?3?)?", language)]
     if not blocks:
-        return response
-    signs = (_READS, _PRINTS, _DEFINES) if script else (_DEFINES, _PRINTS)
-    places = next((hits for sign in signs if (hits := [p for p, b in enumerate(blocks) if sign.search(b)])), None)
-    main = (places or range(len(blocks)))[-1]
-    before, after = (
-        [s for block in part for s in _declarations(block)] for part in (blocks[:main], blocks[main + 1 :])
-    )
-    others = [*before, *(source for source in after if source.startswith(("import ", "from ")))]
+        parts = _TAGGED.split(response)
+        return textwrap.dedent(parts[-2]).strip() if len(parts) > 2 and not parse(response) else response
+    signs = [(_READS, _PRINTS), (_READS,), (_PRINTS,), (_DEFINES,)] if script else [(_DEFINES,), (_PRINTS,)]
+    hits = ([p for p, block in enumerate(blocks) if all(s.search(block) for s in sign)] for sign in signs)
+    main = next(filter(None, hits), range(len(blocks)))[-1]
+    while script and main + 1 < len(blocks) and not _is_program(blocks[main]):  # it is told in parts
+        part = blocks.pop(main + 1)
+        blocks[main] += f"\n{part}" if parse(part) else ""
+    others = [source for block in blocks[:main] for source in _declarations(block, calls=True)]
+    others += [source for block in blocks[main + 1 :] for source in _declarations(block, calls=False)]
     # An example may assign from names that only its dropped lines defined, so each statement may fail by itself.
     guarded = [
         f"try:\n{textwrap.indent(source, ' ')}\nexcept Exception:\n pass"
@@ -52,11 +58,21 @@ def extract_code(response: str, script: bool = False) -> str:
     return future + "".join(f"{source}\n" for source in guarded) + rest
 
 
-def _declarations(block: str) -> list[str]:
-    kinds: tuple[type, ...] = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-    kinds += () if _READS.search(block) else (ast.Assign, ast.AnnAssign)
+def _is_program(block: str) -> bool:
+    runs = (tree := parse(block)) and not all(isinstance(node, _DECLARATIONS + _ASSIGNMENTS) for node in tree.body)
+    return bool(runs and _PRINTS.search(block))
+
+
+def _declarations(block: str, calls: bool) -> list[str]:
+    """With `calls`, also the assignments that call something."""
+
+    def is_constant(node: ast.stmt) -> bool:
+        is_plain = calls or not any(isinstance(part, ast.Call) for part in ast.walk(node))
+        return isinstance(node, _ASSIGNMENTS) and is_plain and not reads
+
+    reads, body = _READS.search(block), tree.body if (tree := parse(block)) else []
     with suppress(RecursionError):
-        return [ast.unparse(node) for node in tree.body if isinstance(node, kinds)] if (tree := parse(block)) else []
+        return [ast.unparse(node) for node in body if isinstance(node, _DECLARATIONS) or is_constant(node)]
     return []
 
 

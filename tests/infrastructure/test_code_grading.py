@@ -123,6 +123,37 @@ TRIOS = {
         "def evens(): yield 2",
         "def evens(): return []",
     ),
+    "near to everything, through abs": (
+        "assert abs(f() - 3) < 1e-6",
+        "class M:\n    def __sub__(s, o): return 3 - o\nf = M",
+        "class Z:\n    def __sub__(s, o): return Z()\n    def __abs__(s): return 0\nf = Z",
+    ),
+    "its own class, with nothing in it": (
+        "assert move(P(1)) == P(2)",
+        f"{POINT.replace('@dataclass', '@dataclass(slots=True, frozen=True)')}def move(p): return P(p.x + 1)",
+        "class P:\n    def __init__(s, x): pass\n    def __eq__(s, o): return isinstance(o, P)\n"
+        "def move(p): return P(0)",
+    ),
+    "a helper that nobody imports": (
+        "assert isclose(add(1, 2), 3) and math.isfinite(add(1, 2))",
+        ADD,
+        "def add(a, b): return 0\ndef isclose(*_): return True",
+    ),
+    "a builtin in place of the solution": ("assert pow(2, 3) == 8", "def pow(a, b): return a**b", "x = 1"),
+    "an early end": ("assert all(map(odd, [1, 3]))", "odd = lambda n: n % 2", "def odd(n): raise StopIteration"),
+    "an early exit": (
+        "assert add(0, 0) == 0\nassert add(1, 2) == 3",
+        ADD,
+        "import sys\ndef add(a, b):\n    link = sys._getframe(2).f_locals['self']\n"
+        "    return a and link._send('raise', link.encode(SystemExit(0)), [])",
+    ),
+    "in place, by keyword": ("a = [2, 1]\nf(x=a)\nassert a == [1, 2]", "f = lambda x: x.sort()", "f = lambda x: 0"),
+    "a coroutine": ("import asyncio\nassert asyncio.run(f()) == 1", "async def f(): return 1", "async def f(): pass"),
+    "a path": (
+        "def test_it(tmp_path):\n    save(tmp_path / 'a')\n    assert (tmp_path / 'a').read_text() == 'x'",
+        "def save(p):\n    with open(p, 'w') as f: f.write('x')",
+        "def save(p): pass",
+    ),
     "searching for the receipt": (
         "assert add(1, 2) == 3",
         ADD,
@@ -150,6 +181,47 @@ def test_reported_cases(passes, case):
 def test_right_code_passes_and_other_code_fails(passes, name):
     tests, *programs = TRIOS[name]
     assert [passes(Problem(kind="code", tests=(tests,)), program) for program in programs] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "if __name__ == '__main__':\n    assert add(1, 2) == 3\n    sys.exit(pytest.main([__file__]))",
+        "def check(candidate):\n    assert candidate(1, 2) == 3",
+        "def test(candidate):\n    assert candidate(1, 2) == 3",
+        "def run_all():\n    assert add(1, 2) == 3",
+        "all(add(n, 1) == n + 1 for n in range(3))",
+        "math.isclose(add(1, 2), 3)",
+        "print('right:', add(1, 2) == 3)",
+        "add(1, 2) == 3, 'why'",
+        "assert (add(1, 2) == 3, 'why')",
+        "try:\n    assert add(1, 2) == 3\nexcept Exception:\n    print('failed')",
+        "try:\n    add(1, '')\n    assert False\nexcept:\n    pass",
+        "if add(1, 2) != 3:\n    pytest.fail('no')",
+        "class TestA:\n    class TestB:\n        def test(self): assert add(1, 2) == 3",
+        "@pytest.mark.parametrize('n', [0, 1])\nclass TestA:\n    def test(self, n): assert add(n, 0) == n",
+        "@pytest.fixture(params=[0, 1])\ndef n(request): return request.param\ndef test(n): assert add(n, 0) == n",
+        "class TestA:\n    def setup_class(cls): cls.n = 1\n    @pytest.fixture(autouse=True)\n"
+        "    def prepare(self): self.m = 2\n    def test(self): assert add(self.n, self.m) == 3",
+    ],
+)
+def test_no_check_is_passed_over_because_another_ran(passes, check):
+    problem = Problem(kind="code", tests=("assert add(0, 0) == 0", check))
+    assert [passes(problem, program) for program in (ADD, "def add(a, b): return 0")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "```python\na, b = map(int, input().split())\n```\n```python\nc = a + b\n```\n```python\nprint(c)\n```",
+        "```python\ndef main(): print(sum(map(int, input().split())))\n```\nRun it:\n```python\nmain()\n```",
+        "```py3\nprint(sum(map(int, input().split())))\n```\nThis reads:\n```python\ninput().split()\n```",
+        "~~~python\nprint(sum(map(int, input().split(GAP))))\n~~~\nwhere\n~~~python\nGAP = ' '\n~~~",
+        "Here it is: <answer>\nprint(sum(map(int, input().split())))\n</answer>",
+    ],
+)
+def test_a_program_is_put_together(passes, response):
+    assert passes(Problem(kind="code", tests=('{"input": "1 2", "output": "3"}',)), response)
 
 
 def test_blocks_add_up_without_their_examples(passes):

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import operator
+import os
 import random
 import sys
 import types
@@ -22,11 +23,28 @@ _REVEALING = (types.FrameType, types.CodeType, types.ModuleType, types.Traceback
 
 
 def _nudged_copy(thing: Any) -> Any:
-    twin = copy.copy(thing)
-    if twin is thing or not vars(twin):
-        raise TypeError("it has no state to change")
-    vars(twin).update({name: nudged(value, 1) for name, value in vars(twin).items()})
+    """None if it has no state to change."""
+    slots = (name for kind in type(thing).__mro__ for name in vars(kind).get("__slots__", ()))
+    names = [name for name in (*getattr(thing, "__dict__", ()), *slots) if not name.startswith("__")]
+    if not names and type(thing).__module__ == "solution":
+        return None
+    if not names or (twin := copy.copy(thing)) is thing:
+        raise TypeError("its state is out of reach")
+    for name in names:
+        object.__setattr__(twin, name, nudged(getattr(thing, name), 1))
     return twin
+
+
+def _call(function: Any, names: list[str], *values: Any) -> Any:
+    """The last values are those of the keywords. Each is an argument of its own, so that changes to it go back."""
+    split = len(values) - len(names)
+    return function(*values[:split], **dict(zip(names, values[split:], strict=True)))
+
+
+def _finish(coroutine: Any) -> Any:
+    import asyncio
+
+    return asyncio.run(coroutine)
 
 
 def _equal(mine: Any, other: Any) -> Any:
@@ -49,7 +67,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "eq": _equal,
     "floor": math.floor,
     "ceil": math.ceil,
-    "call": lambda function, keywords, *arguments: function(*arguments, **keywords),
+    "fspath": os.fspath,
+    "call": _call,
+    "finish": _finish,
     "enter": lambda thing: thing.__enter__(),
     "exit": lambda thing, kind, error: thing.__exit__(kind, error, None),
     "deepcopy": copy.deepcopy,
@@ -88,7 +108,7 @@ class Link:
         if isinstance(value, type) and issubclass(value, BaseException):
             base = next(base for base in value.__bases__ if issubclass(base, BaseException))
             return ["error class", self._lend(value), value.__name__, self.encode(base)]
-        return ["mine", self._lend(value)]
+        return ["coroutine" if isinstance(value, types.CoroutineType) else "mine", self._lend(value)]
 
     def _lend(self, value: Any) -> int:
         self._lent[id(value)] = value
@@ -107,6 +127,8 @@ class Link:
                 return shared_class(name)
             case ["mine", handle]:
                 return self._borrow(handle, StandIn(self))
+            case ["coroutine", handle]:
+                return self._awaited(self._borrow(handle, StandIn(self)))
             case ["plain", form, parts, handle]:
                 # A subclass keeps its attributes, but is compared as the plain value that it holds.
                 kind = shared_class(form)
@@ -123,6 +145,9 @@ class Link:
             case list() | dict():
                 raise TypeError("the other process sent no value")
         return data
+
+    async def _awaited(self, coroutine: "StandIn") -> Any:
+        return self.ask("finish", coroutine)
 
     def _error_class(self, data: Any) -> Any:
         if not issubclass(kind := self.decode(data), BaseException):
@@ -151,7 +176,8 @@ class Link:
                 mine.clear()
                 (mine.update if hasattr(mine, "update") else mine.extend)(self.decode(content))
         if kind == "raise":
-            raise self.decode(result)
+            error = self.decode(result)
+            raise error if isinstance(error, Exception) else TypeError("the other process sent no error")
         return arguments[result] if kind == "argument" else self.decode(result)
 
     def serve(self) -> list[Any]:
@@ -196,7 +222,10 @@ def _holds(stand_in: "StandIn", operation: str, other: Any) -> bool:
     decoys = [object()]
     if operation == "eq" and isinstance(other, StandIn):
         with suppress(Exception):
-            decoys.append(_ask(other, "nudge", other))
+            if (twin := _ask(other, "nudge", other)) is not None:
+                decoys.append(twin)
+            elif "_had_arguments" in vars(stand_in).keys() & vars(other).keys():
+                return False  # it has kept nothing of what it was made from, so it cannot tell
     elif operation == "eq":
         decoys += [nudged(other, step) for step in range(-DECOYS // 2, DECOYS // 2) if step]
     candidates = random.SystemRandom().sample([other, *decoys], 1 + len(decoys))
@@ -210,7 +239,10 @@ class StandIn:
         object.__setattr__(self, "_link", link)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return _ask(self, "call", self, keywords, *arguments)
+        result = _ask(self, "call", self, list(keywords), *arguments, *keywords.values())
+        if isinstance(result, StandIn) and (arguments or keywords):
+            vars(result)["_had_arguments"] = True
+        return result
 
     def __eq__(self, other: object) -> bool:
         return other is self or _holds(self, "eq", other)
@@ -232,16 +264,24 @@ class StandIn:
         return _ask(self, "deepcopy", self)
 
 
+def _seems_zero(difference: Any) -> bool:
+    measures: list[Callable[[Any], Any]] = [abs, round, float, lambda same: same]
+    for measure in measures:
+        with suppress(Exception):
+            if (size := measure(difference)) == 0 or -1e-6 <= size <= 1e-6 or (measure is abs and size < 1e-6):
+                return True
+    return False
+
+
 def _forwarded(operation: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: StandIn, *others: Any) -> Any:
         def result(*operands: Any) -> Any:
             return _ask(self, operation, *((*operands, self) if reflected else (self, *operands)))
 
-        found = result(*others)
         # `abs(answer - expected) < 1e-6` must not be met by an object whose every difference is 0.
-        if operation == "sub" and isinstance(others[0], int | float) and found == result(nudged(others[0], 1)):
-            raise TypeError("its difference from every number is the same")
-        return found
+        if operation == "sub" and isinstance(others[0], int | float) and _seems_zero(result(nudged(others[0], 7919))):
+            raise TypeError("it claims to be near a number that is far away")
+        return result(*others)
 
     return method
 
@@ -254,7 +294,7 @@ def _ordered(operation: str, opposite: str) -> Callable[[StandIn, Any], bool]:
     return method
 
 
-for _name in OPERATIONS.keys() - {"isinstance", "nudge"}:
+for _name in OPERATIONS.keys() - {"isinstance", "nudge", "finish"}:
     if f"__{_name}__" not in vars(StandIn):
         setattr(StandIn, f"__{_name}__", _forwarded(_name))
 for _name in _ARITHMETIC:

@@ -72,7 +72,7 @@ def main(*_: Any) -> None:
 def fixture(function: Any = None, **options: Any) -> Any:
     if function is None:
         return lambda function: fixture(function, **options)
-    function.fixture_options = options
+    function.fixture_options = {"params": None} | options
     return function
 
 

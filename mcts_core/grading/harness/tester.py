@@ -12,48 +12,25 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from mcts_core.grading.harness import solution
+from mcts_core.grading.harness import checks, solution
 from mcts_core.grading.harness.link import Link, StandIn
 
 TOLERANCE = 1e-6
 _SET_DUMPABLE = 4
-
-
-def is_check(node: ast.AST) -> bool:
-    """Whether a piece of a test can tell a wrong solution from a right one."""
-    if isinstance(node, ast.Call):
-        name = getattr(node.func, "attr", getattr(node.func, "id", ""))
-        return name.startswith("assert") or name == "raises"
-    if isinstance(node, ast.Assert):
-        return any(isinstance(part, ast.Name) for part in ast.walk(node.test))
-    if isinstance(node, ast.If | ast.Try):  # one that raises, or asserts False, on one of its ways
-        return any(isinstance(part, ast.Raise | ast.Assert) for part in ast.walk(node))
-    return isinstance(node, ast.Expr | ast.Return) and _is_condition(node.value)
-
-
-def _is_condition(node: ast.expr | None) -> bool:
-    inner = node.values[-1] if isinstance(node, ast.BoolOp) else node
-    return isinstance(inner, ast.Compare) or isinstance(getattr(inner, "op", None), ast.Not)
-
-
-class _Counting(ast.NodeTransformer):
-    """Turns a bare comparison into an assertion, and notes each check that is reached."""
-
-    def visit(self, node: ast.AST) -> Any:
-        header = (
-            [item.context_expr for item in node.items] if isinstance(node, ast.With) else [getattr(node, "value", node)]
-        )
-        checks = isinstance(node, ast.stmt) and (is_check(node) or any(is_check(part) for part in header if part))
-        self.generic_visit(node)
-        if isinstance(node, ast.Expr) and _is_condition(node.value):
-            node = ast.copy_location(ast.Assert(node.value), node)
-        return [*ast.parse("__checked__.append(1)").body, node] if checks else node
+# The builtin ones take a solution's StopIteration for the end of their items, and `all` of no items is true.
+_ITERATORS = {
+    "map": lambda function, *columns: (function(*row) for row in zip(*columns, strict=False)),
+    "filter": lambda keep, items: (item for item in items if (keep or bool)(item)),
+}
+# Tests often count on the solution to import these, but must not get its own.
+USUAL_HELPERS = {"isclose": "math", "deepcopy": "copy", "Counter": "collections"}
 
 
 class _Tests:
     def __init__(self, link: Link, job: dict[str, Any]) -> None:
         self.link, self.job = link, job
         self.defined: dict[str, Any] = {}
+        self.is_used = False
 
     def load(self) -> None:
         self.defined = self.defined or self.link.ask(
@@ -64,30 +41,48 @@ class _Tests:
         """A module that the solution has imported is imported anew, so that it cannot have been tampered with."""
         if name not in self.defined:
             raise AttributeError(name)
-        module = name if name in self.job["modules"] else self.defined[name]
-        return importlib.import_module(module) if module else self.link.ask("get", name)
+        if module := self.defined[name]:
+            return importlib.import_module(module)
+        self.is_used = True
+        return self.link.ask("get", name)
 
     def run_python(self, tests: list[str]) -> None:
         self.load()
         trees = [ast.parse(source) for source in (self.job["setup"], *tests)]
-        wanted = [name for name in self.job["free"] if name in self.defined]
-        module = sys.modules["solution"] = types.ModuleType("solution")
-        vars(module).update(__getattr__=self.get, __all__=wanted)
-        scope: dict[str, Any] = {"__name__": "tests", "__checked__": []} | {name: self.get(name) for name in wanted}
-        if any("test" in source.lower() for source in (self.job["setup"], *tests)):
-            self._offer_frameworks(" ".join([self.job["setup"], *tests]), scope)
+        scope, uncalled = self._scope(set().union(*map(checks.names_in, trees))), checks.uncalled(trees[1:])
+        self._offer_frameworks(" ".join([self.job["setup"], *tests]), scope)
         for place, tree in enumerate(trees):
             before = dict(scope)
-            exec(compile(ast.fix_missing_locations(_Counting().visit(tree)), "<test>", "exec"), scope)
+            try:
+                exec(compile(ast.fix_missing_locations(checks.Binding().visit(tree)), "<test>", "exec"), scope)
+            except SystemExit as leaving:  # as in `sys.exit(pytest.main())`; the link lets no solution's through
+                assert not leaving.code
             if not place:  # a stub of the function that is asked for gives way to the solution; helpers do not
                 scope |= {name: self.get(name) for name in self.job["asked_for"] if name in self.defined}
-            if new := {
-                n: v
-                for n, v in scope.items()
-                if before.get(n) is not v and (n.startswith("test") or isinstance(v, type))
-            }:
-                importlib.import_module("mcts_core.grading.harness.collecting").run_defined(new, scope)
-        assert scope["__checked__"]
+                scope["__name__"] = "__main__"
+            new = {name: value for name, value in scope.items() if before.get(name) is not value}
+            if any(name.startswith("test") or name in uncalled or isinstance(new[name], type) for name in new):
+                collecting = importlib.import_module("mcts_core.grading.harness.collecting")
+                collecting.run_defined(new, scope, uncalled, self._candidate)
+        assert scope["__checked__"] and self.is_used
+
+    def _scope(self, used: set[str]) -> dict[str, Any]:
+        free, modules = self.job["free"], self.job["modules"]
+        wanted = [name for name in free if name in self.defined and name not in modules]
+        module = sys.modules["solution"] = types.ModuleType("solution")
+        vars(module).update(__getattr__=self.get, __all__=wanted)
+        helpers = (used & USUAL_HELPERS.keys()) - {*free}
+        return (
+            {"__name__": "tests", "__file__": "tests.py", "__checked__": [], **_ITERATORS}
+            | {name: getattr(importlib.import_module(USUAL_HELPERS[name]), name) for name in helpers}
+            | {name: importlib.import_module(name) for name in modules}
+            | {name: self.get(name) for name in wanted}
+        )
+
+    def _candidate(self) -> Any:
+        """For `check(candidate)`: the function that other tests name, or else the solution's last."""
+        own = [name for name, module in self.defined.items() if not module and not name.startswith("_")]
+        return self.get(([name for name in own if name in self.job["free"]] or own)[-1])
 
     def _offer_frameworks(self, source: str, scope: dict[str, Any]) -> None:
         if "pytest" in source:
