@@ -17,6 +17,7 @@ from pydantic_core import to_json
 from mcts_core.errors import UserError
 
 MAX_CONFIG_BYTES = 1 << 20
+_UNREADABLE = (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError)  # the last from `!!bool x`
 Model = TypeVar("Model", bound=BaseModel)
 
 # Settings whose keys are the user's own. Each is compared whole, so that a new key counts as a change.
@@ -61,7 +62,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError, ValueError):
+    except _UNREADABLE:
         raise UserError(f"{path} is not YAML text") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold settings as `key: value` lines")
@@ -87,7 +88,9 @@ def apply_overrides(values: Mapping[str, Any], overrides: Iterable[str]) -> dict
             section = section[name]
             if not isinstance(section, dict):
                 raise UserError(f"cannot set {key}: `{name}` is not a single section; give its whole value")
-        section[last] = _parse_value(text)
+        # A name such as 1.10 keeps its zero. A setting that wants a number reads it from the text.
+        as_typed = re.fullmatch(r"\d+\.\d*[1-9]0+", text) and not set(parents) & {*FREE_FORM}
+        section[last] = text if as_typed else _parse_value(text)
     return result
 
 
@@ -105,7 +108,7 @@ def _parse_value(text: str) -> Any:
         return json.loads(text)
     try:
         value = yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except _UNREADABLE:
         return text
     quoted = text[:1] in ("'", '"')
     # `Q: {question}` is a template, though YAML would call it a mapping.

@@ -22,7 +22,7 @@ LANGUAGES = {
     "English": Language(
         r"\banswer\** (?:[—–]|-(?= ))|\bans[.:](?= )|\banswer:\**\s+-(?= )",
         r"not(?: be| equal(?: to)?| exactly)?|cannot be|\w+n't(?: be)?|never|no longer|neither|nor|anything but"
-        r"|except|exceeds|different from|≠|!=|\\neq?|(?<= )[<>]=?|[≤≥]"
+        r"|except|exceeds|different from|≠|(?<![\w)}])!=|\\neq?|(?<= )[<>]=?|[≤≥]"
         r"|(?:greater|more|less|fewer|larger|smaller|bigger|higher|lower|other) than(?: or equal to)?",
         r"at least|at most|over|under|above|below|up to|between|from|close to|[<>]"
         r"|twice|half(?: of)?|(?:root|multiple|factor) of|divisible by",

@@ -1,23 +1,26 @@
 """Reading preference pairs from rows, as text."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mcts_core.config import Source
-from mcts_core.problems.dialogues import Turns, parse_dialogue
+from mcts_core.problems.dialogues import Turns, from_cell, parse_dialogue
 from mcts_core.problems.files import Row, column_key
 from mcts_core.problems.types import SkippedRow
 
 STEP_BREAK = "\n\n"
-# Where a pair's question may be, if not in `prompt`. Of the first two, both count.
-_ASKING = ("instruction", "input", "question", "query", "problem")
+# The parts of a pair's question, in their order. Those of `_OTHERWISE` count only where there is no other.
+_ASKING, _OTHERWISE = ("context", "prompt", "instruction", "question", "input"), ("query", "problem")
 _DIALOGUES = ("prompt", "conversations", "messages", "context")
+_RANKINGS = ("betterresponseid", "label", "preference", "winner")
+_LIKE_A_QUESTION = re.compile(r"(?: [^ ]*+){3}|[?=+]|[^\x00-\x7f]")
 ROLES = {
-    **dict.fromkeys((*_DIALOGUES, *_ASKING, "system", "systemprompt", "history"), "prompt"),
-    **dict.fromkeys(("response0", "response1", "betterresponseid", "saferresponseid", "label"), "responses"),
+    **dict.fromkeys((*_DIALOGUES, *_ASKING, *_OTHERWISE, "system", "systemprompt", "history"), "prompt"),
+    **dict.fromkeys(("response0", "response1", "saferresponseid", *_RANKINGS), "responses"),
     **{name: name for name in ("chosen", "rejected")},
     "initialreasonsteps": "earlier steps",
     "labelsmoothing": "smoothing",
@@ -45,7 +48,7 @@ def with_system(values: dict[str, Any], turns: Turns) -> Turns:
     """After the row's system message, and the earlier exchanges that it lists as `history`."""
     system, history = values.get("system") or values.get("systemprompt"), values.get("history")
     exchanges = [e for e in history if isinstance(e, list) and len(e) == 2] if isinstance(history, list) else []
-    earlier = [
+    earlier = parse_dialogue(history) or [
         {"role": role, "content": str(text)}
         for e in exchanges
         for role, text in zip(("user", "assistant"), e, strict=True)
@@ -66,12 +69,12 @@ def read_pairs(row: Row, source: Source) -> list[TextPair]:
         except (KeyError, IndexError, TypeError, ValueError, AttributeError):
             raise row.error("the row does not follow PRM800K's schema") from None
     if {"prompt", "response0", "response1"} <= values.keys():
-        ranking = "saferresponseid" if source.prefer == "safe" else "betterresponseid"
+        ranking = "saferresponseid" if source.prefer == "safe" else next(filter(values.get, _RANKINGS), _RANKINGS[0])
         best = values.get(ranking, "0" if source.prefer == "helpful" else None)
         if best not in ("0", "1"):
             raise row.error(f"preferring the {source.prefer} response needs a column {ranking} of 0 or 1")
         sides = [str(values[f"response{index}"] or "") for index in (int(best), 1 - int(best))]
-        return [TextPair(with_system(values, user_turn(values["prompt"])), sides[0], sides[1])]
+        return [TextPair(with_system(values, _context(row, source) or user_turn("")), sides[0], sides[1])]
     if not {"chosen", "rejected"} <= values.keys():
         raise row.error(f"pairs need the columns chosen and rejected; this row has {sorted(values)}")
     return [replace(_chosen_and_rejected(row, source), smoothing=_smoothing(row))]
@@ -93,10 +96,20 @@ def _context(row: Row, source: Source) -> Turns | None:
         return parse_dialogue(asked) or user_turn(asked)
     if turns := next(filter(None, (parse_dialogue(values.get(name)) for name in _DIALOGUES)), None):
         return turns[:-1] if len(turns) > 1 and turns[-1]["role"] == "assistant" else turns
-    for names in (("prompt",), _ASKING[:2], *zip(_ASKING[2:])):
-        if parts := [part for name in names if isinstance(part := values.get(name), str) and part]:
-            return user_turn(STEP_BREAK.join(dict.fromkeys(parts)))
-    return None
+    texts = {name: text for name, text in values.items() if isinstance(text, str) and text}
+    names = _ASKING if texts.keys() & _ASKING[1:] else (_ASKING[0], *_OTHERWISE)
+    parts = dict.fromkeys(texts[name] for name in names if name in texts)
+    own = [part for part in parts if not any(part != whole and part in whole for whole in parts)]
+    return user_turn(STEP_BREAK.join(own)) if own else None
+
+
+def _begun(values: dict[str, Any], *sides: str) -> tuple[str, ...]:
+    """What is already written of the reply: Step-DPO's earlier steps, or a last turn of the prompt's."""
+    if steps := values.get("initialreasonsteps"):
+        return tuple(f"{str(step).rstrip()}\n" for step in steps) if isinstance(steps, list) else (str(steps),)
+    *earlier, last = parse_dialogue(values.get("prompt")) or user_turn("")
+    is_prefill = earlier and last["role"] == "assistant" and last["content"] not in map(str.strip, sides)
+    return (last["content"],) if is_prefill and last["content"] else ()
 
 
 def _chosen_and_rejected(row: Row, source: Source) -> TextPair:
@@ -115,22 +128,20 @@ def _chosen_and_rejected(row: Row, source: Source) -> TextPair:
     if not isinstance(chosen, str) or not isinstance(rejected, str):
         raise row.error("chosen and rejected must both be text, or both be chat messages")
     is_step = "initialreasonsteps" in values  # Step-DPO's sides are single steps
-    before = (str(values["initialreasonsteps"]),) if values.get("initialreasonsteps") else ()
+    before = _begun(values, chosen, rejected)
     first, second = (
         str(values.get(f"{side}finished", not is_step)).lower() != "false" for side in ("chosen", "rejected")
     )
-    if context and (
-        is_step
-        or source.columns
-        or not isinstance(prompt, str)
-        or not prompt
-        or with_system(values, context) != context
-    ):
+    is_transcript = isinstance(from_cell(prompt), str) and parse_dialogue(prompt)
+    is_whole = is_transcript or context == user_turn(prompt)
+    if context and (is_step or source.columns or not is_whole or with_system(values, context) != context):
         return TextPair(with_system(values, context), chosen, rejected, before, (first, second))
     if not prompt:  # the prompt is implicit: what both sides begin with, up to a space
-        if values.keys() & {"prompt", "system", *_ASKING}:
+        if values.keys() & {"prompt", "system", *_ASKING[1:], *_OTHERWISE}:
             raise row.error("the pair's question is missing or empty")
-        if unknown := [name for name, value in values.items() if name not in ROLES and str(value).count(" ") > 2]:
+        if unknown := [
+            name for name, value in values.items() if name not in ROLES and _LIKE_A_QUESTION.search(str(value))
+        ]:
             raise row.error(f"the pair has no prompt; if `{unknown[0]}` is it, set columns={{question: {unknown[0]}}}")
         prompt = os.path.commonprefix([chosen, rejected]).rpartition(" ")[0]  # noqa: RUF071
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]

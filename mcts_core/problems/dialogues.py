@@ -1,13 +1,18 @@
 """Dialogues, in the forms that data sets store them."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
+from mcts_core.errors import UserError
+from mcts_core.problems.cells import literal
+from mcts_core.problems.files.rows import make_row
 from mcts_core.problems.types import SkippedRow
 from mcts_core.thinking import answer_start
 
 Turns = list[dict[str, str]]
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "moss": "assistant"}
+_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']""")
 _HH_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant):")
 _MOSS_TURN = re.compile(r"\[(Human|MOSS)\]:(.*?)<eo[ha]>", re.DOTALL)
 _MOSS_MARKER = re.compile(r"<\|\w+\|>:|<eo\w>")
@@ -19,6 +24,8 @@ def _turn(speaker: str, text: str) -> dict[str, str]:
 
 def _content(turn: dict[str, Any]) -> Any:
     """Text parts are joined, and reasoning that is stored apart is put back as a thinking block."""
+    if turn.get("toolcalls") or turn.get("functioncall"):
+        raise SkippedRow("a message calls a tool")
     content = turn.get("value") if turn.get("content") is None else turn["content"]
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, dict) else part for part in content]
@@ -31,8 +38,17 @@ def _content(turn: dict[str, Any]) -> Any:
     return content
 
 
+def from_cell(value: Any) -> Any:
+    """Messages that a table holds as text, as a list. Anything else stays as it is."""
+    if isinstance(value, str) and _IN_A_CELL.match(value):
+        with suppress(UserError):
+            return make_row("", {"turns": literal(value)}).values["turns"]
+    return value
+
+
 def parse_dialogue(value: Any) -> Turns | None:
     """Chat messages, hh-rlhf's text, or either form of MOSS; None for anything else."""
+    value = from_cell(value)
     if isinstance(value, dict) and value.keys() & {"role", "from"}:
         value = [value]
     if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):

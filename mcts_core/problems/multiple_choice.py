@@ -10,6 +10,7 @@ from mcts_core.problems.cells import Cells, literal, texts
 from mcts_core.problems.types import LETTERS, MAX_CHOICES, Problem, normalise
 from mcts_core.seeds import derive_seed
 
+MAX_MARKS = 100
 _LABELLED = re.compile(r"\s*+\(?([A-J])\s?[).:]\s*+(.*)", re.DOTALL)
 # Marks at the starts of lines are tried first, since an option's own text may hold one: "A. Vitamin C."
 _OPTION_MARKS = [
@@ -85,18 +86,30 @@ def _from_question(problem: Problem) -> Problem | None:
     runs_on = any(re.search(r"\n\n|\\[\[\]]", option) for option in options)  # into an instruction, or a display
     if LETTERS.index(letter) >= len(options) or (runs_on and not re.fullmatch(r"\(?[A-J]\)?", problem.answer)):
         return None
+    if not any("\n" in option for option in options[:-1]):  # what follows the last option's line is said to the reader
+        options[-1], _, instruction = options[-1].partition("\n")
+        stem = f"{stem}\n{instruction.strip()}".strip()
     return replace(problem, kind="choice", question=stem, choices=tuple(options), answer=letter)
+
+
+def has_options(text: str) -> bool:
+    return bool(_inline_options(text)[1])
+
+
+def _run(found: list[re.Match[str]]) -> list[re.Match[str]]:
+    """The marks among these that go A, B, C and so on."""
+    marks: list[re.Match[str]] = []
+    for mark in found:
+        marks += [mark] * (mark[1] == LETTERS[len(marks) : len(marks) + 1])
+    return marks
 
 
 def _inline_options(text: str) -> tuple[str, list[str]]:
     """Split `Why? (A) x (B) y` into the question and its options."""
     for style in (_LATEX_MARK, *_OPTION_MARKS):
-        marks: list[re.Match[str]] = []
-        for mark in style.finditer(text):
-            if mark[1] == "A" and len(marks) < 2:
-                marks = [mark]
-            elif len(marks) < MAX_CHOICES and mark[1] == LETTERS[len(marks)]:
-                marks.append(mark)
+        found = list(style.finditer(text))[-MAX_MARKS:]
+        runs = (_run(found[start:]) for start in reversed(range(len(found))) if found[start][1] == "A")
+        marks = max(runs, key=len, default=[])  # the last of the longest: the question may speak of a point A
         if len(marks) >= 2:
             break
     else:

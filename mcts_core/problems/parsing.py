@@ -14,9 +14,9 @@ from mcts_core.grading.extraction import ANSWER_PHRASE, final_answer, last_box, 
 from mcts_core.grading.words import is_words
 from mcts_core.problems.cells import Cells, literal
 from mcts_core.problems.code_sets import code_problem, tests_in
-from mcts_core.problems.dialogues import parse_dialogue
+from mcts_core.problems.dialogues import from_cell, parse_dialogue
 from mcts_core.problems.files import Row
-from mcts_core.problems.multiple_choice import with_options
+from mcts_core.problems.multiple_choice import has_options, with_options
 from mcts_core.problems.schemas import DIALOGUES
 from mcts_core.problems.types import Problem, SkippedRow
 from mcts_core.thinking import after_thinking
@@ -25,7 +25,9 @@ __all__ = ["SkippedRow", "columns_used", "to_problem"]
 _KINDS = get_args(Kind)
 _MISSING = ("#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "NaN")
 _PLACEHOLDER = re.compile(
-    r"proof|not ?found|n/a|unknown|no answer|see (?:the )?solution|tbd|todo|null|\?+|-+", re.IGNORECASE
+    r"(?:proof|not ?found|n/a|unknown|no answer|see (?:the )?solution|tbd|todo|null|nan|略|(?:证明)?见解[析答])[.。]?"
+    r"|\?+|-+",
+    re.IGNORECASE,
 )
 
 
@@ -36,8 +38,11 @@ def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "", own_gr
         problem = reading.for_own_grader() if own_grader else reading.problem()
     except UserError as error:
         raise row.error(str(error)) from None
+    is_published = reading.cells.layout.is_published
     comma = r"-?[\d.]+,\d+%?" if row.decimal_comma else r"-?0,\d{3}"
     if problem.kind == "math" and not own_grader and "," in problem.answer and re.fullmatch(comma, problem.answer):
+        if is_published:
+            raise SkippedRow("the answer may have a decimal comma")
         raise row.error(
             f"the answer `{problem.answer}` may have a decimal comma; write `3.5`, `3500` or, for a list, `3, 5`"
         )
@@ -64,9 +69,7 @@ class _Reading:
     def _question_and_reply(self) -> tuple[str, str]:
         """Of a dialogue, the last exchange: earlier ones are worked examples. Of a rated one, the first question."""
         cells, reply = self.cells, ""
-        asked = cells.raw("question")
-        if isinstance(asked, str) and re.match(r"""\[\s*\{\s*["'](?:role|content|from)["']""", asked):
-            asked = literal(asked)  # messages in a table's cell
+        asked = from_cell(cells.raw("question"))
         turns = parse_dialogue(asked) if cells.layout.kind == "open" or isinstance(asked, list) else None
         if turns:
             places = [place for place, turn in enumerate(turns) if turn["role"] == "user"] or [len(turns)]
@@ -77,8 +80,11 @@ class _Reading:
             question = cells.text("question")
         if not question:
             raise UserError("the question is empty")
+        if "<image>" in question and cells.values.get("images"):
+            raise SkippedRow("the question is about an image")
         if (bare := cells.text("bare")) and bare in question:  # without another project's instruction
-            question = bare
+            around = question.replace(bare, "")
+            question = question if has_options(around) or re.search(r"\d", around) else bare
         return "\n".join(filter(None, [f"{cells.text('context')} {question}".strip(), cells.text("detail")])), reply
 
     def for_own_grader(self) -> Problem:
@@ -103,6 +109,8 @@ class _Reading:
         answer, solution = cells.text("answer"), without_calculator_notes(cells.text("solution") or self.reply)
         if cells.layout.columns.get("answer") == "rewardmodel.groundtruth" and answer.startswith('["'):
             answer = ", ".join(map(str, literal(answer)))
+        if cells.layout.is_published and not (answer or solution):
+            raise SkippedRow("there is no answer")
         given = Problem(answer=answer, solution=solution, **self.asked)
         if kind in (None, "choice") and (found := with_options(given, cells, self.index_from, self.seed)):
             return found
@@ -134,12 +142,14 @@ def _final(answer: str, solution: str) -> tuple[str, str]:
     ):
         answer, solution = "", solution or without_calculator_notes(answer)
     worked, hashes, stated = solution.rpartition("####")
-    if hashes and "\n" not in stated.strip() and not answer:
+    in_words = "\n" not in stated.strip() and not re.search(r"\d", stated) and is_words(stated.strip())
+    is_heading = hashes and in_words and (last_box(worked) or ANSWER_PHRASE.search(worked))
+    if hashes and "\n" not in stated.strip() and not answer and not is_heading:
         answer, solution = stated.strip(), worked.strip()
     elif not answer and solution:
-        ending = after_thinking(solution) or ""
+        ending = (after_thinking(worked if is_heading else solution) or "").rpartition("<|end_of_thought|>")[2]
         if box := last_box(ending):
-            answer = box[1]
+            answer = (ANSWER_PHRASE.search(ending, box[0]) and final_answer(ending)) or box[1]
         elif ANSWER_PHRASE.search(ending) or len(ending.split()) == 1:
             answer = final_answer(ending) or ""
         else:

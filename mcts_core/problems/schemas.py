@@ -41,6 +41,7 @@ SCHEMAS = {
             "subject": "datasource",
         },
     ),
+    "NuminaMath, OpenR1": Schema("problem problemtype questiontype", {}),
     "GPQA": Schema("incorrectanswer1 correctanswer subdomain", {"subject": "subdomain", "id": "recordid"}, "choice"),
     "PRM800K": Schema(
         "question.problem",
@@ -98,6 +99,8 @@ class Layout:
     columns: dict[str, str]
     option_columns: list[str]
     kind: Kind | None
+    is_published: bool
+    """Whether it is a public set's. A user cannot mend such a set, so its odd rows are left out and counted."""
 
 
 @functools.lru_cache(256)
@@ -130,4 +133,4 @@ def recognise(present: frozenset[str], mapping: tuple[tuple[str, str], ...] = ()
     # A file of nothing but questions, such as the Hungarian exam, has nothing to grade against.
     only_questions = present <= {columns["question"], columns.get("id")} and columns["question"] not in DIALOGUES
     kind = schema.kind or ("open" if only_questions else None)
-    return Layout({role: name for role, name in columns.items() if name}, options, kind)
+    return Layout({role: name for role, name in columns.items() if name}, options, kind, bool(schema.marks))

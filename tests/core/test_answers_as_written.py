@@ -48,6 +48,7 @@ MATHS = [
     ("<final>$\\frac{3}{4}$</final>", "0.75", "3"),
     ("The answer is (B).", "\\textbf{(B)}\\ 7", "\\textbf{(C)}\\ 7"),
     ("\\boxed{5!}", "120", "5"),
+    ("There are $3!=\\boxed{6}$ ways.", "6", "3"),
     ("\\boxed{2,5}", "5, 2", "25"),
     ("So the area is 36 cm².", "36", "2"),
     ("It gives off 44 grams of CO₂.", "44", "2"),

@@ -69,6 +69,27 @@ def test_preference_files_lose_nothing(cli, name):
     assert (first["before"], first["finished"]) == steps
 
 
+SIDES, REPLY = {"chosen": "yes", "rejected": "no"}, {"role": "assistant", "content": "Well,"}
+
+
+@pytest.mark.parametrize(
+    ("row", "turns", "before"),
+    [
+        ({"prompt": "Add.", "input": "1, 2"}, ["Add.\n\n1, 2"], ()),
+        ({"instruction": "Add.", "question": "1, 2"}, ["Add.\n\n1, 2"], ()),
+        ({"context": "Ada has 3.", "query": "How many?"}, ["Ada has 3.\n\nHow many?"], ()),
+        ({"question": "Why?", "history": [USER, REPLY]}, [ASKED, "Well,", "Why?"], ()),
+        ({"prompt": [USER, REPLY]}, [ASKED], ("Well,",)),
+        ({"prompt": json.dumps([USER]), "chosen": str([REPLY | {"content": "yes"}]), "rejected": [REPLY]}, [ASKED], ()),
+        ({"prompt": "Why?", "initial_reason_steps": ["One.", "Two."]}, ["Why?"], ("One.\n", "Two.\n")),
+        ({"prompt": "Why?", "response_0": "no", "response_1": "yes", "label": 1}, ["Why?"], ()),
+    ],
+)
+def test_each_part_of_a_prompt_is_kept(row, turns, before):
+    [pair] = read_pairs(make_row("", SIDES | row), Source(source="x"))
+    assert ([turn["content"] for turn in pair.prompt], pair.before, pair.chosen) == (turns, before, "yes")
+
+
 def test_smoothing_is_read_back_and_an_unknown_question_column_is_named(prompter):
     row = {"chosen": "So 1", "rejected": "So 2", "label_smoothing": 0.25, "Frage": "What is 2 less 1?"}
     with pytest.raises(UserError, match="question is missing or empty"):
@@ -115,10 +136,51 @@ def test_a_row_may_hold_megabytes_of_tests(read):
         ({"messages": [USER]}, "open", ""),
         ({"problem": "Which? A: 1 B: 2", "answer": "B", "messages": [USER], "generations": ["x"]}, "choice", "B"),
         ({"prompt": [USER], "reward_model": {"ground_truth": '["84"]'}}, "math", "84"),
+        ({"prompt": [USER], "reward_model": {"ground_truth": '["assert f(1) == 2"]'}}, "code", ""),
+        ({"question": "q", "solution": "x", "test": "{'stdin': ['1'], 'stdout': ['2']}"}, "code", ""),
+        ({"question": "q", "solution": "So \\boxed{5}.\n#### Final remarks"}, "math", "5"),
+        ({"question": "q", "solution": "First \\boxed{5}. Twice that, so the answer is 10."}, "math", "10"),
+        ({"question": "q", "solution": "\\boxed{5}?<|end_of_thought|>The answer is 6."}, "math", "6"),
     ],
 )
 def test_kinds(read, row, kind, answer):
     assert [(problem.kind, problem.answer) for problem in read(row)] == [(kind, answer)]
+
+
+def test_options_are_told_from_the_words_around_them(read):
+    stem = "Walk from A. Then go to B. How far is it?"
+    asked = {"role": "user", "content": f"{stem} A. 1 B. 2 C. 3\nReply with a letter."}
+    [problem] = read({"prompt": [asked], "reward_model": {"ground_truth": "C"}, "extra_info": {"question": stem}})
+    assert (problem.question, problem.choices) == (f"{stem}\nReply with a letter.", ("1", "2", "3"))
+
+
+NUMINA = {"problem": "q", "problem_type": "Algebra", "question_type": "math-word-problem"}
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        NUMINA | {"answer": None},
+        NUMINA | {"answer": "0,125"},
+        NUMINA | {"answer": "Proof."},
+        NUMINA | {"answer": "略"},
+        {"prompt": [USER], "reward_model": {"ground_truth": ""}},
+        {"question": "<image> How many?", "answer": "2", "images": ["a.png"]},
+        {"question": "q", "input_output": "{}"},
+        {"question": "q", "input_output": '{"inputs": ["1"], "outputs": [null]}'},
+        {"question": "q", "tests": ["import numpy\nassert numpy.allclose(f(), 1)"]},
+        {"messages": [USER, {"role": "assistant", "content": "\\boxed{1}", "tool_calls": [{"name": "add"}]}]},
+    ],
+)
+def test_an_odd_row_of_a_public_set_is_left_out_and_said(read, odd, caplog):
+    assert [problem.answer for problem in read(odd, NUMINA | {"answer": "7"})] == ["7"]
+    assert "Left out 1 rows" in caplog.text
+
+
+@pytest.mark.parametrize("test", ["assert f(1) == 2 or True", "def f(n): return 2\nassert f(1) == 2"])
+def test_tests_that_any_code_passes_are_refused(read, test):
+    with pytest.raises(UserError, match="any code would pass"):
+        read({"question": "q", "tests": [test]})
 
 
 @pytest.mark.parametrize(
@@ -168,6 +230,10 @@ def test_settings_that_only_look_like_something_else():
         "smoke", ["tracking.experiment=2025-02-30", "seed=010", "train.options={rate: 1e-3, at: 1:30}"]
     )
     assert (config.tracking.experiment, config.seed) == ("2025-02-30", 10)
+    typed = load_config("smoke", ["tracking.experiment=1.10", "train.beta=0.10", "train.options.rate=0.10"])
+    assert (typed.tracking.experiment, typed.train.beta, typed.train.options) == ("1.10", 0.1, {"rate": 0.1})
+    with pytest.raises(UserError, match="seed"):
+        load_config("smoke", ["seed=!!bool x"])
     assert config.train.options == {"rate": 0.001, "at": "1:30"}
     with pytest.raises(UserError, match="proportion"):
         load_config("smoke", ["data.train={source: a.csv, proportion: 1000000000}"])
