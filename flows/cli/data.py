@@ -27,6 +27,7 @@ from mcts_core.problems.parsing import SkippedRow, columns_used, to_problem
 from mcts_core.problems.types import LETTERS, Problem
 
 log = logging.getLogger("mcts_dpo")
+SURVEYED_ROWS = 100  # for the columns that are named, since rows of JSON may differ in theirs
 ALWAYS_SHOWN = ("id", "kind", "question", "answer", "choices", "solution")
 
 
@@ -46,16 +47,17 @@ def show(source: str, /, *, limit: int | None = None, settings: Settings) -> Non
     wanted = validate(Source, apply_overrides({"source": source}, own))
     most = None if limit is None else max(0, limit)
     members = sources.expand([wanted])
-    first = next(sources.rows(members[0]), None) if members[0].source not in GENERATORS else None
-    if first and preferences.holds_pairs(first) and not wanted.kind:
-        _say_what_was_read(first, preferences.ROLES | {column_key(n): "prompt" for n in wanted.columns.values()})
+    surveyed = 0 if members[0].source in GENERATORS else min(most or SURVEYED_ROWS, SURVEYED_ROWS)
+    rows = list(islice(sources.rows(members[0]), surveyed))
+    if rows and preferences.holds_pairs(rows[0]) and not wanted.kind:
+        _say_what_was_read(rows, preferences.ROLES | {column_key(n): "prompt" for n in wanted.columns.values()})
         for pair in islice(_pairs(members), most):
             print(json.dumps({"kind": "pair"} | asdict(pair), ensure_ascii=False))
         return
     problems = (p for member in members for p in sources.problems(member, own_grader=own_grader))
     for place, problem in enumerate(islice(problems, most)):
-        if first and not place:
-            _say_what_was_read(first, columns_used(first, wanted))
+        if rows and not place:
+            _say_what_was_read(rows, {key: role for row in rows for key, role in columns_used(row, wanted).items()})
         fields = {
             name: value
             for name, value in asdict(problem).items()
@@ -76,8 +78,8 @@ def _pairs(members: list[Source]) -> Iterator[preferences.TextPair]:
         log.warning("Left out %d rows in which %s", count, cause)
 
 
-def _say_what_was_read(row: Row, roles: dict[str, str]) -> None:
-    found: dict[str, list[str]] = {str(name): [] for name in row.original}
+def _say_what_was_read(rows: list[Row], roles: dict[str, str]) -> None:
+    found: dict[str, list[str]] = {str(name): [] for row in rows for name in row.original}
     for name, played in found.items():
         played += dict.fromkeys(role for key, role in roles.items() if key.partition(".")[0] == column_key(name))
     log.info("Used: %s", ", ".join(f"`{name}` as {' and '.join(played)}" for name, played in found.items() if played))

@@ -51,10 +51,11 @@ def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "", own_gr
 
 def columns_used(row: Row, source: Source) -> dict[str, str]:
     """The role of each column that `to_problem` reads, by its key."""
-    cells = Cells(row, source)
+    used: dict[str, str] = {}
     with suppress(UserError, SkippedRow):
+        used = (cells := Cells(row, source)).used
         _Reading(cells, source, 0, "").problem()
-    return cells.used
+    return used
 
 
 class _Reading:

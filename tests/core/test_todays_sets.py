@@ -211,6 +211,10 @@ def test_data_show_names_the_columns(tmp_path, cli):
     (file := tmp_path / "mine.csv").write_text("Question,Worked,Answer\n1+1?,One and one,2\n")
     said = cli("data", "show", file).err
     assert "Used: `Question` as question, `Answer` as answer" in said and "Ignored: `Worked`" in said
+    rows = [{"question": "Сколько яблок осталось?", "answer": 1}, {"question": "b", "answer": 1, "Hint": "c"}]
+    file.write_text("\n".join(json.dumps(row, ensure_ascii=False) for row in rows), "cp1251")
+    said = cli("data", "show", file).err
+    assert "Ignored: `Hint`" in said and said.count("1251; if that is wrong") == 1
 
 
 @pytest.mark.timeout(60)
