@@ -32,7 +32,7 @@ class Cells:
         return self.values.get(name)
 
     def raw(self, role: str) -> Any:
-        return self.column(self.layout.columns.get(role, ""), role)
+        return self.column(self.layout.columns[role], role) if role in self.layout.columns else None
 
     def original(self, role: str) -> Any:
         """As the file has it, with numbers as numbers."""
@@ -40,6 +40,8 @@ class Cells:
         return next((value for key, value in self.row.original.items() if column_key(key) == name), None)
 
     def text(self, role: str) -> str:
+        if role not in self.layout.columns:
+            return ""
         value = self.raw(role)
         if value is None or isinstance(value, str):
             return value.strip() if value else ""

@@ -11,6 +11,7 @@ from mcts_core.problems.types import LETTERS, MAX_CHOICES, Problem, normalise
 from mcts_core.seeds import derive_seed
 
 MAX_MARKS = 100
+_LONE_LETTER = re.compile("[A-J](?![a-z])")
 _LABELLED = re.compile(r"\s*+\(?([A-J])\s?[).:]\s*+(.*)", re.DOTALL)
 # Marks at the starts of lines are tried first, since an option's own text may hold one: "A. Vitamin C."
 _OPTION_MARKS = [
@@ -19,12 +20,19 @@ _OPTION_MARKS = [
     for mark in (r"\(([A-J])\)", r"([A-J])\)", r"([A-J])\.", r"([A-J]):")
 ]
 _LATEX_MARK = re.compile(r"\$?\\(?:text(?:bf|rm)?|math(?:rm|bf)) ?\{ ?\(?([A-J])\)(?:\\? )*\}(?:\\[ ,;:]|[ ~])*\$?")
-_DISTRACTOR = re.compile(r"(?:distractor|incorrectanswer)\d")
+
+
+def may_have_options(answer: str, cells: Cells) -> bool:
+    """A quick look, which rules out most rows."""
+    layout = cells.layout
+    return bool(
+        layout.distractors or layout.option_columns or cells.raw("choices") or _LONE_LETTER.search(answer, 0, 30)
+    )
 
 
 def with_options(problem: Problem, cells: Cells, index_from: int | None, seed: int) -> Problem | None:
     """The problem as multiple choice, or None if its row has no options."""
-    if wrong := sorted(filter(_DISTRACTOR.fullmatch, cells.values)):
+    if wrong := cells.layout.distractors:
         options = list(filter(None, [problem.answer, *(str(cells.column(n, "options") or "").strip() for n in wrong)]))
         order = list(range(len(options)))
         random.Random(derive_seed(seed, problem.question)).shuffle(order)
@@ -32,7 +40,7 @@ def with_options(problem: Problem, cells: Cells, index_from: int | None, seed: i
         return replace(problem, kind="choice", choices=tuple(options[i] for i in order), answer=LETTERS[order.index(0)])
     labels, choices = _stored_options(cells)
     if not choices:
-        return _from_question(problem)
+        return from_question(problem)
     _check(problem, choices)
     # A table that holds a list in one cell was exported from typed data, and no longer says what was a number.
     exported = isinstance(cell := cells.raw("choices"), str) and cell.lstrip().startswith("[")
@@ -75,9 +83,9 @@ def _listed(cell: str) -> object:
     return _inline_options(cell)[1] if separator == ";" and _inline_options(cell)[1] else cell.split(separator)
 
 
-def _from_question(problem: Problem) -> Problem | None:
+def from_question(problem: Problem) -> Problem | None:
     """Where the answer is a letter, alone or as in `(C) 12`, the options may be written into the question."""
-    if not re.search("[A-J]", problem.answer[:30]):
+    if not _LONE_LETTER.search(problem.answer, 0, 30):
         return None
     answer = tidy(problem.answer[:1000])
     if not (named := re.match(r"\(([A-J])\)|([A-J])(?:[.:)]|$)", answer)):

@@ -20,8 +20,13 @@ MIN_WRAPPED_CHARS = 24
 PAIRS_AT_ONCE = 1 << 16
 
 
+@functools.lru_cache(BATCH)
+def _tokens(text: str) -> list[str]:
+    return _TOKEN.findall(normalise(text))
+
+
 def _words(text: str) -> str:
-    return f" {' '.join(_TOKEN.findall(normalise(text)))} "
+    return f" {' '.join(_tokens(text))} "
 
 
 def _without_frames(problems: list[Problem]) -> list[str]:
@@ -45,7 +50,7 @@ def _is_telling(words: str) -> bool:
 def _trigrams(problem: Problem) -> set[Trigram]:
     found: set[Trigram] = set()
     for text in (problem.question, *problem.choices):  # apart, so that the order of options does not matter
-        words = _TOKEN.findall(normalise(text))
+        words = _tokens(text)
         found.update(zip(words, words[1:], words[2:], strict=False) if len(words) > 2 else [tuple(words)])
     return found
 

@@ -16,7 +16,7 @@ from mcts_core.problems.cells import Cells, literal
 from mcts_core.problems.code_sets import code_problem, tests_in
 from mcts_core.problems.dialogues import from_cell, parse_dialogue
 from mcts_core.problems.files import Row
-from mcts_core.problems.multiple_choice import has_options, with_options
+from mcts_core.problems.multiple_choice import from_question, has_options, may_have_options, with_options
 from mcts_core.problems.schemas import DIALOGUES
 from mcts_core.problems.types import Problem, SkippedRow
 from mcts_core.thinking import after_thinking
@@ -112,16 +112,13 @@ class _Reading:
             answer = ", ".join(map(str, literal(answer)))
         if cells.layout.is_published and not (answer or solution):
             raise SkippedRow("there is no answer")
-        given = Problem(answer=answer, solution=solution, **self.asked)
-        if kind in (None, "choice") and (found := with_options(given, cells, self.index_from, self.seed)):
-            return found
+        if kind in (None, "choice") and may_have_options(answer, cells):
+            given = Problem(answer=answer, solution=solution, **self.asked)
+            if found := with_options(given, cells, self.index_from, self.seed):
+                return found
         stated, solution = _final(answer, solution)
         problem = Problem(kind=kind or "math", answer=stated, solution=solution, **self.asked)
-        if (
-            kind in (None, "choice")
-            and stated != answer
-            and (found := with_options(problem, cells, self.index_from, self.seed))
-        ):
+        if kind in (None, "choice") and stated != answer and (found := from_question(problem)):
             return found
         if kind == "choice":
             raise UserError("multiple choice needs 2 to 10 options, and this row has none")

@@ -1,6 +1,7 @@
 """Which columns play which role. A data set's schema is one line here."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 from mcts_core.config.data import Kind
@@ -98,6 +99,8 @@ KNOWN_COLUMNS = frozenset(
 class Layout:
     columns: dict[str, str]
     option_columns: list[str]
+    distractors: list[str]
+    """The columns that hold wrong options."""
     kind: Kind | None
     is_published: bool
     """Whether it is a public set's. A user cannot mend such a set, so its odd rows are left out and counted."""
@@ -133,4 +136,7 @@ def recognise(present: frozenset[str], mapping: tuple[tuple[str, str], ...] = ()
     # A file of nothing but questions, such as the Hungarian exam, has nothing to grade against.
     only_questions = present <= {columns["question"], columns.get("id")} and columns["question"] not in DIALOGUES
     kind = schema.kind or ("open" if only_questions else None)
-    return Layout({role: name for role, name in columns.items() if name}, options, kind, bool(schema.marks))
+    distractors = sorted(name for name in present if re.fullmatch(r"(?:distractor|incorrectanswer)\d", name))
+    return Layout(
+        {role: name for role, name in columns.items() if name}, options, distractors, kind, bool(schema.marks)
+    )
