@@ -99,10 +99,10 @@ KNOWN_COLUMNS = frozenset(
 class Layout:
     columns: dict[str, str]
     option_columns: list[str]
-    distractors: list[str]
-    """The columns that hold wrong options."""
     kind: Kind | None
-    is_published: bool
+    distractors: tuple[str, ...] = ()
+    """The columns that hold wrong options."""
+    is_published: bool = False
     """Whether it is a public set's. A user cannot mend such a set, so its odd rows are left out and counted."""
 
 
@@ -138,5 +138,5 @@ def recognise(present: frozenset[str], mapping: tuple[tuple[str, str], ...] = ()
     kind = schema.kind or ("open" if only_questions else None)
     distractors = sorted(name for name in present if re.fullmatch(r"(?:distractor|incorrectanswer)\d", name))
     return Layout(
-        {role: name for role, name in columns.items() if name}, options, distractors, kind, bool(schema.marks)
+        {role: name for role, name in columns.items() if name}, options, kind, tuple(distractors), bool(schema.marks)
     )
