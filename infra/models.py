@@ -177,3 +177,9 @@ def build_tiny_model(folder: Path, config: TinyModelConfig, seed: int) -> None:
     shape.save_pretrained(folder)
     safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
     tokenizer.save_pretrained(folder)
+
+
+def width(folder: Path) -> int:
+    """The size of the model's hidden state. One that gives it no known name is taken for a 1B model."""
+    config = read_config(folder)
+    return int(next((config[name] for name in ("hidden_size", "n_embd", "d_model") if name in config), 2048))

@@ -30,8 +30,7 @@ def has_bfloat16() -> bool:
 
 
 def _is_narrow(model: Path) -> bool:
-    config = models.read_config(model)
-    return bool(config.get("hidden_size", config.get("n_embd", NARROW + 1)) <= NARROW)
+    return models.width(model) <= NARROW
 
 
 def with_cpu_precision(config: Settings, model: Path) -> Settings:

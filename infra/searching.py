@@ -20,12 +20,6 @@ from mcts_core.learning.traces import pairs_from_trees
 from mcts_core.problems.types import Problem
 from mcts_core.search.tree import Tree
 
-# What works with a model of any size, and needs no second one.
-DEFAULTS = {
-    "search": {"strategy": "repair", "judge": {"kind": "outcome"}, "merge": {"threshold": None}},
-    "pairs": {"forks": "all", "filter": "outcome"},
-}
-
 
 class OpenSearcher:
     """A loaded model. Its event loop has a thread of its own, so it also works where one is already running."""
@@ -43,7 +37,7 @@ class OpenSearcher:
         for problem in given:
             if not isinstance(problem, Problem) or not problem.question.strip():
                 raise UserError(f"{problem!r:.80} is no problem; write Problem(question=..., answer=...)")
-            if not (problem.answer or problem.tests or problem.kind == "open" or grader.gives_rewards):
+            if not (problem.answer or problem.tests or problem.kind in ("open", "gym") or grader.gives_rewards):
                 raise UserError(f"`{problem.question:.60}` has no answer; give it one, or set grading.function")
 
         async def grow(place: int) -> None:
@@ -74,6 +68,6 @@ def open_searcher(model: str | Path, **settings: Any) -> OpenSearcher:
     set_default_environment()
     if found := find_run(str(model)):
         KeptPlugins(found[0]).restore()
-    values = found[0].header["config"] if found else DEFAULTS | {"model": str(model)}
+    values = found[0].header["config"] if found else {"model": str(model)}
     changes = {name if name in Config.model_fields else f"search.{name}": value for name, value in settings.items()}
     return OpenSearcher(validate(Config, apply_overrides(values, as_overrides(changes))), resolve_model(str(model)))

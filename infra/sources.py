@@ -17,6 +17,7 @@ from mcts_core.errors import UserError
 from mcts_core.learning.given import GIVEN_COLUMNS
 from mcts_core.plugins import loading
 from mcts_core.plugins.finding import is_address
+from mcts_core.problems import gym
 from mcts_core.problems.catalogue import CATALOGUE, MIXTURES, Entry, Use
 from mcts_core.problems.files import Row, column_key, read_rows
 from mcts_core.problems.files.rows import make_row
@@ -36,7 +37,7 @@ def expand(sources: Sequence[Source]) -> list[Source]:
 
 
 def source_name(source: Source) -> str:
-    if is_address(source.source):
+    if is_address(source.source) or source.source.startswith(gym.PREFIX):
         return source_name(source.model_copy(update={"source": source.source.rpartition(":")[2]}))
     stem = re.sub(r"(\.[A-Za-z]\w{0,6}){1,2}$", "", source.source.rstrip("/").rpartition("/")[2])
     return re.sub(r"[^\w.-]+", "-", source.name or stem, flags=re.ASCII).strip("-.") or "data"
@@ -45,7 +46,7 @@ def source_name(source: Source) -> str:
 def local_file(source: Source) -> Path | None:
     """The file that a source names, or None if it is not a local one. Raises `UserError` if it is nothing at all."""
     address = source.source
-    if address in (*GENERATORS, *CATALOGUE, *MIXTURES) or address.startswith((HUB_PREFIX, "s3://")):
+    if address in (*GENERATORS, *CATALOGUE, *MIXTURES) or address.startswith((HUB_PREFIX, gym.PREFIX, "s3://")):
         return None
     if is_address(address):
         return None
@@ -59,9 +60,11 @@ def local_file(source: Source) -> Path | None:
 
 
 def function_of(source: Source) -> Callable[[SourceRequest], Iterable[Any]] | None:
-    """What makes a source's rows or problems, if it is code: one of our generators, or a user's function."""
+    """What makes a source's rows or problems, if it is code: a generator, a gym's task or a user's function."""
     if source.source in GENERATORS:
         function = generator_source(source.source)
+    elif source.source.startswith(gym.PREFIX):
+        return lambda request: gym.problems(source.source.removeprefix(gym.PREFIX), request, **source.options)
     elif is_address(source.source):
         function = loading.load(source.source, "the data source")
     elif source.options:

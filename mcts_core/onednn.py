@@ -1,5 +1,6 @@
 """Linear layers on oneDNN, which PyTorch ships. By default it multiplies with MKL, which is slower on many CPUs."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ def supports(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+@functools.cache
+def _outruns_mkl() -> bool:
+    """In training, where weights cannot be packed ahead. MKL takes its fast kernels only on Intel's CPUs."""
+    return not torch.cpu.get_capabilities().get("cpu_name", "").startswith("Intel")
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:
@@ -42,7 +49,7 @@ class _Product(torch.autograd.Function):
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, with gradients. bfloat16 goes to oneDNN by itself."""
     suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS and inputs.numel()
-    if not (suits and supports(weight.dtype)):
+    if not (suits and supports(weight.dtype) and _outruns_mkl()):
         return nn.functional.linear(inputs, weight, bias)
     product: Tensor = _Product.apply(inputs, weight)
     return product if bias is None else product + bias

@@ -21,6 +21,7 @@ INSTRUCTIONS = {
     "code": "Write the Python code in one code block.",
     "program": "Write a Python program that prints the answer, in one code block.",
     "text": 'Think step by step, and end with "The answer is" and the answer.',
+    "gym": 'End with "The answer is" and the answer.',
     "custom": "",
     "open": "",
 }
@@ -58,6 +59,12 @@ class Prompter:
 
     def encode(self, text: str) -> Tokens:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def continuation(self, text: str) -> Tokens:
+        """The ids of a text that follows other text. Some tokenizers put a space before whatever they begin with."""
+        anchor = self.encode("\n")
+        joined = self.encode("\n" + text)
+        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.encode(text)
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         if self._hidden is not None and not special:

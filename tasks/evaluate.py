@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from infra.progress import progress
@@ -15,6 +16,7 @@ from mcts_core.config.history import as_first_released
 from mcts_core.config.method import EvalMode
 from mcts_core.engine import for_each, together
 from mcts_core.evaluation.decoding import decode
+from mcts_core.evaluation.statistics import paired_difference
 from mcts_core.evaluation.summary import Prediction, summarise
 from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
@@ -101,9 +103,21 @@ def evaluate_set(
                 run.bench.wait(for_each(todo, predict, config.engine.problems_in_flight))
         predictions = [records.load(Prediction, record) for record in journal.records(map(str, range(len(problems))))]
         records.write_lines(draft.output / "predictions.jsonl", predictions)
-        manifest = draft.commit(summarise(predictions), {"set": name, "mode": mode})
+        change = _change(run, number, predictions) if stage == evaluation_stage(VALIDATION) else {}
+        manifest = draft.commit(summarise(predictions) | change, {"set": name, "mode": mode})
     log.info("%s: %s on %d problems", label, describe_score(manifest.summary), manifest.summary["n"])
     return manifest
+
+
+def _change(run: Run, number: int, predictions: Sequence[Prediction]) -> dict[str, Any]:
+    """Against the best of the earlier rounds, problem by problem, so that a slow decline shows too."""
+    scores = {earlier: score for earlier, score in run.validation_scores().items() if earlier < number}
+    if not scores:
+        return {}
+    best = max(scores, key=scores.__getitem__)
+    before = run.predictions(best, evaluation_stage(VALIDATION))
+    difference = paired_difference([p.earned for p in before], [p.earned for p in predictions])
+    return {"change": asdict(difference) | {"since": best}}
 
 
 def _judge_for(judge: JudgeConfig, problems: Sequence[Problem]) -> JudgeConfig:

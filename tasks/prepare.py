@@ -154,6 +154,11 @@ def check_kinds(config: Config, kinds: dict[str, dict[str, int]], check_sandbox:
         raise UserError("there is nothing to learn from; set data.train, or train.data for given examples")
     if config.searches and "open" in kinds.get(TRAIN, {}) and config.search.judge.kind in ("self", *OUTCOME_JUDGES):
         raise UserError("open-ended prompts have no answer to check; set search.judge.kind to graded or reward_model")
+    if config.searches and "open" in kinds.get(TRAIN, {}) and config.train.definition.needs_right_answers:
+        raise UserError(
+            f"open-ended prompts have no right answers for train.objective={config.train.objective} to imitate; set "
+            "train.objective=dpo pairs.filter=none, or train.objective=grpo"
+        )
     if not config.grading.function and any({"code", "program"} & found.keys() for found in kinds.values()):
         check_sandbox()
 

@@ -27,6 +27,7 @@ from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
 from mcts_core.errors import DamagedFileError, StoreError, UserError
 from mcts_core.learning.given import encode_solution
+from mcts_core.learning.schedule import next_peak
 from mcts_core.problems.splits import TRAIN, VALIDATION
 from mcts_core.seeds import derive_seed
 
@@ -66,10 +67,12 @@ def _trainer(run: Run) -> TrainerConfig:
 
 def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int) -> Job:
     config, weights = run.config, run.weights(start)
+    same_loss = weights.settings.get("train.objective") == config.train.objective
+    last = weights.summary if same_loss else {}
 
     def carried(name: str) -> Path | None:
         present = weights.round and any(file == name or file.startswith(f"{name}/") for file in weights.files)
-        if name != ADAPTER and weights.settings.get("train.objective") != config.train.objective:
+        if name != ADAPTER and not same_loss:
             return None  # a fork has changed the loss, so the optimizer and the critic start afresh
         return run.fetch(weights, name) if present else None
 
@@ -99,6 +102,8 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
         critic=carried(CRITIC),
         state=state,
         first_update=first_update,
+        peak_rate=next_peak(last["peak_rate"], last["movement"], config.train) if "movement" in last else None,
+        own_samples=config.searches and not config.train.definition.makes_judge,
     )
 
 
@@ -122,6 +127,7 @@ def _warm_start(run: Run) -> None:
         settings = TrainConfig(
             objective="sft",
             warmup_updates=round(updates * warm.warmup_share),
+            schedule="cosine",
             schedule_updates=updates,
             keep_optimizer=False,
             **warm.model_dump(include={"epochs", "batch_size", "learning_rate"}),
@@ -174,11 +180,15 @@ def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
         "update_seconds": result.seconds,
         "last": {name: sum(figures.get(name, 0) for figures in tail) / len(tail) for name in tail[-1]},
     } | ({"held_out": result.held_out} if result.held_out else {})
+    if result.movement is not None:
+        summary |= {"movement": result.movement, "peak_rate": result.peak_rate}
     details = details | {"layout": layout, "packed": result.packed, "reward": job.train.definition.makes_judge}
     details["probe"] = asdict(result.probe) if result.probe else None
     details["next_update"] = job.first_update + len(result.curve) if draft.round else 0
     draft.commit(summary, details)
     log.info("%s: trained for %d updates, to a loss of %.3f", label, len(result.curve), summary["last"]["loss"])  # type: ignore[index]
+    if result.movement is not None:
+        log.info("%s: a rate of %.2g moved the model by %.3f nats a token", label, result.peak_rate, result.movement)
     if held := result.held_out:
         log.info(
             "%s: held-out pair accuracy %.1f%% (%.1f to %.1f)", label, *(100 * held[k] for k in ("mean", "low", "high"))

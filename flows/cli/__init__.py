@@ -17,6 +17,7 @@ from mcts_core.errors import MctsDpoError, UserError
 # By group: each command's function, which is imported only when it is used, and what it does.
 COMMANDS = {
     "learn": {
+        "preview": ("preview:preview", "Sample a few problems, and say whether there is enough to learn from."),
         "run": ("learn:run", "Run a recipe round by round. The same command resumes; more rounds extend."),
         "search": ("learn:search", "Run one round's search, and whatever it needs first."),
         "pairs": ("learn:pairs", "Run one round up to its pairs."),

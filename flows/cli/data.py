@@ -20,6 +20,7 @@ from mcts_core.config.practice import PracticeConfig
 from mcts_core.config.section import Section
 from mcts_core.grading.grader import Grader
 from mcts_core.learning import preferences
+from mcts_core.problems import gym
 from mcts_core.problems.files import Row, column_key
 from mcts_core.problems.files.rows import make_row
 from mcts_core.problems.generators import GENERATORS
@@ -47,7 +48,11 @@ def show(source: str, /, *, limit: int | None = None, settings: Settings) -> Non
     wanted = validate(Source, apply_overrides({"source": source}, own))
     most = None if limit is None else max(0, limit)
     members = sources.expand([wanted])
-    surveyed = 0 if members[0].source in GENERATORS else min(most or SURVEYED_ROWS, SURVEYED_ROWS)
+    surveyed = (
+        0
+        if members[0].source in GENERATORS or source.startswith(gym.PREFIX)
+        else min(most or SURVEYED_ROWS, SURVEYED_ROWS)
+    )
     rows = list(islice(sources.rows(members[0]), surveyed))
     if rows and preferences.holds_pairs(rows[0]) and not wanted.kind:
         _say_what_was_read(rows, preferences.ROLES | {column_key(n): "prompt" for n in wanted.columns.values()})
@@ -121,7 +126,7 @@ def _case(row: Row) -> tuple[Problem, str]:
     if "response" not in values or isinstance(values["response"], list | dict):
         raise row.error("a row needs a `response` that is text")
     kind = str(values.get("kind") or "").strip().lower()
-    if kind and kind not in set(get_args(Kind)) - {"open", "custom"}:
+    if kind and kind not in set(get_args(Kind)) - {"open", "custom", "gym"}:
         raise row.error(f"the kind `{kind}` is not one of math, choice, code, program and text")
     response, answer = (
         str(values["response"] or ""),

@@ -17,7 +17,7 @@ from mcts_core.errors import UserError
 from mcts_core.problems.types import Question
 from mcts_core.search.tree import Node, Tree
 
-SMALL_SEARCH = ["search.root_breadth=3", "search.breadth=2", "search.depth=3", "search.step_tokens=48"]
+SMALL_SEARCH = ["search={strategy: puct, root_breadth: 3, breadth: 2, depth: 3, step_tokens: 48}"]
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -8,6 +8,7 @@ data:
   test_size: 200
 prompt: {max_tokens: 512, response_tokens: 256}
 search:
+  strategy: puct
   problems: 40
   step: line
   step_tokens: 32
@@ -23,7 +24,7 @@ search:
   judge: {kind: outcome}
   outcome: {novel: 0.5}
   merge: {threshold: null}
-pairs: {filter: solved}
+pairs: {forks: path, filter: solved}
 train:
   objective: dpo
   reference: moving
@@ -33,6 +34,7 @@ train:
   batch_size: 8
   learning_rate: 3.0e-5
   warmup_updates: 2
+  schedule: cosine
   schedule_updates: 40
 engine: {cache_mb: 512}
 flow: {keep_models: 1}

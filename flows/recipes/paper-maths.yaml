@@ -12,6 +12,7 @@ prompt:
   max_tokens: 1536
   response_tokens: 512
 search:
+  strategy: puct
   problems: 1024
   root_breadth: 5
   breadth: 3
@@ -19,13 +20,14 @@ search:
   iterations: 5
   step_tokens: 128
   judge: {kind: self}
-pairs: {rejected: worst, filter: solved}
+pairs: {rejected: worst, forks: path, filter: solved}
 train:
   objective: cdpo
   beta: 0.1
   batch_size: 96
   learning_rate: 1.0e-6
   warmup_updates: 12
+  schedule: cosine
   schedule_updates: 384
 engine:
   kind: sglang

@@ -13,6 +13,7 @@ prompt:
   response_tokens: 32
 warm_start: {problems: 3200, epochs: 3, learning_rate: 5.0e-3, stop_loss: 0.1}
 search:
+  strategy: puct
   problems: 48
   step: line
   root_breadth: 4

@@ -14,6 +14,7 @@ prompt:
   response_tokens: 48
 warm_start: {problems: 48000, epochs: 2, batch_size: 32, learning_rate: 3.0e-3, stop_loss: 0.105}
 search:
+  strategy: puct
   problems: 2000
   step: line
   root_breadth: 4

@@ -13,7 +13,7 @@ from infra.store.files import Files
 from infra.store.sealed import REMEDY, read_sealed, seal
 from mcts_core import records
 from mcts_core.config import flatten
-from mcts_core.config.history import ADDED_SETTINGS, fill_in
+from mcts_core.config.history import ADDED_SETTINGS, FORMER_DEFAULTS, fill_in
 from mcts_core.errors import DamagedFileError, UserError
 
 Record = TypeVar("Record")
@@ -22,7 +22,8 @@ Record = TypeVar("Record")
 def _with_added_settings(header: Header) -> Header:
     stored = flatten(header.get("config", {}))
     newer = {key: value for key, value in ADDED_SETTINGS.items() if key not in stored}
-    return header | {"config": fill_in(header.get("config", {}), newer), "implied": header.get("implied", {}) | newer}
+    implied = FORMER_DEFAULTS | header.get("implied", {}) | newer
+    return header | {"config": fill_in(header.get("config", {}), newer), "implied": implied}
 
 
 def write_header(store: Store, header: Header) -> None:

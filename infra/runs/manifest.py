@@ -45,7 +45,7 @@ class Header(TypedDict, total=False):
     recipes: dict[str, Any]
     """The shipped recipes, as the run first read them."""
     implied: dict[str, Any]
-    """The settings that are newer than the run. They keep their old behaviour unless they are set."""
+    """What a setting is unless it is set: its default when the run began, or if it is newer, its old behaviour."""
     plugins: dict[str, KeptPlugin]
     fork: Origin
     redone: int

@@ -104,7 +104,7 @@ def starting_round(run: Run, number: int) -> int:
     last, best, train = number - 1, run.best(up_to=number - 1), run.config.train
     if train.promotion == "latest" or best is None or best == last or last not in run.validation_scores():
         return last
-    before, after = ([p.merit or 0.0 for p in run.predictions(n, evaluation_stage(VALIDATION))] for n in (best, last))
+    before, after = ([p.earned for p in run.predictions(n, evaluation_stage(VALIDATION))] for n in (best, last))
     change = paired_difference(before, after)
     return best if change.mean < 0 and change.p_value < train.promotion_alpha else last
 

@@ -93,6 +93,7 @@ class Run(RunRecord):
         with self.holding("run"):
             self.check()
             header = self.header or {"id": secrets.token_hex(8), "created": time.time(), "recipes": {}}
+            header.setdefault("implied", Config.defaults())
             self.header = header | {"format": FORMAT, "config": self.config.model_dump(mode="json")}
             if recipes:
                 self.header["recipes"] = recipes

@@ -56,6 +56,8 @@ class Batch:
     rows: list[list[Bundle]]
     examples: int
     lessons: int
+    mean_length: float
+    """The mean number of tokens in a trace, over all ranks."""
 
 
 class Batches:
@@ -83,8 +85,9 @@ class Batches:
             drawn = rng.sample(range(available), min(available, self.job.train.ptx_batch_size))
             bundles += [replace(bundle, traces=[], lessons=bundle.traces) for bundle in self.lessons.read(drawn)]
         examples, lessons = sum(map(example_count, bundles)), sum(len(bundle.lessons) for bundle in bundles)
+        tokens = sum(trace.count * len(trace.tokens) for bundle in bundles for trace in bundle.traces)
         if self.job.split_trees or not packed:
             bundles = [part for bundle in bundles for part in split(bundle, self.job.trainer.row_tokens, packed)]
         plan = plan_rows([cost(bundle, packed) for bundle in bundles], self.job.trainer.row_tokens, self.ranks)
         rows = [[bundles[index] for index in row] for row in plan[self.rank]]
-        return Batch(rows, examples, lessons)
+        return Batch(rows, examples, lessons, tokens / max(1, examples))

@@ -42,6 +42,10 @@ class Job:
     """A DeepSpeed checkpoint: the previous round's, or with `resume`, one from within this round."""
     resume: bool = False
     first_update: int = 0
+    peak_rate: float | None = None
+    """Without `train.learning_rate`: the rate that the last round's movement calls for."""
+    own_samples: bool = False
+    """Whether the model wrote the examples. Only then is its movement watched: given text may be far from it."""
     stop_loss: float | None = None
     stop_window: int = 1
     goal: Goal | None = None
@@ -76,5 +80,9 @@ class Result:
     held_out: dict[str, float] = field(default_factory=dict)
     obstacle: str | None = None
     """Why trees were not packed."""
+    movement: float | None = None
+    """How far the round moved the model on its own samples."""
+    peak_rate: float | None = None
+    """The peak rate that the round ended with."""
     lightened: int = 0
     """How often the job ran out of memory, and was started again in smaller pieces."""

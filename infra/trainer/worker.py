@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from infra.processes import python_module
 from infra.trainer import distributed, examiner, policy
 from infra.trainer.batches import Batch, Batches
 from infra.trainer.job import MODEL, STATE, Job, Result
+from infra.trainer.watch import Watch
 from mcts_core import records
 from mcts_core.engine import Probe
 from mcts_core.errors import FinalError, UserError, is_out_of_memory, may_pass
@@ -29,12 +30,13 @@ from mcts_core.learning.examples import Bundle
 from mcts_core.learning.normaliser import Normaliser
 from mcts_core.learning.objectives import Baseline, RowLoss, estimate_advantages
 from mcts_core.learning.packing import Completion, completions
-from mcts_core.learning.schedule import learning_rate
+from mcts_core.learning.schedule import TOO_FAR, first_peak, learning_rate, next_peak
 from mcts_core.learning.scoring import FILLER, Scorer, Scores
 from mcts_core.moments import Moments
 from mcts_core.plugins import finding, loading
 
 PROBE_TOKENS = 64
+BRAKE_AFTER = {2 * 4**n for n in range(10)}  # updates; each look costs a forward pass
 TAG = "checkpoint"
 
 
@@ -53,22 +55,27 @@ class Trainer:
         self.curve: list[dict[str, float]] = []
         self.average: dict[str, torch.Tensor] = {}
         self.positions, self.seconds, self.next_check = 0, 0.0, 0
+        self.peak = job.train.learning_rate or job.peak_rate or first_peak(models.width(job.model), job.train)
 
     def run(self) -> None:
         job = self.job
         scorer, engine = self._prepare()
         probe_tokens = completions(list(self.batches.file.read([0])))[0].tokens[-PROBE_TOKENS:]
         before = self._probe(engine, probe_tokens)
+        watch = Watch(self.batches.file, job.seed, job.trainer.row_tokens, engine) if job.own_samples else None
         if job.state:
             _, saved = engine.load_checkpoint(str(job.state), TAG, load_module_strict=not job.train.lora.rank)
             if job.resume:
                 self.curve, self.average = saved["curve"], saved.get("average", {})
-                self.next_check = saved.get("next_check", 0)
+                self.next_check, self.peak = saved.get("next_check", 0), saved.get("peak", self.peak)
         order = self.batches.order()
         while len(self.curve) < len(order) and not self._good_enough() and not self._meets_goal(engine, scorer):
             started, positions = time.perf_counter(), scorer.positions_run
             number = order[len(self.curve)]
-            self.curve.append(self._update(engine, number, self.batches.load(number, scorer.packed)))
+            rate = learning_rate(self.peak, job.train, job.first_update, len(self.curve), len(order))
+            self.curve.append(self._update(engine, number, self.batches.load(number, scorer.packed), rate))
+            if watch and job.train.learning_rate is None and len(self.curve) < len(order):
+                self._brake(watch, engine)
             if job.average_updates > 1:
                 weight = 1 / min(len(self.curve), job.average_updates)
                 examiner.fold_in(self.average, distributed.whole_state(engine), weight)
@@ -89,6 +96,7 @@ class Trainer:
         after = self._probe(engine, probe_tokens)
         if not all(map(math.isfinite, after)):
             raise self._diverged("the weights")
+        moved = watch.movement(engine) if watch else None
         held_out, normaliser = self._measure_rewards(engine, scorer) if scorer.is_reward_model else ({}, None)
         if job.train.keep_optimizer:
             self._save_state(engine, job.output / STATE)
@@ -100,6 +108,7 @@ class Trainer:
             exact = models.dtype_of(job.trainer.precision) == torch.float32
             probe = None if scorer.is_reward_model else Probe(probe_tokens, after, before, exact)
             result = Result(self.curve, probe, scorer.packed, self.positions, self.seconds, held_out, scorer.obstacle)
+            result = replace(result, movement=moved, peak_rate=self.peak)
             (job.work / "result.json").write_bytes(records.dump(result))
         dist.barrier()
 
@@ -153,14 +162,14 @@ class Trainer:
             assert baseline.advantages is not None
             baseline.advantages = (baseline.advantages - moments.mean) / (moments.deviation + 1e-8)
 
-    def _update(self, engine: Any, number: int, batch: Batch) -> dict[str, float]:
+    def _update(self, engine: Any, number: int, batch: Batch, rate: float) -> dict[str, float]:
         train, sums = self.job.train, Counter[str]()
         for place, row in enumerate(batch.rows):
             scores = _score(engine, row)
             # Every parameter takes part in every backward pass, or ranks would reduce different sets of gradients.
             loss = 0 * (scores.scores.sum() + (0 if scores.values is None else scores.values.sum()))
             if row:
-                figures = self.loss(row, scores, self.baselines.get((number, place), Baseline()))
+                figures = self.loss(row, scores, self.baselines.get((number, place), Baseline()), batch.mean_length)
                 loss += figures["loss"] / batch.examples + train.ptx_weight * figures["ptx_loss"] / max(
                     1, batch.lessons
                 )
@@ -170,7 +179,6 @@ class Trainer:
         ptx_loss = totals.pop("ptx_loss")
         if not math.isfinite(totals["loss"] + ptx_loss):
             raise self._diverged("the loss")
-        rate = learning_rate(self.job.first_update + len(self.curve), train)
         for group in engine.optimizer.param_groups:
             group["lr"] = rate
         engine.step()
@@ -178,6 +186,13 @@ class Trainer:
         if (norm := engine.get_global_grad_norm()) is not None and math.isfinite(norm):
             means["gradient_norm"] = float(norm)
         return means | ({"ptx_loss": ptx_loss / batch.lessons} if batch.lessons else {})
+
+    def _brake(self, watch: Watch, engine: Any) -> None:
+        """Lower the rate within a round that has already gone too far."""
+        if len(self.curve) in BRAKE_AFTER:
+            moved = distributed.gather(watch.movement(engine))[0]
+            if moved > TOO_FAR * self.job.train.movement:
+                self.peak = next_peak(self.peak, moved, self.job.train)
 
     def _diverged(self, what: str) -> FinalError:
         return FinalError(
@@ -228,7 +243,7 @@ class Trainer:
         return asdict(proportion(wins)) if self.job.held_out else {}, saved
 
     def _save_state(self, engine: Any, folder: Path) -> None:
-        progress = {"curve": self.curve, "average": self.average, "next_check": self.next_check}
+        progress = {"curve": self.curve, "average": self.average, "next_check": self.next_check, "peak": self.peak}
         adapter_only = bool(self.job.train.lora.rank)
         engine.save_checkpoint(str(folder), TAG, progress, save_latest=False, exclude_frozen_parameters=adapter_only)
         dist.barrier()

@@ -15,7 +15,7 @@ from pydantic import (
 
 from mcts_core.config.section import OneOrMany, Options, Section, Url
 
-Kind = Literal["math", "choice", "code", "program", "text", "custom", "open"]
+Kind = Literal["math", "choice", "code", "program", "text", "gym", "custom", "open"]
 Role = Literal[
     "id", "question", "context", "answer", "solution", "choices", "tests", "setup", "group", "subject", "level"
 ]
@@ -25,9 +25,10 @@ class Source(Section):
     """One origin of rows. A plain string stands for `{source: STRING}`."""
 
     source: Url
-    """A known name, a file, `s3://...`, `hf:OWNER/SET`, or your own function, as `file.py:name`."""
+    """A known name, a file, `s3://...`, `hf:OWNER/SET`, `reasoning-gym:TASK`, or your own function, as
+    `file.py:name`."""
     options: Options = {}
-    """The options of that function."""
+    """The options of that function or task."""
     name: str | None = None
     """What reports call it. By default, the name or the file's stem."""
     subset: str | None = None

@@ -1,4 +1,4 @@
-"""Settings that are newer than some stored runs, and what those runs are taken to have used."""
+"""Settings and defaults that are newer than some stored runs, and what those runs are taken to have used."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,6 +30,22 @@ ADDED_SETTINGS: dict[str, Any] = {
     "warm_start.stop_accuracy": None,
     "warm_start.check_every": 25,
     "warm_start.average_updates": 1,
+    "search.mend_odds": None,
+    "train.movement": 0.03,
+    "train.ratio_clip_extra": 0.0,
+    "train.average_over": "answers",
+}
+# A run records the defaults that it began with. These are the ones that have changed since runs that did not.
+FORMER_DEFAULTS: dict[str, Any] = {
+    "search.strategy": "puct",
+    "search.judge.kind": "self",
+    "pairs.forks": "path",
+    "pairs.filter": "solved",
+    "train.objective": "cdpo",
+    "train.batch_size": 64,
+    "train.learning_rate": 1e-6,
+    "train.schedule": "cosine",
+    "train.kl_weight": 0.02,
 }
 
 

@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from mcts_core.learning.objectives import Objective
 
 EvalMode = Literal["greedy", "sample", "best_of_n", "search"]
+PPO_KL_WEIGHT = 0.02
 OUTCOME_JUDGES = ("rollout", "outcome")  # they need the answer, and have no opinion of their own
 
 
 class JudgeConfig(Section):
-    kind: Annotated[str, one_of_or_address(JUDGES)] = "self"
+    kind: Annotated[str, one_of_or_address(JUDGES)] = "outcome"
     """Where a step's value comes from: `self` (the model's own yes or no), `graded` (its grade from A to D),
     `reward_model`, `rollout` (finishing the answer several times), `outcome` (the final answer alone), or your own."""
     options: Options = {}
@@ -41,6 +42,11 @@ class JudgeConfig(Section):
         return self
 
 
+class BlindJudgeConfig(JudgeConfig):
+    kind: Annotated[str, one_of_or_address(JUDGES)] = "self"
+    """As `search.judge.kind`, but not `rollout` or `outcome`, which need the answer."""
+
+
 class OutcomeConfig(Section):
     right: float = 1
     """Added to the value of a right answer that follows the reference, or has none to follow."""
@@ -62,7 +68,7 @@ class MergeConfig(Section):
 
 
 class SearchConfig(Section):
-    strategy: Annotated[str, one_of_or_address(STRATEGIES)] = "puct"
+    strategy: Annotated[str, one_of_or_address(STRATEGIES)] = "repair"
     """`puct` (the paper's search over steps), `repair` (a tree that mends the greedy answer), `sample` (whole answers,
     with no tree), or your own."""
     options: Options = {}
@@ -81,6 +87,9 @@ class SearchConfig(Section):
     """Under `repair`, how many other tokens may be tried at one position."""
     min_promise: Fraction = 0
     """`repair` gives up when the best untried branch is less likely than this share of the first answer."""
+    mend_odds: Fraction | None = 0.02
+    """`repair` puts a maths problem's known answer in the place where the working arrived at a wrong one, if the model
+    gave it at least this share of the wrong one's probability. With null it never does."""
     fork: Literal["likeliest", "random"] = "likeliest"
     """Where `repair` branches. `random` is a control for experiments."""
     sampling: Literal["online", "offline"] = "online"
@@ -169,9 +178,9 @@ class PairsConfig(Section):
     """The options of your own rule."""
     rejected: Literal["worst", "second_best", "random"] = "worst"
     """Which sibling the best one is paired with."""
-    forks: Literal["path", "all"] = "path"
+    forks: Literal["path", "all"] = "all"
     """The forks on the committed path, or every fork."""
-    filter: Literal["none", "solved", "outcome"] = "solved"
+    filter: Literal["none", "solved", "outcome"] = "outcome"
     """`solved` keeps a problem whose last fork's best step leads to a right answer. `outcome` keeps a pair whose
     chosen step leads to a right answer while its rejected step does not."""
     min_margin: NonNegativeFloat = 0
@@ -195,8 +204,9 @@ class GroupConfig(Section):
     share of right answers after it, minus that before it."""
     reward: Literal["outcome", "judge"] = "outcome"
     """The grader's reward, or the judge's score. Open-ended prompts always use the judge."""
-    deviation: Literal["group", "batch", "largest"] = "group"
-    """The standard deviation that scales GRPO's advantages."""
+    deviation: Literal["group", "batch", "largest", "mean"] = "group"
+    """What GRPO's advantages are divided by: the standard deviation of the group, that of the batch, the largest of any
+    group, or the group's `mean` reward (MaxRL), which favours hard problems."""
     reward_floor: float = 0
     """`sft` trains on a group's best only if its reward is above this."""
 
@@ -224,7 +234,7 @@ class NormaliserConfig(Section):
 
 
 class TrainConfig(Section):
-    objective: Annotated[str, one_of_or_address(OBJECTIVES)] = "cdpo"
+    objective: Annotated[str, one_of_or_address(OBJECTIVES)] = "tree"
     """The loss and its examples: `dpo`, `cdpo`, `ipo`, `sft`, `rwr`, `tree`, `grpo`, `ppo`, `reward`, `value`, or your
     own."""
     options: Options = {}
@@ -250,15 +260,19 @@ class TrainConfig(Section):
     """The model of round 0, or the one that each round starts from."""
     ratio_clip: PositiveFloat = 0.2
     """GRPO and PPO clip the probability ratio to 1 plus or minus this."""
-    kl_weight: NonNegativeFloat = 0.02
-    """GRPO's KL term, and PPO's per-token penalty."""
+    ratio_clip_extra: NonNegativeFloat = 0.08
+    """GRPO's upper clip is higher by this, so that unlikely tokens can rise."""
+    average_over: Literal["tokens", "answers"] = "tokens"
+    """GRPO's loss is a mean over all the tokens of an update, or over its answers, each a mean over its own tokens."""
+    kl_weight: NonNegativeFloat | None = None
+    """GRPO's KL term, by default 0, and PPO's per-token penalty, by default 0.02."""
     ptx_data: Sources = []
     """A supervised set to mix into any objective."""
     ptx_weight: NonNegativeFloat = 0.1
     """The weight of its loss."""
     ptx_batch_size: PositiveInt = 8
     """Its conversations in each update."""
-    batch_size: PositiveInt = 64
+    batch_size: PositiveInt = 16
     """Pairs or traces an update. A problem's examples stay together, so an update may hold a few more."""
     updates: PositiveInt | None = None
     """In place of `batch_size`: split each pass over a round's examples into this many updates."""
@@ -266,10 +280,12 @@ class TrainConfig(Section):
     """The most response tokens in a round's examples, shared ones counted once. Further problems are left out."""
     epochs: PositiveInt = 1
     """Passes over a round's examples."""
-    learning_rate: PositiveFloat = 1e-6
-    """The peak rate."""
-    schedule: Literal["constant", "linear", "cosine"] = "cosine"
-    """How the rate falls."""
+    learning_rate: PositiveFloat | None = None
+    """The peak rate. By default it starts from the model's width, and is steered towards `movement`."""
+    movement: PositiveFloat = 0.03
+    """How far a round should move the model, in nats a token of its examples, when no rate is given."""
+    schedule: Literal["round", "constant", "linear", "cosine"] = "round"
+    """How the rate falls: along a line within each `round`, not at all, or over `schedule_updates`."""
     warmup_updates: NonNegativeInt = 0
     """Updates over which it rises."""
     schedule_updates: PositiveInt = 1000
@@ -299,6 +315,10 @@ class TrainConfig(Section):
         from mcts_core.learning.objectives import objective_of
 
         return objective_of(self)
+
+    @property
+    def kl_penalty(self) -> float:
+        return PPO_KL_WEIGHT if self.kl_weight is None else self.kl_weight
 
     @property
     def needs_reference(self) -> bool:
@@ -340,7 +360,7 @@ class EvalConfig(Section):
     """Samples a problem, for `sample` and `best_of_n`."""
     temperature: PositiveFloat = 0.8
     """Their temperature."""
-    judge: JudgeConfig = JudgeConfig()
+    judge: BlindJudgeConfig = BlindJudgeConfig()
 
     @model_validator(mode="after")
     def _judge_is_blind(self) -> Self:

@@ -1,11 +1,12 @@
 """The root of the config tree."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from mcts_core.config.built_in import OBJECTIVES
 from mcts_core.config.data import DataConfig, GradingConfig, PromptConfig
+from mcts_core.config.loading import flatten
 from mcts_core.config.method import (
     OUTCOME_JUDGES,
     EvalConfig,
@@ -49,6 +50,11 @@ class Config(Section):
     trainer: TrainerConfig = TrainerConfig()
     flow: FlowConfig = FlowConfig()
     tracking: TrackingConfig = TrackingConfig()
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """By dotted key."""
+        return flatten(cls(model=TINY_MODEL).model_dump(mode="json", exclude={"model"}))
 
     @property
     def searches(self) -> bool:

@@ -16,6 +16,8 @@ COLLAPSE_NATS = 0.5
 MIN_YIELD = 0.05
 LOOPING_RATE = 0.15
 CUT_OFF_RATE = 0.15
+HARM_P_VALUE = 0.05
+FAR_MOVEMENT = 0.3
 
 
 def repetition(text: str) -> float:
@@ -37,7 +39,7 @@ class SearchTally:
 
     def __init__(self) -> None:
         self.totals = dict.fromkeys(("trees", "solved", "hinted", "nodes", "merged", "unjudged", "timeouts"), 0)
-        self.totals |= {"sampled_tokens": 0, "kept_tokens": 0, "repaired": 0}
+        self.totals |= {"sampled_tokens": 0, "kept_tokens": 0, "repaired": 0, "mended": 0}
         self._means = dict.fromkeys(("length", "repetition", "cut_off_rate"), 0.0)
         self._scores, self._outcomes = array("d"), array("b")
 
@@ -47,6 +49,7 @@ class SearchTally:
             "trees": 1,
             "solved": tree.solved,
             "repaired": tree.solved and any(node.forced for node in path),
+            "mended": tree.solved and any(node.mended for node in path),
             "hinted": bool(tree.hint),
             "nodes": len(steps),
             "merged": sum(node.count - 1 for node in steps),
@@ -85,9 +88,20 @@ def warnings(
         found.append(f"{search['unjudged']} steps were too long for the judge to read. Raise prompt.max_tokens.")
     if pairs.get("problems") and pairs["problems_with_examples"] / pairs["problems"] < MIN_YIELD:
         found.append(
-            f"Only {pairs['problems_with_examples']} of {pairs['problems']} problems gave anything to train on. Raise "
-            "search.root_breadth or search.leaves; if the model seldom solves them, set search.inject_reference=true "
-            "or search.hint."
+            f"Only {pairs['problems_with_examples']} of {pairs['problems']} problems gave anything to train on. If "
+            "the model seldom solves them, warm-start it on worked solutions (warm_start.problems), add easier "
+            "problems, take a larger model, or raise search.leaves (under puct, search.root_breadth)."
+        )
+    if (change := validation.get("change")) and change["mean"] < 0 and change["p_value"] < HARM_P_VALUE:
+        found.append(
+            f"Training has done harm: on validation, {change['lost']} problems got worse since round {change['since']} "
+            f"and {change['won']} better (p = {change['p_value']:.1g}). Fork from there with a lower train.movement or "
+            "train.learning_rate, or set train.promotion=best_if_worse."
+        )
+    if train.get("movement", 0) > FAR_MOVEMENT:
+        found.append(
+            f"Training moved the model by {train['movement']:.2f} nats a token, which is far enough to make it forget. "
+            "Lower train.learning_rate, or set it to null to have it steered."
         )
     last = train.get("last", {})
     if (drop := last.get("chosen_reference_logprob", 0) - last.get("chosen_logprob", 0)) > COLLAPSE_NATS:

@@ -38,6 +38,11 @@ class Prediction:
         """1 or 0; for an open-ended prompt, the judge's score if it gave one."""
         return float(self.verdict == "correct") if self.verdicts else self.response.score
 
+    @property
+    def earned(self) -> float:
+        """What rounds are ranked by: the reward if there is one, and else the merit."""
+        return (self.merit or 0.0) if self.reward is None else self.reward
+
 
 def _accuracy(values: Sequence[float]) -> dict[str, Any]:
     estimate = proportion(values)
@@ -64,7 +69,7 @@ def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
 def _details(graded: list[Prediction]) -> dict[str, Any]:
     details: dict[str, Any] = {"verdicts": dict(Counter(prediction.verdict for prediction in graded))}
     if any(prediction.reward is not None for prediction in graded):
-        details["reward"] = average([p.merit or 0 if p.reward is None else p.reward for p in graded]).mean
+        details["reward"] = average([prediction.earned for prediction in graded]).mean
     samples = max(len(prediction.verdicts) for prediction in graded)
     if samples > 1:
         ks = sorted({2**power for power in range(samples.bit_length())} | {samples})

@@ -65,6 +65,13 @@ def states_answer(text: str) -> bool:
     return bool(ANSWER_PHRASE.search(text) or _BOX.search(text) or (hashes and not _WORD.search(text, hashes.end())))
 
 
+def whole_statement(response: str) -> str:
+    """All that follows the last announcement of an answer, or else the whole response. It may span lines."""
+    text = response[-MAX_RESPONSE_CHARS:]
+    start = max((match.end() for match in ANSWER_PHRASE.finditer(text)), default=0)
+    return text[start:].partition("</answer>")[0].strip().removesuffix(".")
+
+
 def without_markup(text: str) -> str:
     return _MARKUP.sub("", text.strip()).strip().removesuffix(".").strip()
 

@@ -12,7 +12,7 @@ from mcts_core.errors import UserError
 from mcts_core.grading import notation
 from mcts_core.grading.choice import chosen_options
 from mcts_core.grading.code import Sandbox, run_tests
-from mcts_core.grading.extraction import final_answer
+from mcts_core.grading.extraction import final_answer, whole_statement
 from mcts_core.grading.maths import canonical, compare_plainly, without_labels
 from mcts_core.grading.pool import WorkerPool
 from mcts_core.grading.verdict import Grade, Verdict, verdict_of
@@ -35,6 +35,8 @@ def stated_answer(question: Question, response: str) -> str | None:
         return canonical_code(extract_code(response))
     if question.kind == "text":
         return plain_words(stated_words(response) or "") or None
+    if question.kind == "gym":
+        return whole_statement(response) or None
     answer = final_answer(response) if question.kind != "open" else None
     return answer and canonical(answer)
 
@@ -48,6 +50,7 @@ class Grader:
         self._sandbox = sandbox
         self._threads = ThreadPoolExecutor(workers, "grader")
         self._pool = WorkerPool(config.seconds, config.function, config.options)
+        self._gym_pool = WorkerPool(config.seconds, gym=True)
         self._config, self.gives_rewards = config, config.function is not None
         self._by_algebra = functools.lru_cache(CACHED_RESULTS)(self._compare)
         self._by_tests = functools.lru_cache(CACHED_RESULTS)(self._test)
@@ -87,6 +90,11 @@ class Grader:
             return Grade(verdict_of(right))
         return Grade(verdict_of(right >= self._config.threshold), right)
 
+    def _ask_gym(self, problem: Problem, answer: str) -> Verdict | Grade:
+        if (reply := self._gym_pool.reply({"answer": answer, "gym": problem.columns})) is None:
+            return "timeout"
+        return Grade(verdict_of(reply["right"] >= self._config.threshold), float(reply["right"]))
+
     def _plan(self, problem: Problem, response: str, cut_off: bool) -> Verdict | Callable[[], Verdict | Grade]:
         if cut_off:
             return "cut_off"
@@ -102,6 +110,9 @@ class Grader:
             return self._plan_maths(response, problem.answer)
         if problem.kind == "text":
             return verdict_of(same_words(stated, problem.answer)) if (stated := stated_words(response)) else "no_answer"
+        if problem.kind == "gym":
+            stated = whole_statement(response)
+            return functools.partial(self._ask_gym, problem, stated) if stated else "no_answer"
         if problem.kind in ("open", "custom"):
             raise UserError("a problem without an answer can be graded only by your own grading.function")
         if not (program := extract_code(response, script=True)).strip():
@@ -139,6 +150,7 @@ class Grader:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         self._pool.close()
+        self._gym_pool.close()
 
     def __enter__(self) -> Self:
         return self

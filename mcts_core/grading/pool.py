@@ -28,7 +28,7 @@ class _DiedError(MctsDpoError):
 
 
 class _Worker:
-    def __init__(self, function: str | None, options: Mapping[str, Any]) -> None:
+    def __init__(self, function: str | None, options: Mapping[str, Any], gym: bool) -> None:
         self.function = function
         self.output = tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -40,7 +40,7 @@ class _Worker:
             start_new_session=True,
         )
         files = [str(file)] if function and (file := source_file(function)) else []
-        if self.ask({"function": function, "options": options, "files": files}, START_SECONDS) is None:
+        if self.ask({"function": function, "options": options, "files": files, "gym": gym}, START_SECONDS) is None:
             raise MctsDpoError(f"a grader process did not start in {START_SECONDS} s")
 
     def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any] | None:
@@ -92,12 +92,16 @@ class _Worker:
 class WorkerPool:
     """Safe to use from any thread. It holds as many processes as threads have used it at once."""
 
-    def __init__(self, seconds: float, function: str | None = None, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, seconds: float, function: str | None = None, options: Mapping[str, Any] | None = None, gym: bool = False
+    ) -> None:
+        """With `gym`, each process imports reasoning-gym before its clock runs."""
+        self.gym = gym
         self.seconds, self.function, self.options = seconds, function, options or {}
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
 
     def start_one(self) -> None:
-        self._idle.put(_Worker(self.function, self.options))
+        self._idle.put(_Worker(self.function, self.options, self.gym))
 
     def ask(self, request: dict[str, Any]) -> bool | None:
         """None if the time ran out."""
@@ -108,7 +112,7 @@ class WorkerPool:
         try:
             worker = self._idle.get_nowait()
         except queue.Empty:
-            worker = _Worker(self.function, self.options)
+            worker = _Worker(self.function, self.options, self.gym)
         try:
             reply = worker.ask(request, self.seconds)
         except _DiedError as error:  # our algebra, on an answer that is too large for it

@@ -19,6 +19,7 @@ from mcts_core import records
 from mcts_core.errors import MctsDpoError
 from mcts_core.grading.users import UsersGrader
 from mcts_core.plugins import finding, loading
+from mcts_core.problems import gym
 from mcts_core.problems.types import Problem
 
 MEMORY_BYTES = 4 << 30
@@ -72,8 +73,12 @@ def _numerically_close(given: Any, expected: Any) -> bool:
 
 def _compare(request: dict[str, Any]) -> dict[str, Any]:
     try:
+        if "gym" in request:
+            return {"right": gym.score(request["answer"], request["gym"])}
         return {"right": equivalent(request["answer"], request["gold"])}
-    except Exception:  # SymPy raises all kinds of error on nonsense, and nonsense is a wrong answer
+    except MctsDpoError:
+        raise
+    except Exception:  # SymPy and scorers raise all kinds of error on nonsense, and nonsense is a wrong answer
         return {"right": False}
 
 
@@ -81,6 +86,8 @@ def _handler(setup: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]
     if not (address := setup["function"]):
         logging.disable(logging.WARNING)
         equivalent("\\frac{x}{2}", "x/2")  # warm the parser before the clock runs
+        if setup["gym"]:
+            gym.package()
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
         return _compare

@@ -7,7 +7,7 @@ from itertools import accumulate
 from statistics import fmean
 
 from mcts_core.config import TrainConfig
-from mcts_core.learning.advantages import GroupAdvantages, Method
+from mcts_core.learning.advantages import Method, group_weights
 from mcts_core.learning.examples import Bundle, Trace
 from mcts_core.search.tree import Node, Tree
 
@@ -52,8 +52,8 @@ class _Weighing:
         members = [member for index, tree in enumerate(trees) for member in self._members(index, tree, config, dropped)]
         # A node that stands for several samples counts that often in its group's statistics.
         samples = [member for member in members for _ in range(member.steps[-1].count)]
-        advantages = GroupAdvantages(self.method, config.group.deviation)
-        weights = advantages.update([(m.tree, m.fork.id) for m in samples], [m.reward for m in samples])
+        forks = [(sample.tree, sample.fork.id) for sample in samples]
+        weights = group_weights(forks, [sample.reward for sample in samples], self.method, config.group.deviation)
         weight_of = {id(member): weight for member, weight in zip(samples, weights, strict=True)}
 
         bundles = [Bundle(tree.problem, tree.prompt) for tree in trees]

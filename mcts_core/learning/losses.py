@@ -43,10 +43,12 @@ def log_odds(logprobs: Tensor, allowances: Tensor, mask: Tensor) -> Tensor:
     return ((logprobs + allowances) * mask).sum(-1)
 
 
-def clipped_policy(logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, clip: float) -> Tensor:
-    """-mean(min(r A, clip(r, 1 - c, 1 + c) A)), for r = policy / old policy at each token"""
+def clipped_policy(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, clip: float, extra: float = 0
+) -> Tensor:
+    """-mean(min(r A, clip(r, 1 - c, 1 + c + extra) A)), for r = policy / old policy at each token"""
     ratio = (logprobs - old).exp()
-    return -masked_mean((ratio * advantages).minimum(ratio.clamp(1 - clip, 1 + clip) * advantages), mask)
+    return -masked_mean((ratio * advantages).minimum(ratio.clamp(1 - clip, 1 + clip + extra) * advantages), mask)
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor, mask: Tensor) -> Tensor:

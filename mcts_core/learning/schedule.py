@@ -1,14 +1,54 @@
-"""The learning rate, as a function of the update's number over all rounds."""
+"""The learning rate: its shape over time, and its peak, which is steered by how far the model moves."""
 
 import math
+from collections.abc import Sequence
 
 from mcts_core.config import TrainConfig
 
+# The best rates that we measured, at widths of 64 and 576, lie near this law. It gives 2e-6 for a 7B model.
+RATE_AT_UNIT_WIDTH, WIDTH_EXPONENT = 0.6, 1.5
+LORA_FACTOR = 10
+MOST_GROWTH, MOST_SHRINKAGE = 2, 4
+TOO_FAR = 3  # times `train.movement`
 
-def learning_rate(update: int, config: TrainConfig) -> float:
-    """`update` counts from 0. The schedule has its own length, so extending a run rewrites nothing."""
+
+def learning_rate(peak: float, config: TrainConfig, first: int, done: int, total: int) -> float:
+    """The rate after `done` of a round's `total` updates, which follow `first` updates of earlier rounds.
+
+    No schedule depends on the number of rounds, so extending a run rewrites nothing.
+    """
+    update = first + done
     if update < config.warmup_updates:
-        return config.learning_rate * (update + 1) / config.warmup_updates
-    done = min(1.0, (update - config.warmup_updates) / max(1, config.schedule_updates - config.warmup_updates))
-    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
-    return config.learning_rate * (config.final_rate_share + (1 - config.final_rate_share) * left)
+        return peak * (update + 1) / config.warmup_updates
+    gone = min(1.0, (update - config.warmup_updates) / max(1, config.schedule_updates - config.warmup_updates))
+    left = {
+        "round": 1 - done / total,
+        "constant": 1.0,
+        "linear": 1 - gone,
+        "cosine": (1 + math.cos(math.pi * gone)) / 2,
+    }[config.schedule]
+    return peak * (config.final_rate_share + (1 - config.final_rate_share) * left)
+
+
+def first_peak(width: int, config: TrainConfig) -> float:
+    """Where steering begins. Adam moves every weight alike, so a wider layer's output moves further."""
+    return float(RATE_AT_UNIT_WIDTH / width**WIDTH_EXPONENT * (LORA_FACTOR if config.lora.rank else 1))
+
+
+def next_peak(peak: float, moved: float, config: TrainConfig) -> float:
+    """The rate that would have moved the model by `train.movement`, which grows about as the rate's square."""
+    factor = math.sqrt(config.movement / moved) if moved > 0 else MOST_GROWTH
+    return peak * min(MOST_GROWTH, max(1 / MOST_SHRINKAGE, factor))
+
+
+def movement(before: Sequence[float], after: Sequence[float]) -> float:
+    """The mean KL divergence between two models, at each token reduced to "this token or another".
+
+    It needs only the tokens' log-probabilities, holds however the tokens were chosen, and is at most the full KL.
+    """
+
+    def divergence(old: float, new: float) -> float:
+        p, q = (min(max(math.exp(logprob), 1e-9), 1 - 1e-6) for logprob in (old, new))
+        return p * math.log(p / q) + (1 - p) * math.log((1 - p) / (1 - q))
+
+    return sum(divergence(old, new) for old, new in zip(before, after, strict=True)) / len(before)

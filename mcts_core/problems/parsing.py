@@ -22,7 +22,7 @@ from mcts_core.problems.types import Problem, SkippedRow
 from mcts_core.thinking import after_thinking
 
 __all__ = ["SkippedRow", "columns_used", "to_problem"]
-_KINDS = get_args(Kind)
+_KINDS = [kind for kind in get_args(Kind) if kind != "gym"]  # such problems come from their source, not from rows
 _MISSING = ("#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "NaN")
 _PLACEHOLDER = re.compile(
     r"(?:proof|not ?found|n/a|unknown|no answer|see (?:the )?solution|tbd|todo|null|nan|略|(?:证明)?见解[析答])[.。]?"

@@ -97,6 +97,11 @@ class Expander:
             tree.attach(node, leaf)
         return leaves
 
+    async def score(self, tree: Tree, before: Tokens, tokens: Tokens) -> list[float]:
+        """The log-probabilities of tokens that follow the response `before`. They are counted as if sampled."""
+        tree.sampled_tokens += len(tokens)
+        return await self.engine.score(self.prompt + before, tokens, affinity=self.question.key)
+
     async def add_reference(self, tree: Tree) -> None:
         """Attach the whole reference solution, if there is one."""
         if self.reference:

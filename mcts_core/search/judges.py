@@ -11,7 +11,7 @@ from mcts_core.config import JudgeConfig, SearchConfig
 from mcts_core.config.built_in import JUDGES
 from mcts_core.engine import Engine, Sampling, Tokens, together
 from mcts_core.errors import PluginError
-from mcts_core.grading.verdict import Grade, Verdict
+from mcts_core.grading.verdict import Grade
 from mcts_core.plugins import loading
 from mcts_core.problems.types import Question
 from mcts_core.prompts import Prompter, with_choices
@@ -29,17 +29,12 @@ class Labels:
 
     answer: str
     reference: str
-    grade: Callable[[str, bool], Awaitable[Verdict]]
+    grade: Callable[[str, bool], Awaitable[Grade]]
     """Grades a response, given whether it was cut off."""
-    grade_in_full: Callable[[str, bool], Awaitable[Grade]] | None = None
 
     async def mark(self, answer: Node, response: str) -> None:
         """Give the node that ends a response its verdict, and its reward if the grader has one."""
-        cut_off = answer.ending == "length"
-        if self.grade_in_full:
-            answer.verdict, answer.reward = await self.grade_in_full(response, cut_off)
-        else:
-            answer.verdict = await self.grade(response, cut_off)
+        answer.verdict, answer.reward = await self.grade(response, answer.ending == "length")
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,9 +50,7 @@ class Searcher:
         question, labels = problem.without_labels(), None
         if problem.kind != "open":
             answer = f"({problem.answer})" if problem.kind == "choice" else problem.answer
-            gives_rewards = getattr(grader, "gives_rewards", False)
-            in_full = functools.partial(grader.grade_in_full, problem) if gives_rewards else None
-            labels = Labels(answer, self.prompter.reference(problem), functools.partial(grader.grade, problem), in_full)
+            labels = Labels(answer, self.prompter.reference(problem), functools.partial(grader.grade_in_full, problem))
         tree = await self._search(question, labels, seed)
         lines = problem.solution.splitlines()
         hint = "\n".join(lines[: int(len(lines) * self.config.hint)])

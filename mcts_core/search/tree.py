@@ -50,6 +50,8 @@ class Node:
     """What else was sampled from its end, and is no child: rollouts, and samples that were cut short or merged."""
     alternatives: Annotated[list[list[Alternative]], Field(exclude=True)] = field(default_factory=list, compare=False)
     """The likeliest tokens at each position, if the strategy asked for them. They are not stored."""
+    mended: bool = False
+    """What the search chose was the known answer, in the place of a wrong one."""
 
     @property
     def earned(self) -> float:
@@ -113,6 +115,7 @@ class Tree:
         head = Node(tail.tokens[:length], tail.logprobs[:length], decode(tail.tokens[:length]))
         head.temperature, head.injected, head.count = tail.temperature, tail.injected, tail.count
         head.forced, head.promise, head.alternatives = tail.forced, tail.promise, tail.alternatives[:length]
+        head.mended, tail.mended = tail.mended, False
         head.id, head.parent, head.depth, head.children = len(self.nodes), tail.parent, tail.depth, [tail.id]
         siblings = self.nodes[tail.parent].children
         siblings[siblings.index(tail.id)] = head.id

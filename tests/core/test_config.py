@@ -12,7 +12,7 @@ from tests.support.needs import ROOT
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_every_recipe_loads_names_known_data_and_survives_the_store(recipe):
     config = load_config(recipe)
-    assert [sources.local_file(source) for source in config.data.train + config.data.test].count(None) > 0
+    assert not any(map(sources.local_file, config.data.train + config.data.test))
     assert load_config(None, [], config.model_dump(mode="json")) == config
 
 

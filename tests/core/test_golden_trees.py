@@ -73,7 +73,7 @@ def test_statistics_at_every_commit(case, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_pairs(case):
-    pairs, dropped = select_pairs(grow(case)[0], PairsConfig(filter="none"), 512, 0)
+    pairs, dropped = select_pairs(grow(case)[0], PairsConfig(filter="none", forks="path"), 512, 0)
     found = [
         {
             "prefix": pair.fork.text,
@@ -102,7 +102,9 @@ def test_which_sibling_is_rejected():
     tree = grow(CASES[2])[0]
 
     def rejected(rule, seed=0):
-        return select_pairs(tree, PairsConfig(filter="none", rejected=rule), 512, seed)[0][0].rejected.node.text
+        return select_pairs(tree, PairsConfig(filter="none", forks="path", rejected=rule), 512, seed)[0][
+            0
+        ].rejected.node.text
 
     assert {rejected("worst", seed) for seed in range(20)} == {"root.1"}
     assert rejected("second_best") == "root.2"

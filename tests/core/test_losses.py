@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from mcts_core.config import TrainConfig
 from mcts_core.config.method import NormaliserConfig
 from mcts_core.learning import losses
-from mcts_core.learning.advantages import GroupAdvantages
+from mcts_core.learning.advantages import group_weights
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.learning.normaliser import Normaliser
-from mcts_core.learning.objectives import Baseline, estimate_advantages, row_loss
-from mcts_core.learning.schedule import learning_rate
+from mcts_core.learning.objectives import Baseline, RowLoss, estimate_advantages, row_loss
+from mcts_core.learning.schedule import first_peak, learning_rate, movement, next_peak
 from mcts_core.learning.scoring import Scores
 
 T = torch.tensor
@@ -66,17 +66,29 @@ def traced(weight, count=1):
     [
         ("sft", 1, 1.5),
         ("rwr", 0.4, 0.6),
-        ("grpo", 2, -2 * (1.2 + math.exp(-0.1)) / 2),
+        ("grpo", 2, -2 * (1.28 + math.exp(-0.1)) / 2),
         ("grpo", -2, 2 * (math.exp(0.5) + math.exp(-0.1)) / 2),
     ],
 )
 def test_trace_objectives_and_ptx(objective, weight, expected):
-    figures = row_loss(*traced(weight, count=3), Baseline(), TrainConfig(objective=objective))
+    figures = RowLoss(TrainConfig(objective=objective))(*traced(weight, count=3), Baseline(), mean_length=2)
     assert (float(figures["loss"]), float(figures["ptx_loss"])) == pytest.approx((3 * expected, 7))
 
 
+def test_grpo_weighs_every_token_of_an_update_alike_and_needs_no_reference():
+    def loss(mean_length, **settings):
+        return float(RowLoss(TrainConfig(objective="grpo", **settings))(*traced(-1), Baseline(), mean_length)["loss"])
+
+    summed = math.exp(0.5) + math.exp(-0.1)
+    assert [loss(5), loss(5, average_over="answers")] == pytest.approx([summed / 5, summed / 2])
+    assert [TrainConfig(objective=name).needs_reference for name in ("grpo", "ppo")] == [False, True]
+
+
 def test_grpo_kl_term():
-    baseline, config = Baseline(T([[-2.0, -2.0], [0.0, 0.0]])), TrainConfig(objective="grpo", kl_weight=0.5)
+    baseline, config = (
+        Baseline(T([[-2.0, -2.0], [0.0, 0.0]])),
+        TrainConfig(objective="grpo", kl_weight=0.5, average_over="answers"),
+    )
     assert float(row_loss(*traced(0), baseline, config)["loss"]) == pytest.approx(0.5 * (math.exp(-1) + 1 - 1) / 2)
 
 
@@ -102,12 +114,29 @@ def test_ppo_from_rewards_to_loss():
 
 
 def test_schedule():
-    config = TrainConfig(learning_rate=1, warmup_updates=2, schedule_updates=6, final_rate_share=0.2)
+    config = TrainConfig(schedule="cosine", warmup_updates=2, schedule_updates=6, final_rate_share=0.2)
     cosine = 0.2 + 0.8 * (1 + math.cos(math.pi / 4)) / 2
-    assert [learning_rate(n, config) for n in (0, 1, 2, 3, 4, 6, 99)] == pytest.approx(
+    assert [learning_rate(1, config, n, 0, 1) for n in (0, 1, 2, 3, 4, 6, 99)] == pytest.approx(
         [0.5, 1, 1, cosine, 0.6, 0.2, 0.2]
     )
-    assert learning_rate(3, config.model_copy(update={"schedule": "linear"})) == pytest.approx(0.8)
+    assert learning_rate(1, config.model_copy(update={"schedule": "linear"}), 2, 1, 9) == pytest.approx(0.8)
+    each_round = config.model_copy(update={"schedule": "round"})
+    assert [learning_rate(2, each_round, 50, done, 4) for done in range(4)] == pytest.approx([2, 1.6, 1.2, 0.8])
+
+
+def test_movement_is_the_divergence_between_taking_a_token_and_not():
+    expected = 0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(0.5 / 0.1)
+    assert movement([math.log(0.5), -1.0, 0.0], [math.log(0.9), -1.0, 0.0]) == pytest.approx(expected / 3)
+
+
+@given(st.floats(1e-3, 1e3))
+def test_steering_finds_the_rate_that_gives_the_wanted_movement(error):
+    config = TrainConfig()
+    peak = first_peak(576, config)
+    ideal = peak * error
+    for _ in range(11):
+        peak = next_peak(peak, config.movement * (peak / ideal) ** 2, config)
+    assert peak == pytest.approx(ideal)
 
 
 PROMPTS, REWARDS = "aaabbc", [0, 3, 3, 1, 1, 5]
@@ -121,29 +150,24 @@ PROMPTS, REWARDS = "aaabbc", [0, 3, 3, 1, 1, 5]
         ("grpo", "batch", [x / (statistics.pstdev(REWARDS) + 1e-4) for x in (-2, 1, 1, 0, 0, 0)]),
         ("rwr", "group", REWARDS),
         ("sft", "group", [0, 1, 1, 1, 1, 1]),
-        ("dpo", "group", [-1, 1, 1, 0, 0, 0]),
+        ("grpo", "mean", [x / (2 + 1e-4) for x in (-2, 1, 1, 0, 0, 0)]),
     ],
 )
 def test_group_advantages(method, deviation, expected):
-    assert GroupAdvantages(method, deviation).update(PROMPTS, REWARDS) == pytest.approx(expected)
+    assert group_weights(PROMPTS, REWARDS, method, deviation) == pytest.approx(expected)
 
 
 def test_the_largest_deviation_scales_every_group():
-    assert GroupAdvantages("grpo", "largest").update("aabb", [0, 4, 0, 1])[2:] == pytest.approx([-0.25, 0.25], abs=1e-4)
+    assert group_weights("aabb", [0, 4, 0, 1], "grpo", "largest")[2:] == pytest.approx([-0.25, 0.25], abs=1e-4)
 
 
-def test_a_prompt_that_returns_is_judged_against_its_history():
-    tracker = GroupAdvantages(history=True)
-    tracker.update("aab", [0, 2, 1])
-    assert tracker.update("a", [4]) == pytest.approx([2 / (statistics.pstdev([0, 2, 4]) + 1e-4)])
-    assert (tracker.prompts_seen, tracker.mean_group_size) == (2, 2)
-    tracker.clear()
-    assert tracker.update("a", [4]) == [0] and tracker.prompts_seen == 1
+def test_dividing_by_a_negative_mean_flips_no_advantage():
+    assert group_weights("aa", [-3, -1], "grpo", "mean") == pytest.approx([-1, 1], abs=1e-3)
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(-5, 5)), min_size=1))
 def test_each_groups_advantages_sum_to_zero(samples):
-    weights = GroupAdvantages().update(*zip(*samples, strict=True))
+    weights = group_weights(*zip(*samples, strict=True))
     for prompt in "abc":
         assert sum(w for (p, _), w in zip(samples, weights, strict=True) if p == prompt) == pytest.approx(0, abs=1e-6)
 
@@ -166,7 +190,9 @@ def test_a_forced_token_stays_out_of_the_importance_ratio():
         trace = Trace([], [5, 6], advantage, logprobs=[sampled, -2.0], forced=[0])
         scores = Scores(T([[-1.0, -2.0]], requires_grad=True), T([[True, True]]))
         baseline = Baseline(T([[sampled, -2.0]]))
-        loss = row_loss([Bundle("", [0], traces=[trace])], scores, baseline, TrainConfig(objective="grpo"))["loss"]
+        loss = row_loss(
+            [Bundle("", [0], traces=[trace])], scores, baseline, TrainConfig(objective="grpo", average_over="answers")
+        )["loss"]
         return float(loss.detach()), torch.autograd.grad(loss, scores.scores)[0].tolist()
 
     assert loss_and_gradient(1.0, -9.0) == loss_and_gradient(1.0, -1.0) == (-1.0, [[-0.5, -0.5]])

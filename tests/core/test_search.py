@@ -25,7 +25,7 @@ SCRIPT = {
 
 
 def texts(prompter, tree, **settings):
-    pairs, dropped = select_pairs(tree, PairsConfig(**settings), 512, 0)
+    pairs, dropped = select_pairs(tree, PairsConfig(**{"forks": "path", "filter": "solved"} | settings), 512, 0)
     return [
         (prompter.decode(p.as_pair(tree).chosen), prompter.decode(p.as_pair(tree).rejected)) for p in pairs
     ], dropped

@@ -47,7 +47,8 @@ def test_bfloat16_is_chosen_only_where_it_pays(request, monkeypatch, model, sett
 
 
 @pytest.mark.parametrize("shape", [(256, 512), (512, 256)])
-def test_the_fast_linear_has_the_plain_ones_values_and_gradients(shape):
+def test_the_fast_linear_has_the_plain_ones_values_and_gradients(shape, monkeypatch):
+    monkeypatch.setattr(onednn, "_outruns_mkl", lambda: True)
     torch.manual_seed(0)
     tensors = [torch.randn(size, requires_grad=True) for size in ((2, 7, shape[1]), shape, shape[:1])]
     fast, plain = (linear(*tensors) for linear in (onednn.linear, torch.nn.functional.linear))

@@ -16,6 +16,7 @@ from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
 from mcts_core.errors import FinalError, TrainerError
 from mcts_core.learning.examples import Bundle, Pair, Trace
+from mcts_core.learning.schedule import movement
 from tests.support.families import as_published, with_vision_tower
 from tests.support.models import architecture, plain_logprobs, saved, weight_gap
 from tests.support.services import wait_for
@@ -38,7 +39,8 @@ def train(model, tmp_path_factory):
         work = root / str(next(numbers))
         records.write_lines(work / "examples.jsonl", bundles)
         config = TrainConfig(
-            **{"objective": "dpo", "epochs": 4, "learning_rate": 1e-3, "max_grad_norm": 0.5} | settings
+            **{"objective": "dpo", "epochs": 4, "schedule": "cosine", "learning_rate": 1e-3, "max_grad_norm": 0.5}
+            | settings
         )
         hardware = TrainerConfig(**{"precision": "float32", "row_tokens": 8, "logit_chunk": 6} | (trainer or {}))
         made = replace(Job(config, hardware, 0, work, model, work / "examples.jsonl", model), **job or {})
@@ -218,6 +220,19 @@ def test_a_wide_model_on_the_fast_linear_layers_trains_alike_under_zero_3(train,
     one, two = (train(trainer=layout, job={"model": wide, "reference": wide})[1].curve for layout in layouts)
     assert [figures["loss"] for figures in two] == pytest.approx([figures["loss"] for figures in one], abs=1e-4)
     assert one[-1]["loss"] < 0.3
+
+
+def test_a_round_that_goes_too_far_is_measured_and_braked_alike_on_every_rank(train, model):
+    steered = {"objective": "sft", "learning_rate": None, "schedule": "constant", "job": {"own_samples": True}}
+    right = [Bundle(str(n), [0, 10 + n], traces=[Trace([], [20, 21 + n, 1])]) for n in range(3)]
+    output, free = train(right, movement=100, **steered)
+    watched = [(bundle.prompt, bundle.traces[0].tokens) for bundle in right]
+    before, after = ([p for each in watched for p in plain_logprobs(m, *each)] for m in (model, output / "model"))
+    assert free.movement == pytest.approx(movement(before, after), rel=1e-3)
+    for layout in ({}, {"ranks": 2, "zero": 3}):
+        _, braked = train(right, layout, movement=1e-6, **steered)
+        rates = [figures["learning_rate"] / free.peak_rate for figures in braked.curve]
+        assert rates == pytest.approx([1, 1, 0.25, 0.25]) and braked.movement < free.movement
 
 
 def test_a_non_finite_loss_is_named(train):

@@ -43,6 +43,8 @@ class ScriptedEngine:
 
 def searcher_for(engine, **settings):
     defaults = {
+        "strategy": "puct",
+        "mend_odds": None,
         "root_breadth": 2,
         "breadth": 2,
         "step": "line",
@@ -95,4 +97,5 @@ class WeightedEngine:
         return Sample(tokens, logprobs, finish, alternatives)
 
     async def score(self, prefix, tokens, *, affinity=""):
-        return [-0.2] * len(tokens)
+        before = prefix[len(self.prompt) :]
+        return [dict(self._next(before + tokens[:place])).get(token, -30.0) for place, token in enumerate(tokens)]

@@ -10,7 +10,7 @@ from flows.configuring import config_for_run, load_config
 from infra.runs.record import RunRecord
 from infra.runs.run import Run, partial_folder
 from infra.store.sealed import seal
-from mcts_core.config import Config, flatten, history
+from mcts_core.config import Config, history
 from mcts_core.errors import UserError
 from mcts_core.plugins import finding
 from mcts_core.seeds import fingerprint
@@ -41,11 +41,22 @@ def change_smoke(tmp_path, monkeypatch):
     return change
 
 
-def test_every_new_setting_names_its_old_behaviour_and_no_default_has_changed():
+def test_every_new_setting_names_its_old_behaviour_and_every_changed_default_its_old_value():
     released = json.loads((ROOT / "tests/data/first-release-defaults.json").read_text())
-    now = flatten(Config(model="tiny").model_dump(mode="json"))
+    now = Config.defaults() | {"model": "tiny"}
     assert now.keys() - released.keys() == history.ADDED_SETTINGS.keys()
-    assert {key: now[key] for key in released} == released
+    assert {key: value for key, value in released.items() if now[key] != value} == history.FORMER_DEFAULTS
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(old_run, tmp_path):
+    def method(out):
+        config = config_for_run(RunRecord(str(out)).header, str(tmp_path / "mine.yaml"), [])[0]
+        return config.search.strategy, config.train.objective, config.train.learning_rate
+
+    (tmp_path / "mine.yaml").write_text("model: tiny\ndata: {train: small-sums}\n")
+    with opened(tmp_path / "new", recipe=str(tmp_path / "mine.yaml")):
+        pass
+    assert [method(old_run), method(tmp_path / "new")] == [("puct", "cdpo", 1e-6), ("repair", "tree", None)]
 
 
 def test_a_setting_that_a_manifest_lacks_counts_as_its_old_value(old_run, monkeypatch):

@@ -49,6 +49,8 @@ class Objective:
     """It learns from any text: given instruction data, and reference solutions."""
     takes_step_advantages: bool = False
     """It can be given `train.group.of=tree`."""
+    needs_right_answers: bool = False
+    """It learns nothing from prompts that only a judge can score."""
 
     @property
     def on_pairs(self) -> bool:
@@ -64,7 +66,10 @@ class Objective:
         if config.group.of == "tree" and not self.takes_step_advantages:
             return "train.group.of=tree needs train.objective=grpo"
         if config.data and not (self.on_pairs or self.imitates or self.makes_judge):
-            return f"train.objective={config.objective} learns from the model's own samples; remove train.data"
+            return (
+                f"train.objective={config.objective} learns from the model's own samples; remove train.data, or set "
+                "train.objective to sft for instructions or to dpo for pairs"
+            )
         if self.head == "reward" and config.ptx_data:
             return "a reward model has no language head to train on train.ptx_data"
         return None
@@ -88,8 +93,10 @@ class RowLoss:
         self.config = config
         self._loss = loading.with_options(config.definition.loss, config.options, "train.options", "batch, config")
 
-    def __call__(self, bundles: Sequence[Bundle], scores: "Scores", baseline: Baseline) -> Figures:
-        batch, figures = Batch(bundles, scores, baseline), {"loss": scores.scores.new_zeros(())}
+    def __call__(
+        self, bundles: Sequence[Bundle], scores: "Scores", baseline: Baseline, mean_length: float = 1
+    ) -> Figures:
+        batch, figures = Batch(bundles, scores, baseline, mean_length), {"loss": scores.scores.new_zeros(())}
         if counts := [trace.count for trace in batch.traces] or [1] * len(batch.pairs):
             found = self._checked(self._loss(batch, self.config), len(counts))
             figures = {name: (scores.scores.new_tensor(counts) * figure).sum() for name, figure in found.items()}
@@ -116,6 +123,6 @@ def estimate_advantages(bundles: Sequence[Bundle], scores: "Scores", baseline: B
     batch, ppo = Batch(bundles, scores, baseline), config.ppo
     answers, old = batch.answers, batch.sampled_logprobs
     reference = old if baseline.reference is None else answers.reference
-    rewards = losses.token_rewards(batch.weights, old, reference, answers.mask, config.kl_weight, ppo.score_clip)
+    rewards = losses.token_rewards(batch.weights, old, reference, answers.mask, config.kl_penalty, ppo.score_clip)
     baseline.values = answers.values
     baseline.advantages, baseline.returns = losses.gae(rewards, answers.values, answers.mask, ppo.gamma, ppo.gae_lambda)

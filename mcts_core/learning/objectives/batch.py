@@ -57,7 +57,9 @@ class Scored:
 class Batch:
     """`chosen` and `rejected` go with `pairs`, and `answers` with `traces`."""
 
-    def __init__(self, bundles: Sequence[Bundle], scores: Scores, baseline: Baseline) -> None:
+    def __init__(self, bundles: Sequence[Bundle], scores: Scores, baseline: Baseline, mean_length: float = 1) -> None:
+        self.mean_length = mean_length
+        """The mean number of tokens in a trace of the whole update, of which this row is a part."""
         self.pairs = [pair for bundle in bundles for pair in bundle.pairs]
         self.traces = [trace for bundle in bundles for trace in bundle.traces]
         self.baseline, self._like = baseline, scores.scores

@@ -26,4 +26,9 @@ def _with_contrast(batch: Batch, config: TrainConfig) -> Figures:
 
 sft = Objective(_weighted_likelihood, groups.best, imitates=True)
 rwr = Objective(_weighted_likelihood, groups.rewarded)
-tree = Objective(_with_contrast, groups.each_tree(whole_tree.right_answers), lambda config: config.contrast == "dpo")
+tree = Objective(
+    _with_contrast,
+    groups.each_tree(whole_tree.right_answers),
+    lambda config: config.contrast == "dpo",
+    needs_right_answers=True,
+)

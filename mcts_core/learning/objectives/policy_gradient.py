@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def _surrogate(batch: Batch, config: TrainConfig, advantages: "Tensor") -> Figures:
+def _surrogate(batch: Batch, config: TrainConfig, advantages: "Tensor", extra_clip: float = 0) -> Figures:
     """A forced token has a ratio of 1. It is imitated if it paid, and not pushed down, as it was not taken."""
     answers, forced = batch.answers, batch.forced
     old = answers.logprobs.detach().where(forced, batch.sampled_logprobs)
     advantages = advantages.clamp(min=0).where(forced, advantages)
-    loss = losses.clipped_policy(answers.logprobs, old, advantages, answers.mask, config.ratio_clip)
+    loss = losses.clipped_policy(answers.logprobs, old, advantages, answers.mask, config.ratio_clip, extra_clip)
     figures = {"loss": loss, "logprob": -answers.nll}
     if batch.baseline.reference is not None:
         figures["kl"] = losses.kl_estimate(answers.logprobs, answers.reference, answers.mask & ~forced)
@@ -28,8 +28,11 @@ def _surrogate(batch: Batch, config: TrainConfig, advantages: "Tensor") -> Figur
 
 
 def _grpo_loss(batch: Batch, config: TrainConfig) -> Figures:
-    figures = _surrogate(batch, config, batch.weights[:, None])
-    return figures | {"loss": figures["loss"] + config.kl_weight * figures.get("kl", 0.0)}
+    figures = _surrogate(batch, config, batch.weights[:, None], config.ratio_clip_extra)
+    loss = figures["loss"] + (config.kl_weight or 0) * figures.get("kl", 0.0)
+    if config.average_over == "tokens":
+        loss = loss * batch.answers.mask.sum(-1) / batch.mean_length
+    return figures | {"loss": loss}
 
 
 def _ppo_loss(batch: Batch, config: TrainConfig) -> Figures:
@@ -45,9 +48,5 @@ def _advantages(trees: Sequence[Tree], config: TrainConfig) -> tuple[list[Bundle
     return (by_step if config.group.of == "tree" else groups.advantaged)(trees, config)
 
 
-def _has_kl_term(config: TrainConfig) -> bool:
-    return config.kl_weight > 0
-
-
-grpo = Objective(_grpo_loss, _advantages, _has_kl_term, takes_step_advantages=True)
-ppo = Objective(_ppo_loss, groups.every, _has_kl_term, head="critic")
+grpo = Objective(_grpo_loss, _advantages, lambda config: bool(config.kl_weight), takes_step_advantages=True)
+ppo = Objective(_ppo_loss, groups.every, lambda config: config.kl_penalty > 0, head="critic")

@@ -1,0 +1,37 @@
+"""Watching how far a round moves the model, on a few of the round's own examples."""
+
+import random
+from typing import Any
+
+import torch
+
+from infra.trainer.batches import BundleFile
+from mcts_core.learning.packing import Completion, completions
+from mcts_core.learning.schedule import movement
+
+TOKENS, FEWEST, MOST = 400, 4, 32  # tokens to watch, in about this many problems
+
+
+class Watch:
+    """Every rank scores the same rows, so all of them steer alike, and none waits for another under ZeRO-3."""
+
+    def __init__(self, examples: BundleFile, seed: int, row_tokens: int, model: Any) -> None:
+        places = random.Random(seed).sample(range(len(examples.sizes)), min(MOST, len(examples.sizes)))
+        self.rows: list[list[Completion]] = [[]]
+        watched = 0
+        for count, bundle in enumerate(examples.read(places), 1):
+            item = completions([bundle])[0]
+            if self.rows[-1] and sum(len(other.tokens) for other in (*self.rows[-1], item)) > row_tokens:
+                self.rows.append([])
+            self.rows[-1].append(item)
+            watched += len(item.tokens) - item.start
+            if watched >= TOKENS and count >= FEWEST:
+                break
+        self.before = self._logprobs(model)
+
+    def movement(self, model: Any) -> float:
+        return movement(self.before, self._logprobs(model))
+
+    @torch.no_grad()
+    def _logprobs(self, model: Any) -> list[float]:
+        return [logprob for scores in map(model, self.rows) for logprob in scores.scores[scores.mask].tolist()]

@@ -1,0 +1,37 @@
+"""reasoning-gym as a source and a grader, against the real package."""
+
+import pytest
+
+from infra import read_problems, sources
+from mcts_core import Grader, Problem, UserError, records
+from mcts_core.config import Source
+
+
+def test_problems_follow_their_options_and_differ_by_split():
+    source = Source(source="reasoning-gym:chain_sum", count=20, options={"min_terms": 5, "max_terms": 5})
+    train, again, test = (list(sources.problems(source, use)) for use in ("train", "train", "test"))
+    assert train == again and not {p.key for p in train} & {p.key for p in test}
+    assert {len(p.question.partition(": ")[2].split()) for p in train} == {10} and train[0].origin == "chain_sum"
+
+
+def test_a_stored_problem_is_scored_with_its_partial_credit():
+    [made] = read_problems("reasoning-gym:spell_backward", count=1, options={"min_word_len": 8, "max_word_len": 8})
+    problem = records.load(Problem, records.dump(made))
+    responses = [f"So.\nThe answer is {made.answer}.", f"<answer>{made.answer[:4]}____</answer>", "The answer is"]
+    with Grader() as grader:
+        found = [tuple(grader.grade_now_in_full(problem, response)) for response in responses]
+    assert found == [("correct", 1), ("wrong", 0.5), ("no_answer", None)]
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "message"),
+    [
+        ("chain_sun", {}, "did you mean chain_sum"),
+        ("chain_sum", {"terms": 3}, "cannot take these options.*terms"),
+        ("countdown", {}, "may run the model's answer as Python"),
+        ("n_queens", {}, "may run the model's answer as Python"),
+    ],
+)
+def test_what_is_refused(task, options, message):
+    with pytest.raises(UserError, match=message):
+        read_problems(f"reasoning-gym:{task}", count=1, options=options)
