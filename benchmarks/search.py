@@ -20,7 +20,7 @@ from mcts_core.engine import Engine, Sample, Sampling, Tokens, for_each
 from mcts_core.grading.grader import Grader
 from mcts_core.learning.packing import pack
 from mcts_core.problems.types import Problem
-from mcts_core.search.judges import SelfJudge
+from mcts_core.search.judges.own_verdict import SelfJudge
 from mcts_core.search.merging import Merger
 from mcts_core.search.searcher import Searcher
 from mcts_core.search.tree import Tree

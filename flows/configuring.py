@@ -8,6 +8,8 @@ from typing import Any
 
 from mcts_core.config import Config, apply_overrides, read_yaml, validate
 from mcts_core.config.history import fill_in
+from mcts_core.config.readers import values_of
+from mcts_core.config.secrets import refuse_secrets
 from mcts_core.errors import UserError
 
 RECIPES = Path(__file__).with_name("recipes")
@@ -58,4 +60,6 @@ def config_for_run(header: Mapping[str, Any], recipe: str | None, overrides: Seq
     """
     known = dict(header["recipes"]) if "recipes" in header else json.loads(FIRST_RELEASE.read_text()) if header else {}
     values = _read(recipe, Path(), known) if recipe else header.get("config", {})
-    return validate(Config, fill_in(apply_overrides(values, overrides), header.get("implied", {}))), known
+    config = validate(Config, fill_in(apply_overrides(values, overrides), header.get("implied", {})))
+    refuse_secrets(values_of(config), header.get("config", {}))
+    return config, known

@@ -78,14 +78,14 @@ class Doctor:
             with safe_open(file, "numpy") as tensors:
                 self.parameters += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
         for judge in (self.config.search.judge, self.config.eval.judge):
-            if judge.kind == "reward_model" and not models.is_judge(resolve_model(judge.model or "")):
-                raise UserError(f"{judge.model} is not a reward model")
+            if (name := getattr(judge, "model", None)) and not models.is_judge(resolve_model(name)):
+                raise UserError(f"{name} is not a reward model")
         return f"{self.parameters / 1e6:,.0f}M parameters"
 
     def disk(self) -> str:
         config, local = self.config, self.run.store.local("")
         place = local or Path(config.flow.scratch_dir or home())
-        kept = min(config.rounds, (config.flow.keep_models or config.rounds) + 2) if local else 3
+        kept = min(config.rounds, (config.flow.keep_models or config.rounds) + 3) if local else 3
         needed = self.parameters * kept * (4 if config.train.lora.rank else BYTES_PER_PARAMETER) / GIGABYTE
         free = shutil.disk_usage(_nearest_folder(place)).free / GIGABYTE
         if needed > free:

@@ -25,8 +25,8 @@ class Variant:
 
     @property
     def label(self) -> str:
-        """The same for runs that differ only in their seed."""
-        return " ".join(word for word in self.varied if not word.startswith("seed=")) or "all"
+        """The same for runs that differ only in their seeds."""
+        return " ".join(word for word in self.varied if not word.startswith(("seed=", "data.seed="))) or "all"
 
     def config(self, recipe: str) -> Config:
         return config_for_run(RunRecord(self.out).header, recipe, self.overrides)[0]

@@ -3,14 +3,19 @@
 import atexit
 import gc
 import importlib
+import logging
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 from infra.memory import lasting_objects
 from infra.processes import answers, free_port
 from infra.services import start_prefect
 from mcts_core.errors import UserError
+
+FLUSH_SECONDS = 5
 
 
 def configured_api() -> str | None:
@@ -44,20 +49,39 @@ def prefect_server(imports: Sequence[str] = ()) -> Iterator[None]:
             if url.startswith("http://127.0.0.1") and not answers(f"{url}/health", 30):
                 raise UserError(f"the Prefect server at {url} does not answer; start it, or unset PREFECT_API_URL")
             preload()
+            stack.enter_context(_quiet_workers())
             yield
             return
         server, url = start_prefect(free_port(), meanwhile=preload)
         stack.callback(server.log.unlink, missing_ok=True)
         stack.enter_context(server)
         stack.enter_context(temporary_settings({"api.url": url}))
-        stack.callback(_flush)
+        stack.enter_context(_quiet_workers())
         yield
 
 
+@contextmanager
+def _quiet_workers() -> Iterator[None]:
+    """Prefect sends logs and events in the background. They are a courtesy, and no reason to alarm or to linger."""
+    for name in ("prefect._internal", "APILogWorker", "EventsWorker"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    raising, logging.raiseExceptions = logging.raiseExceptions, False  # else a failed batch is printed as it is
+    try:
+        yield
+    finally:
+        _flush()
+        logging.raiseExceptions = raising
+
+
 def _flush() -> None:
-    """Send the last logs and events while the server is still there."""
+    """Send the last of them while the server is still there. Python would wait for the rest as it exits."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    APILogWorker.drain_all(timeout=5)
-    EventsWorker.drain_all(timeout=5)
+    # Prefect offers no way to give up on them. Both kinds of worker stand in this one table.
+    workers = [(worker._loop, worker._task) for worker in list(cast(Any, EventsWorker)._instances.values())]
+    APILogWorker.drain_all(timeout=FLUSH_SECONDS)
+    for loop, task in workers:
+        while loop and task and not task.done():
+            loop.call_soon_threadsafe(task.cancel)
+            time.sleep(0.05)

@@ -13,7 +13,7 @@ from flows.configuring import config_for_run
 from flows.logs import attach_logging
 from flows.mirror import mirror
 from flows.pools import GAVE_UP, REFUSED, STAGE_FLOW
-from flows.preflight import preflight
+from flows.preflight import preflight, warn_of_unread
 from flows.reporting import BackgroundReports
 from flows.stages import as_task, run_stage
 from flows.summary import log_warnings
@@ -41,6 +41,7 @@ def _stages_of(run: Run, number: int) -> list[Stage]:
         return [Stage("prepare"), Stage("train"), Stage("evaluate", test=True)]
     stages = [*([Stage("search", number)] if config.searches else []), Stage("pairs", number), Stage("train", number)]
     due = number % config.eval.every == 0 and not run.get(number + 1, "pairs")
+    due |= number in run.header.get("owed", ()) and number in run.rounds and run.has_model(number)
     return stages + ([Stage("evaluate", number, test=config.eval.test == "always")] if due else [])
 
 
@@ -63,7 +64,7 @@ def _advance(run: Run, one_round: bool) -> int:
                 as_task(lambda: retire_old_models(run), "tidy", f"round {number} tidy", run.config.flow)
             log_warnings(run, number)
             reports.add(run, number)
-            advanced += number > 0
+            advanced += 0 < number == run.rounds[-1]
             if one_round and advanced:
                 break
         run_stage(run, Stage("evaluate", run.rounds[-1]))
@@ -100,6 +101,7 @@ def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | No
         def open_run() -> Run:
             run = stack.enter_context(Run(out, config))
             preflight(run)
+            warn_of_unread(run, recipes)
             stack.enter_context(run.advancing(recipes))
             warm_up_trainer(run)
             return run
@@ -126,6 +128,14 @@ def improve(recipe: str, out: str, rounds: int | None = None, overrides: list[st
         overrides: Settings to change, each as key=value, such as train.learning_rate=2e-6.
     """
     with _opened(recipe, out, rounds, overrides) as run:
+        _advance(run, one_round=False)
+
+
+@flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
+def improve_beside(recipe: str, out: str, overrides: list[str], siblings: list[str]) -> None:
+    """`improve`, for a member of a sweep. It takes a stage from a sibling only when it would else make that stage."""
+    with _opened(recipe, out, None, overrides) as run:
+        run.siblings = [RunRecord(sibling) for sibling in siblings]
         _advance(run, one_round=False)
 
 

@@ -10,18 +10,19 @@ from typing import Any
 from prefect.runtime import flow_run
 
 from flows.registry import model_name, register_rounds
-from infra.runs.export import text_pairs
 from infra.runs.manifest import EXAMPLES
 from infra.runs.record import Manifest
 from infra.runs.run import Run
 from infra.runs.status import round_status
-from infra.tracking import Tracker, describe_failure, metric_name, owner_of
+from infra.tracking import STORE_TAG, Tracker, describe_failure, metric_name, owner_of
 from mcts_core.learning.examples import Bundle
+from mcts_core.learning.text_pairs import text_pairs
 
 log = logging.getLogger("mcts_dpo")
 TABLE_ROWS = 2000  # the store has them all
 
 
+registered: dict[str, str] = {}  # the name of each run's model, while MLflow is up to date with it
 _refused: set[str] = set()  # the runs that MLflow has turned away. Each is tried again only as its command ends.
 
 
@@ -30,8 +31,12 @@ def mirror(run: Run, state: str = "RUNNING") -> str | None:
     if not run.config.tracking.enabled or (state == "RUNNING" and run.address in _refused):
         return None
     _refused.discard(run.address)
+    registered.pop(run.address, None)
     try:
-        return _Mirror(run).catch_up(state)
+        mirrored = _Mirror(run)
+        link = mirrored.catch_up(state)
+        registered[run.address] = mirrored.model
+        return link
     except Exception as error:  # MLflow passes on the errors of HTTP, SQL and artifact libraries alike
         cause, refused = describe_failure(error)
     if not refused:
@@ -40,7 +45,8 @@ def mirror(run: Run, state: str = "RUNNING") -> str | None:
         )
     else:
         log.warning("MLflow refused the run: %s. Once that is mended, the same command logs what it lacks", cause)
-        _refused.update([run.address] * (state == "RUNNING"))
+        if state == "RUNNING":
+            _refused.add(run.address)
     return None
 
 
@@ -53,12 +59,14 @@ def _figures(summary: Mapping[str, Any], *path: str) -> dict[str, Any]:
 
 class _Mirror:
     def __init__(self, run: Run) -> None:
-        self.run, self.tracker, self.id = run, Tracker(run.config.tracking), owner_of(run.header)
-        self.runs = self.tracker.runs(run.header["id"])
+        self.run, self.tracker = run, Tracker(run.config.tracking)
+        identity = self.tracker.identity(run.header, run.address)
+        self.id, self.model = owner_of(identity, run.header), model_name(run, identity)
+        self.runs = self.tracker.runs(identity)
         for key in [key for key in self.runs if key.partition("/")[0] != self.id]:  # from before a `redo`
             self.tracker.client.delete_run(self.runs.pop(key).info.run_id)
         self.parent = self.runs.get(self.id) or self.tracker.create_run(
-            self.id, run.name, started=run.header["created"]
+            self.id, run.name, {STORE_TAG: run.address}, run.header["created"]
         )
 
     def catch_up(self, state: str) -> str | None:
@@ -71,7 +79,9 @@ class _Mirror:
         ]
         for manifest in news:
             self._log(manifest)
-        register_rounds(run, tracker, {number: self._child(number) for number in run.rounds}, state != "RUNNING")
+        register_rounds(
+            run, tracker, self.model, {number: self._child(number) for number in run.rounds}, state != "RUNNING"
+        )
         for number in sorted({manifest.round for manifest in news}):
             child = self._child(number)
             tracker.set_tag(child, "warnings", " ".join(round_status(run, number)["warnings"]) or "none")
@@ -83,7 +93,7 @@ class _Mirror:
             self._log_report(max(manifest.round for manifest in news))
         for manifest in news:  # last, so that whatever was cut short is done again
             tracker.set_tag(self._child(manifest.round), f"logged.{manifest.stage}", manifest.fingerprint)
-        tracker.log_text(self.parent, "config.json", json.dumps(run.header["config"], indent=1))
+        tracker.log_text(self.parent, "config.json", json.dumps(run.shown_config, indent=1))
         tracker.end(self.parent, state, sum(manifest.seconds for manifest in run.manifests.values()))
         return tracker.link(self.parent)
 
@@ -91,13 +101,12 @@ class _Mirror:
         """Tags, since a parameter can never change."""
         run, origin = self.run, self.run.header.get("fork")
         tags = {
-            "store": run.address,
             "best_round": run.best(),
             "rounds": run.config.rounds,
             "version": version("mcts-dpo"),
         }
         tags["hardware"] = "; ".join(sorted({m.details.get("hardware", "") for m in run.manifests.values()} - {""}))
-        tags |= {"prefect.flow_run": flow_run.id, "model": model_name(run)}
+        tags |= {"prefect.flow_run": flow_run.id, "model": self.model}
         if origin:
             tags |= {"forked_from": f"{origin['run']}@{origin['round']}", "forked_from.id": origin["id"]}
         for key, value in tags.items():
@@ -124,7 +133,9 @@ class _Mirror:
         key, name = f"{self.id}/{number}", f"{self.run.name} round {number}"
         if key not in self.runs:
             started = min(manifest.time - manifest.seconds for manifest in self._of(number))
-            self.runs[key] = self.tracker.create_run(key, name, self.parent.info.run_id, started)
+            self.runs[key] = self.tracker.create_run(
+                key, name, {"mlflow.parentRunId": self.parent.info.run_id}, started
+            )
         return self.runs[key]
 
     def _log(self, manifest: Manifest) -> None:

@@ -65,7 +65,7 @@ def delegate(run: Run, stages: list[Stage], pool: str) -> None:
 def _start_or_rejoin(run: Run, stage: Stage, pool: str) -> Any:
     """One key always gives one flow run, even a failed one. So take the first key whose run has not ended."""
     settings = as_first_released(run.settings(stage.round, stage.name))
-    identity = fingerprint(run.header["id"], asdict(stage), settings, pool, run.header.get("redone", 0))
+    identity = fingerprint(run.header["id"], run.address, asdict(stage), settings, pool, run.header.get("redone", 0))
     name = f"{STAGE_FLOW}/{deployment_name(stage.name, pool)}"
     parameters = {"out": run.address, "stage": stage.name} | {k: v for k, v in asdict(stage).items() if k != "name"}
     for attempt in count():

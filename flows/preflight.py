@@ -1,6 +1,9 @@
 """The quick checks that come before any server or model starts."""
 
+import logging
+from collections.abc import Mapping
 from itertools import islice
+from typing import Any
 
 from infra import models, sources
 from infra.engines import uses_sglang
@@ -8,16 +11,16 @@ from infra.engines.sglang_server import launch_command
 from infra.runs.record import find_run
 from infra.runs.run import Run
 from infra.store import check_conditional_writes
-from mcts_core.config import TINY_MODEL, Config
+from mcts_core.config import TINY_MODEL, Config, flatten
+from mcts_core.config.readers import unread, values_of
 from mcts_core.errors import UserError
-from mcts_core.learning.objectives import RowLoss
+from mcts_core.learning.row_loss import RowLoss
 from mcts_core.pairs import PairRule
 from mcts_core.plugins.finding import is_address, source_file
-from mcts_core.search.judges import judge_factory
 from mcts_core.search.searcher import strategy_of
 from tasks.pairs import check_given_files
-from tasks.prepare import source_checksums
 
+log = logging.getLogger("mcts_dpo")
 ROWS_TRIED = 1000
 
 
@@ -30,11 +33,11 @@ def preflight(run: Run) -> None:
     check_given_files(run)
     config, pools = run.config, run.config.flow.pools
     if prepared := run.get(0, "prepare"):
-        for name, checksum in source_checksums(config).items():
-            if prepared.details.get("sources", {}).get(name, checksum) != checksum:
-                raise UserError(
-                    f"{name} has changed since {run.address} froze its problems; restore it, or use another --out"
-                )
+        if edited := sources.edited(prepared.details.get("sources", {})):
+            raise UserError(
+                f"{edited[0]} has changed since {run.address} froze its problems; restore it, or start over with the "
+                f"new file: mcts-dpo fork {run.address}@0 --out NEW"
+            )
     elif not pools.prepare:
         if config.rounds and not (config.data.train or config.data.frozen or config.train.data):
             raise UserError("there is nothing to learn from; set data.train, or train.data for given examples")
@@ -54,6 +57,15 @@ def preflight(run: Run) -> None:
         _ = run.bench.grader
 
 
+def warn_of_unread(run: Run, recipes: Mapping[str, Any]) -> None:
+    """Name each setting that the user has changed and that nothing reads. A recipe's own are no fault of theirs."""
+    inherited = [run.header.get("implied", {}), Config.defaults(), *map(flatten, recipes.values())]
+    values = values_of(run.config)
+    for key, reason in unread(run.config).items():
+        if not any(key in known and known[key] == values[key] for known in inherited):
+            log.warning("%s changes nothing here: it %s", key, reason)
+
+
 def check_plugins(config: Config) -> None:
     """Import each, and validate its options, unless it is only where the pools' workers are."""
     pools, train = config.flow.pools, config.train
@@ -64,13 +76,16 @@ def check_plugins(config: Config) -> None:
     if is_here(config.search.strategy, pools.search):
         strategy_of(config.search)
     if is_here(config.search.judge.kind, pools.search):
-        judge_factory(config.search.judge)
+        config.search.judge.definition.factory(config.search.judge)
     if is_here(config.eval.judge.kind, pools.evaluate):
-        judge_factory(config.eval.judge, "eval.judge")
+        config.eval.judge.definition.factory(config.eval.judge, "eval.judge")
     if is_here(config.pairs.rule, pools.pairs):
         PairRule(config.pairs, config.prompt.max_tokens)
     RowLoss(train)
-    if conflict := train.definition.conflict(train):
+    judges_are_here = is_here(config.search.judge.kind, pools.search) and is_here(
+        config.eval.judge.kind, pools.evaluate
+    )
+    if conflict := config.conflict() if judges_are_here else train.definition.conflict(train):
         raise UserError(conflict)
     for source in [*config.data.train, *config.data.validation, *config.data.test, *train.data, *train.ptx_data]:
         if is_here(source.source, pools.prepare):

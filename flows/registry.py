@@ -12,15 +12,15 @@ from infra.serving.folder import WEIGHTS, write_model_folder
 from infra.tracking import CHAMPION, Tracker
 
 
-def model_name(run: RunRecord) -> str:
-    return re.sub(r"[^\w.-]", "-", f"{run.name}-{run.header['id'][:6]}")
+def model_name(run: RunRecord, identity: str) -> str:
+    return re.sub(r"[^\w.-]", "-", f"{run.name}-{identity[:6]}")
 
 
-def register_rounds(run: Run, tracker: Tracker, children: Mapping[int, Any], has_ended: bool) -> None:
+def register_rounds(run: Run, tracker: Tracker, name: str, children: Mapping[int, Any], has_ended: bool) -> None:
     """Only the champion's weights are copied to MLflow. The other versions read theirs from the store."""
     if (best := run.best()) is None:
         return
-    name, keys = model_name(run), {n: (children[n].info.run_id, run.model_address(n)) for n in run.rounds}
+    keys = {n: (children[n].info.run_id, run.model_address(n)) for n in run.rounds}
     versions = tracker.versions(name)
     for key, found in list(versions.items()):  # of rounds that were redone, or from before versions could be loaded
         if key not in keys.values() or "loads" not in found.tags:

@@ -9,6 +9,7 @@ from prefect.cache_policies import NO_CACHE
 
 from flows.pools import delegate
 from flows.work import Stage, perform
+from infra.runs.fork import borrow
 from infra.runs.run import Run
 from mcts_core.config import FlowConfig
 from mcts_core.errors import may_pass
@@ -46,6 +47,8 @@ def as_task(work: Callable[[], Result], name: str, title: str, config: FlowConfi
 
 def run_stage(run: Run, stage: Stage) -> None:
     """Make sure that a stage is done, wherever the config sends it."""
+    if run.siblings and not stage.is_done(run):
+        borrow(run, stage.round, stage.commits(run))
     if stage.is_done(run):
         return
     pool = getattr(run.config.flow.pools, stage.name)

@@ -7,33 +7,18 @@ from typing import Any
 
 from prefect import artifacts, flow
 
-from flows.configuring import config_for_run
 from flows.grid import Variant, variants
 from flows.logs import attach_logging
-from flows.loop import FLOW, check_out, improve
+from flows.loop import FLOW, check_out, improve_beside
 from flows.summary import markdown_table, sweep_table
 from infra.runs.compare import over_seeds
-from infra.runs.fork import copy_stages, reusable
 from infra.runs.record import RunRecord
-from infra.runs.run import Run
 from infra.store import open_store
 from mcts_core.errors import FinalError, LeaseError, UserError
 from tasks.report import render_sweep
 
 log = logging.getLogger("mcts_dpo")
 TABLE, PAGE = "sweep.json", "sweep.html"
-
-
-def _borrow(recipe: str, variant: Variant, earlier: list[Variant]) -> None:
-    """Precision and the like enter no fingerprint, so runs that are meant to compare them share nothing."""
-
-    def machinery(each: Variant) -> list[str]:
-        return [word for word in each.varied if word.startswith(("engine", "trainer"))]
-
-    config, recipes = config_for_run(RunRecord(variant.out).header, recipe, variant.overrides)
-    with Run(variant.out, config) as run, run.advancing(recipes):
-        for other in (RunRecord(each.out) for each in earlier if machinery(each) == machinery(variant)):
-            copy_stages(other, run, reusable(other, config, config.rounds, run.manifests.values()))
 
 
 @flow(name=FLOW, flow_run_name="sweep", persist_result=False)
@@ -53,8 +38,7 @@ def sweep(recipe: str, out: str, overrides: list[str] | None = None) -> list[dic
     for place, variant in enumerate(planned, 1):
         log.info("Run %d of %d: %s", place, len(planned), " ".join(variant.varied))
         try:
-            _borrow(recipe, variant, done)
-            improve(recipe, variant.out, overrides=variant.overrides)
+            improve_beside(recipe, variant.out, variant.overrides, [sibling.out for sibling in done])
             done.append(variant)
         except (UserError, LeaseError):
             raise

@@ -32,10 +32,12 @@ class Stage:
         part = "" if self.shard is None or self.shards == 1 else f" {self.shard + 1} of {self.shards}"
         return "prepare" if self.name == "prepare" else f"round {self.round} {self.name}{part}"
 
+    def commits(self, run: Run) -> list[str]:
+        """The names under which its results are stored."""
+        return evaluate.wanted_stages(run, self.round, self.test) if self.name == "evaluate" else [self.name]
+
     def is_done(self, run: Run) -> bool:
-        if self.name == "evaluate":
-            return evaluate.is_evaluated(run, self.round, self.test)
-        return run.get(self.round, self.name) is not None
+        return all(run.get(self.round, name) for name in self.commits(run))
 
 
 def perform(run: Run, stage: Stage) -> None:

@@ -1,3 +1,4 @@
+from . import sandbox as sandbox
 from .runs.results import Round as Round
 from .runs.results import RunResult as RunResult
 from .runs.results import open_run as open_run

@@ -77,7 +77,8 @@ def _read(text: str) -> Reply:
             str(choice["message"]["content"]), str(body.get("id", "")), usage, str(choice.get("finish_reason"))
         )
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        return Reply()
+        # A proxy's page for maintenance, say. The model has not answered, so no attempt is used up.
+        raise _BusyError(f"status 200 with no chat completion, {redact(text)[:100]}") from None
 
 
 def _proxy_for(url: str) -> str | None:

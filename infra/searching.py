@@ -1,6 +1,5 @@
 """Searching from a script or a notebook, with no run, store or server."""
 
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,15 +7,14 @@ from typing import Any, Self
 
 from infra import models
 from infra.home import set_default_environment
-from infra.runs.export import text_pairs
-from infra.runs.plugins import KeptPlugins
-from infra.runs.record import find_run, resolve_model
+from infra.runs.export import ranked_anew, rows_of
+from infra.runs.record import resolve_model
+from infra.runs.trust import GRADING, SERVING, config_of
 from infra.workbench import Workbench
-from mcts_core.config import Config, apply_overrides, validate
+from mcts_core.config import Config
 from mcts_core.config.loading import as_overrides
 from mcts_core.engine import for_each
 from mcts_core.errors import UserError
-from mcts_core.learning.traces import pairs_from_trees
 from mcts_core.problems.types import Problem
 from mcts_core.search.tree import Tree
 
@@ -46,9 +44,9 @@ class OpenSearcher:
         self._bench.wait(for_each(range(len(given)), grow, self.config.engine.problems_in_flight))
         return [trees[place] for place in range(len(given))]
 
-    def pairs(self, trees: Iterable[Tree]) -> list[dict[str, Any]]:
+    def pairs(self, trees: Iterable[Tree], *, steps: bool = False) -> list[dict[str, Any]]:
         """The trees' pairs as text: rows with `prompt`, `chosen` and `rejected`, as TRL reads them."""
-        return list(text_pairs(pairs_from_trees(trees, self.config, 0, Counter()), self.prompter, 0))
+        return list(rows_of(ranked_anew(trees, self.config, 0), self.prompter, 0, steps))
 
     def close(self) -> None:
         self._cleanup.close()
@@ -60,14 +58,13 @@ class OpenSearcher:
         self.close()
 
 
-def open_searcher(model: str | Path, **settings: Any) -> OpenSearcher:
+def open_searcher(model: str | Path, *, trust: bool = False, **settings: Any) -> OpenSearcher:
     """`model` is a hub name, a folder, a run or `RUN@ROUND`. A run brings its own prompt and settings.
 
     `settings` are those of `search`, such as `leaves=6`, or other sections, such as `prompt={"response_tokens": 64}`.
+    A run's plug-ins are used only with `trust`.
     """
     set_default_environment()
-    if found := find_run(str(model)):
-        KeptPlugins(found[0]).restore()
-    values = found[0].header["config"] if found else {"model": str(model)}
     changes = {name if name in Config.model_fields else f"search.{name}": value for name, value in settings.items()}
-    return OpenSearcher(validate(Config, apply_overrides(values, as_overrides(changes))), resolve_model(str(model)))
+    uses = ("search.strategy", "search.judge.kind", "pairs.rule", *GRADING, *SERVING)
+    return OpenSearcher(config_of(str(model), list(as_overrides(changes)), uses, trust), resolve_model(str(model)))

@@ -5,7 +5,7 @@ import logging
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -169,3 +169,9 @@ def checksums(sources: Sequence[Source]) -> dict[str, str]:
     """Of those that are local files, and are still there."""
     files = {source.source: Path(source.source).expanduser() for source in sources}
     return {name: describe(file).sha256 for name, file in files.items() if file.is_file()}
+
+
+def edited(before: Mapping[str, str]) -> list[str]:
+    """Those of the files with these checksums that are still there, and have changed."""
+    now = checksums([Source(source=name) for name in before])
+    return [name for name, checksum in now.items() if checksum != before[name]]

@@ -19,10 +19,11 @@ from infra.home import home
 from infra.processes import redact
 from infra.runs.manifest import Header
 from mcts_core.config import TrackingConfig
+from mcts_core.config.secrets import without_secrets
 from mcts_core.errors import UserError
 from mcts_core.seeds import fingerprint
 
-KEY_TAG = "mcts_dpo.key"
+KEY_TAG, STORE_TAG = "mcts_dpo.key", "store"
 CHAMPION = "champion"
 # Without it, MLflow opens an experiment on its page for traces, which shows no runs.
 KIND = {"mlflow.experimentKind": "custom_model_development"}
@@ -84,9 +85,9 @@ def metric_name(*parts: str) -> str:
     return "/".join(map(safe, parts))[:250]
 
 
-def owner_of(header: Header) -> str:
+def owner_of(identity: str, header: Header) -> str:
     """The key of a run's parent in MLflow. Its children's keys add the round."""
-    return header["id"] + (f"+{header['redone']}" if header.get("redone") else "")
+    return identity + (f"+{header['redone']}" if header.get("redone") else "")
 
 
 def describe_failure(error: Exception) -> tuple[str, bool]:
@@ -126,13 +127,18 @@ class Tracker:
             found |= {run.data.tags[KEY_TAG]: run for run in page}
         return found
 
-    def parent_of(self, header: Header) -> Any:
-        """None until the run has first been mirrored."""
-        found = self.client.search_runs([self.experiment], f"tags.`{KEY_TAG}` = '{owner_of(header)}'")
-        return found[0] if found else None
+    def identity(self, header: Header, address: str) -> str:
+        """A run's id, unless MLflow has that from another place: a copy must not write over its original."""
+        places = {run.data.tags.get(STORE_TAG, address) for run in self.runs(header["id"]).values()}
+        return header["id"] if places <= {address} else fingerprint(header["id"], address)
 
-    def create_run(self, key: str, name: str, parent: str | None = None, started: float | None = None) -> Any:
-        tags = {KEY_TAG: key} | ({"mlflow.parentRunId": parent} if parent else {})
+    def parent_of(self, header: Header, address: str) -> Any:
+        """None until the run has first been mirrored."""
+        owner = owner_of(self.identity(header, address), header)
+        return self.runs(owner).get(owner)
+
+    def create_run(self, key: str, name: str, tags: dict[str, str], started: float | None = None) -> Any:
+        tags = tags | {KEY_TAG: key}
         return self.client.create_run(self.experiment, started and int(1000 * started), tags, name)
 
     def end(self, run: Any, state: str, seconds: float) -> None:
@@ -171,7 +177,7 @@ class Tracker:
 
         new = {
             key: value if isinstance(value, str) else json.dumps(value)
-            for key, value in params.items()
+            for key, value in without_secrets(params).items()
             if key not in run.data.params
         }
         for batch in _batches((Param(key, value) for key, value in new.items()), 100):

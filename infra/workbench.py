@@ -17,7 +17,7 @@ from mcts_core.config import Config, JudgeConfig
 from mcts_core.engine import Engine, Probe
 from mcts_core.grading.grader import Grader
 from mcts_core.prompts import Prompter
-from mcts_core.search.judges import JudgeContext, Scorer, judge_factory
+from mcts_core.search.judges.judge import JudgeContext, Scorer
 from mcts_core.search.merging import Merger
 from mcts_core.search.searcher import Searcher
 
@@ -84,7 +84,7 @@ class Workbench:
 
             return RewardModel(resolve_model(name), prompter, self.config.engine)
 
-        made = judge_factory(judge)(JudgeContext(engine, prompter, search, open_reward_model))
+        made = judge.definition.factory(judge)(JudgeContext(engine, prompter, search, open_reward_model))
         return Searcher(engine, prompter, made, self.merger, search)
 
     def __enter__(self) -> Self:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from mcts_core.config import PairsConfig, validate
 from mcts_core.config.built_in import PAIR_RULES
 from mcts_core.errors import PluginError
+from mcts_core.grading.verdict import UNGRADED
 from mcts_core.learning.examples import Pair, shared_length
 from mcts_core.plugins import loading
 from mcts_core.search.tree import Node, Tree
@@ -98,8 +99,7 @@ def pairs_of(tree: Tree, **settings: Any) -> list[Preference]:
 
 def ranked(tree: Tree, config: PairsConfig, rng: random.Random) -> Iterator[Preference | DropReason]:
     """For each fork, its best step against a worse one, or the reason why not."""
-    graded = bool(tree.answer or tree.outcomes(tree.root))
-    unsolved = config.filter == "solved" and graded and not _solved(tree) and not _has_partial_credit(tree)
+    unsolved = config.filter == "solved" and _is_graded(tree) and not _solved(tree) and not _has_partial_credit(tree)
     for fork, (best, *others) in _ranked_forks(tree, config.forks == "all"):
         # The top step competes with every sibling that it could fairly be preferred to.
         reasons = [_objection(tree, best, other, config) for other in others]
@@ -111,6 +111,11 @@ def ranked(tree: Tree, config: PairsConfig, rng: random.Random) -> Iterator[Pref
             yield Preference(fork, best, options[config.rejected])
 
 
+def _is_graded(tree: Tree) -> bool:
+    """Not so an open-ended prompt, whose pairs no filter on outcomes can judge."""
+    return bool(tree.answer or tree.outcomes(tree.root))
+
+
 def _has_partial_credit(tree: Tree) -> bool:
     return bool({*tree.rewards(tree.root)} - {0, 1})
 
@@ -119,6 +124,13 @@ def _earns_more(tree: Tree, best: Side, other: Side) -> bool:
     """Whether a grader's rewards rank the two, whatever their verdicts."""
     first, second = tree.rewards(best.node), tree.rewards(other.node)
     return bool(first and second) and not other.node.injected and max(first) > max(second)
+
+
+def _was_never_graded(tree: Tree, best: Side, other: Side) -> bool:
+    """A commit's statistics may date from before the reward of such an answer was lowered to that of the worst."""
+    ends = [node for node in tree.subtree(best.node) if node.verdict]
+    lowered = bool(ends) and all(node.verdict in UNGRADED and node.reward is not None for node in ends)
+    return lowered and bool(tree.outcomes(other.node))
 
 
 def _ranked_forks(tree: Tree, every: bool) -> Iterator[tuple[Node, list[Side]]]:
@@ -149,7 +161,7 @@ def _solved(tree: Tree) -> bool:
 def _objection(tree: Tree, best: Side, other: Side, config: PairsConfig) -> DropReason | None:
     if best.node.unjudged or other.node.unjudged:
         return "unjudged"
-    if best.q - other.q <= TIE:
+    if best.q - other.q <= TIE or _was_never_graded(tree, best, other):
         return "tie"
     earns_more = _earns_more(tree, best, other)
     if best.chain[-1].verdict == other.chain[-1].verdict == "correct" and not earns_more:
@@ -157,4 +169,4 @@ def _objection(tree: Tree, best: Side, other: Side, config: PairsConfig) -> Drop
     if best.q - other.q < config.min_margin:
         return "margin"
     decided = earns_more or (tree.leads_right(best.node), tree.leads_right(other.node)) == (True, False)
-    return "outcome" if config.filter == "outcome" and not decided else None
+    return "outcome" if config.filter == "outcome" and _is_graded(tree) and not decided else None

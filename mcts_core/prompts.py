@@ -4,7 +4,10 @@ import copy
 import functools
 import re
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import Any
+
+from jinja2 import TemplateError
 
 from mcts_core import thinking
 from mcts_core.config import PromptConfig
@@ -37,6 +40,8 @@ class Prompter:
         if not self.end_tokens:
             raise UserError("the model has no end-of-sequence token, so its answers could never finish")
         self._chat = config.template is None and bool(tokenizer.chat_template)
+        self._in_parts = False
+        self._find_how_to_ask()
         bos = tokenizer.bos_token_id
         self._bos = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
         self.eos = self._end_of_turn()
@@ -153,12 +158,33 @@ class Prompter:
         parts = [with_choices(question), hint and f"A solution begins:\n{hint}", instruction]
         return "\n".join(filter(None, parts))
 
+    def _apply_template(self, messages: Sequence[Message], **changes: Any) -> str:
+        turns: list[Any] = list(messages)
+        if self._in_parts:
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        today = datetime.fromisoformat(self.config.date).strftime
+        options = self.config.template_arguments | changes | {"tokenize": False, "strftime_now": today}
+        return str(self.tokenizer.apply_chat_template(turns, **options))
+
+    def _find_how_to_ask(self) -> None:
+        """Some templates walk a turn's content as a list of parts, and make nothing of a string, with no error."""
+        cause = "drops the question, or prompt.system"
+        for in_parts in (False, True):
+            self._in_parts = in_parts
+            try:
+                text = self._render([{"role": "user", "content": _SLOT}])
+            except (TemplateError, TypeError) as error:
+                cause = cause if in_parts else f"fails with `{error}`"
+                continue
+            if _SLOT in text and (self.config.system or "").strip() in text:
+                return
+        raise UserError(f"the model's chat template {cause}; give your own as prompt.template")
+
     def _render(self, messages: Sequence[Message], **changes: Any) -> str:
         if self.config.system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.config.system}, *messages]
         if self._chat:
-            options = self.config.template_arguments | changes | {"tokenize": False, "add_generation_prompt": True}
-            return str(self.tokenizer.apply_chat_template(list(messages), **options))
+            return self._apply_template(messages, add_generation_prompt=True, **changes)
         template = self.config.template or PLAIN_TEMPLATE
         return "".join(
             template.replace("{question}", turn["content"]) if turn["role"] == "user" else turn["content"] + "\n\n"
@@ -169,7 +195,7 @@ class Prompter:
         """Some chat models close a turn with another token than the tokenizer's EOS."""
         if self._chat:
             turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _SLOT}]
-            closing = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_SLOT)[2]
+            closing = self._apply_template(turns).rpartition(_SLOT)[2]
             for token in self.encode(closing):
                 if token in self.end_tokens:
                     return token

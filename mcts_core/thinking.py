@@ -2,12 +2,17 @@
 
 import re
 
+_BEFORE_CHANNEL, _ANALYSIS, _FINAL = (
+    "<|start|>assistant",
+    "<|channel|>analysis<|message|>",
+    "<|channel|>final<|message|>",
+)
 # What opens the block and what closes it, in: most models, Magistral, Seed, gpt-oss and Gemma 4.
 MARKERS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
     ("<seed:think>", "</seed:think>"),
-    ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+    (_ANALYSIS, _FINAL),
     ("<|channel>thought", "<channel|>"),
 )
 CLOSING = dict(MARKERS)
@@ -33,12 +38,22 @@ def opened_by(prompt: str) -> str:
     return next((opening for opening in CLOSING if prompt.rstrip().endswith(opening)), "")
 
 
+def _in_channels(response: str, own: str) -> str:
+    """gpt-oss must name a channel before it writes anything. `own` opens the response's thinking, if it has any."""
+    if not own:
+        return _FINAL + response
+    thought, _, answer = response.lstrip().removeprefix(own).partition(CLOSING[own])
+    return f"{_ANALYSIS}{thought.strip()}<|end|>{_BEFORE_CHANNEL}{_FINAL}{answer.lstrip()}"
+
+
 def fit_to(prompt: str, response: str, close: bool = True) -> str:
     """A given response as the model would write it after this prompt, so that the two hold one block.
 
     With `close`, a response that has no marker is an answer, and not thinking.
     """
     opening, own = opened_by(prompt), next((o for o in CLOSING if response.lstrip().startswith(o)), "")
+    if prompt.endswith(_BEFORE_CHANNEL) and not response.startswith("<|channel|>") and (close or own):
+        return _in_channels(response, own)
     if opening and own:
         return response.lstrip().removeprefix(own).lstrip("\n").replace(CLOSING[own], CLOSING[opening])
     if opening and close and answer_start(response) == 0:

@@ -2,28 +2,30 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast, get_args
 
 from infra.progress import progress
-from infra.runs.record import Manifest, evaluation_stage, find_run, open_round
+from infra.runs.manifest import Details
+from infra.runs.record import Manifest, RunRecord, evaluation_stage, find_run, open_round
 from infra.runs.run import Run
-from infra.runs.settings import evaluation_settings
+from infra.runs.settings import circumstances, differences, evaluation_settings, same_circumstances
 from mcts_core import records
-from mcts_core.config import JudgeConfig
+from mcts_core.config import EvalMode, JudgeConfig
 from mcts_core.config.history import as_first_released
-from mcts_core.config.method import EvalMode
 from mcts_core.engine import for_each, together
-from mcts_core.evaluation.decoding import decode
-from mcts_core.evaluation.statistics import paired_difference
-from mcts_core.evaluation.summary import Prediction, summarise
+from mcts_core.evaluation.decoding import Decoded, decode
+from mcts_core.evaluation.summary import Prediction, change_between, summarise
+from mcts_core.grading.grader import Grader
 from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.prompts import with_choices
 from mcts_core.seeds import derive_seed, fingerprint
 
 log = logging.getLogger("mcts_dpo")
+JUDGED_MODES = ("best_of_n", "search")
+Answerer = Callable[[Problem], Awaitable[Decoded]]
 
 
 def _wanted(run: Run, test: bool) -> list[tuple[str, EvalMode]]:
@@ -32,15 +34,15 @@ def _wanted(run: Run, test: bool) -> list[tuple[str, EvalMode]]:
     return wanted + [(name, mode) for name in run.test_sets for mode in modes if test]
 
 
-def is_evaluated(run: Run, number: int, test: bool) -> bool:
+def wanted_stages(run: Run, number: int, test: bool) -> list[str]:
     if run.weights(number).details.get("reward"):  # a reward model answers nothing
-        return True
-    return all(run.get(number, _identify(run, name, mode)[0]) for name, mode in _wanted(run, test))
+        return []
+    return [_identify(run, name, mode)[0] for name, mode in _wanted(run, test)]
 
 
 def evaluate(run: Run, number: int, test: bool) -> None:
     """Validation, and with `test` the test sets too."""
-    if not is_evaluated(run, number, test):
+    if wanted_stages(run, number, test):
         for name, mode in _wanted(run, test):
             evaluate_set(run, number, name, mode)
 
@@ -50,63 +52,98 @@ def _identify(
 ) -> tuple[str, dict[str, Any]]:
     """The stage's name and settings. All but a run's own greedy evaluations carry their settings in the name."""
     kinds = {problem.kind for problem in problems} if problems else run.summary(0, "prepare")["kinds"][name]
-    judged = mode in ("best_of_n", "search") or "open" in kinds
+    judged = mode in JUDGED_MODES or "open" in kinds
     settings, stage = run.plugins.stamp(evaluation_settings(run.config, mode, judged)), evaluation_stage(name, mode)
     if mode == "greedy" and not problems:
         return stage, settings
-    judge = run.config.eval.judge.model or ""
-    trained = open_round(judge) if judged and judge and find_run(judge) else None
+    judge = settings.get("eval.judge.model")
+    trained = open_round(judge) if judge and find_run(judge) else None
     content = [records.dump(problem).decode() for problem in problems or ()]
     return f"{stage}-{fingerprint(as_first_released(settings), content, trained and trained[1])[:8]}", settings
 
 
 def evaluate_set(
-    run: Run, number: int, name: str, mode: EvalMode, problems: Sequence[Problem] | None = None
+    run: Run, number: int, name: str, mode: EvalMode, problems: Sequence[Problem] | None = None, exactly: bool = False
 ) -> Manifest:
-    """One of the run's frozen sets, or the given problems."""
+    """One of the run's frozen sets, or the given problems.
+
+    With `exactly`, a stored result stands only if it was made in the same precision and by the same engine.
+    """
     stage, settings = _identify(run, name, mode, problems)
+    details: Details = {"set": name, "mode": mode}
+    if exactly and (done := run.get(number, stage)) and not same_circumstances(run, done, run.config):
+        variant = fingerprint(stage, settings, circumstances(run.config, number, stage))[:8]
+        stage, details["mode"] = f"{evaluation_stage(name, mode)}-{variant}", f"{mode}-{variant}"
     if done := run.get(number, stage):
         return done
-    problems = problems or list(run.problems(name))
-    label = f"Round {number}: {name}" + (f" ({mode})" if mode != "greedy" else "")
+    problems, config = problems or list(run.problems(name)), run.config
+    judge = _judge_for(config.eval.judge, problems) if "eval.judge.kind" in settings else JudgeConfig()
+
+    def answerer() -> Answerer:
+        seed, searcher = derive_seed(config.seed, "eval"), run.bench.searcher(run.engine(number), run.prompter, judge)
+        return lambda problem: decode(problem.without_labels(), mode, searcher, config.eval, seed)
+
+    return _grade_all(run, number, stage, settings, details, problems, answerer)
+
+
+def regrade(run: Run, parent: RunRecord, old: Manifest) -> bool:
+    """Grade a parent's stored answers with this run's grader. False if this run would have answered otherwise."""
+    name, mode = old.details["set"], cast(EvalMode, old.details["mode"])
+    if name not in run.sets or mode not in get_args(EvalMode):
+        return False
+    if not all(key.startswith("grading.") for key in differences(parent, old, run.config)):
+        return False
+    stored = {prediction.problem: prediction.decoded for prediction in parent.predictions(old.round, old.stage)}
+
+    async def recall(problem: Problem) -> Decoded:
+        return stored[problem.key]
+
+    stage, settings = _identify(run, name, mode)
+    if not run.get(old.round, stage):
+        _grade_all(
+            run, old.round, stage, settings, {"set": name, "mode": mode}, list(run.problems(name)), lambda: recall
+        )
+    return True
+
+
+def _grade_all(
+    run: Run,
+    number: int,
+    stage: str,
+    settings: dict[str, Any],
+    details: Details,
+    problems: Sequence[Problem],
+    answerer: Callable[[], Answerer],
+) -> Manifest:
+    """`answerer` is asked for only if there is something left to answer, since it may load a model."""
+    label = f"Round {number}: {details['set']}" + (f" ({details['mode']})" if details["mode"] != "greedy" else "")
     with run.draft(number, stage, [run.require(0, "prepare"), run.require(number, "train")], settings) as draft:
         journal, finished = draft.journal, draft.journal.finished()
         if todo := [item for item in enumerate(problems) if str(item[0]) not in finished]:
-            config, grader = run.config, run.bench.grader
-            judge = (
-                _judge_for(config.eval.judge, problems)
-                if "eval.judge.kind" in settings
-                else JudgeConfig(kind="outcome")
-            )
-            searcher = run.bench.searcher(run.engine(number), run.prompter, judge)
+            grader, answer = run.bench.grader, answerer()
             with progress(label, len(problems), len(finished)) as bar:
 
                 async def predict(item: tuple[int, Problem]) -> None:
                     place, problem = item
-                    question = problem.without_labels()
-                    decoded = await decode(question, mode, searcher, config.eval, derive_seed(config.seed, "eval"))
-                    graded = [] if problem.kind == "open" else decoded.responses
-                    grades = await together(grader.grade_in_full(problem, r.text, r.cut_off) for r in graded)
-                    prediction = Prediction(
-                        problem.key,
-                        with_choices(question),
-                        problem.answer,
-                        decoded,
-                        [grade.verdict for grade in grades],
-                        problem.subject,
-                        problem.level,
-                        grades[decoded.pick].reward if grades else None,
-                    )
+                    prediction = await _graded(problem, await answer(problem), grader)
                     await asyncio.to_thread(journal.add, str(place), records.dump(prediction))
                     bar.advance()
 
-                run.bench.wait(for_each(todo, predict, config.engine.problems_in_flight))
+                run.bench.wait(for_each(todo, predict, run.config.engine.problems_in_flight))
         predictions = [records.load(Prediction, record) for record in journal.records(map(str, range(len(problems))))]
         records.write_lines(draft.output / "predictions.jsonl", predictions)
         change = _change(run, number, predictions) if stage == evaluation_stage(VALIDATION) else {}
-        manifest = draft.commit(summarise(predictions) | change, {"set": name, "mode": mode})
+        manifest = draft.commit(summarise(predictions) | change, details)
     log.info("%s: %s on %d problems", label, describe_score(manifest.summary), manifest.summary["n"])
     return manifest
+
+
+async def _graded(problem: Problem, decoded: Decoded, grader: Grader) -> Prediction:
+    responses = [] if problem.kind == "open" else decoded.responses
+    grades = await together(grader.grade_in_full(problem, r.text, r.cut_off, r.tokens or None) for r in responses)
+    asked, verdicts = with_choices(problem.without_labels()), [grade.verdict for grade in grades]
+    reward = grades[decoded.pick].reward if grades else None
+    return Prediction(problem.key, asked, problem.answer, decoded, verdicts, problem.subject, problem.level, reward)
 
 
 def _change(run: Run, number: int, predictions: Sequence[Prediction]) -> dict[str, Any]:
@@ -116,14 +153,13 @@ def _change(run: Run, number: int, predictions: Sequence[Prediction]) -> dict[st
         return {}
     best = max(scores, key=scores.__getitem__)
     before = run.predictions(best, evaluation_stage(VALIDATION))
-    difference = paired_difference([p.earned for p in before], [p.earned for p in predictions])
-    return {"change": asdict(difference) | {"since": best}}
+    return {"change": asdict(change_between(before, predictions)) | {"since": best}}
 
 
 def _judge_for(judge: JudgeConfig, problems: Sequence[Problem]) -> JudgeConfig:
-    """An open-ended response is not right or wrong, so the policy grades it instead."""
+    stand_in = judge.definition.on_open_prompts
     open_ended = all(problem.kind == "open" for problem in problems)
-    return judge.model_copy(update={"kind": "graded"}) if open_ended and judge.kind == "self" else judge
+    return judge.model_copy(update={"kind": stand_in}) if stand_in and open_ended else judge
 
 
 def describe_score(summary: dict[str, Any]) -> str:

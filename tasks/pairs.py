@@ -11,11 +11,13 @@ from infra.runs.record import RunRecord, find_run
 from infra.runs.rounds import problems_of
 from infra.runs.run import Run
 from mcts_core import records
-from mcts_core.config import Config, Source
+from mcts_core.config import Source
 from mcts_core.errors import UserError
 from mcts_core.learning import given
 from mcts_core.learning.examples import Bundle
+from mcts_core.learning.gate import Gate
 from mcts_core.learning.packing import cost
+from mcts_core.learning.preferences import read_pairs, with_or_without_prompts
 from mcts_core.learning.traces import from_trees
 from mcts_core.problems.generators import GENERATORS
 from mcts_core.problems.parsing import SkippedRow
@@ -64,27 +66,29 @@ def make_pairs(run: Run, number: int) -> None:
         summary: dict[str, Any] = counts | {"dropped": dict(sorted((+dropped).items()))}
         if config.searches and (kept := counts["traces"] or counts["pairs"]):
             summary["tokens_per_example"] = inputs[0].summary["sampled_tokens"] / kept
-        draft.commit(summary, {"sources": _given_checksums(config)})
+        draft.commit(summary, {"sources": sources.checksums([*config.train.data, *config.train.ptx_data])})
     noun = "pairs" if objective.on_pairs else "traces"
     reasons = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in summary["dropped"].items())
     log.info("Round %d: kept %d %s%s", number, counts[noun], noun, reasons and f"; dropped {reasons}")
 
 
-def _given_checksums(config: Config) -> dict[str, str]:
-    return sources.checksums([*config.train.data, *config.train.ptx_data])
-
-
 def check_given_files(run: Run) -> None:
     """Given data is read anew in every round, so an edit would change the run unseen."""
-    recorded = [m.details.get("sources", {}) for m in run.manifests.values() if m.stage == "pairs"]
-    for name, checksum in _given_checksums(run.config).items() if recorded else ():
-        if any(before.get(name, checksum) != checksum for before in recorded):
+    first = run.header["fork"]["round"] if "fork" in run.header else 0
+    for manifest in run.manifests.values():
+        if (
+            manifest.stage == "pairs"
+            and manifest.round >= first
+            and (edited := sources.edited(manifest.details.get("sources", {})))
+        ):
             raise UserError(
-                f"{name} has changed since {run.address} first trained on it; restore it, or use another --out"
+                f"{edited[0]} has changed since {run.address} first trained on it; restore it, or go on with the new "
+                f"file in a fork: mcts-dpo fork {run.address}@{manifest.round} --out NEW"
             )
 
 
 def from_sources(run: Run, wanted: Sequence[Source], pairs: bool, dropped: Counter[str]) -> Iterator[Bundle]:
+    gate = Gate(run.held_out(), run.prompter, run.config.data.near_match)
     for source in sources.expand(wanted):
         found = find_run(source.source)
         own_view = source not in run.config.train.ptx_data and not run.config.train.definition.imitates
@@ -93,6 +97,7 @@ def from_sources(run: Run, wanted: Sequence[Source], pairs: bool, dropped: Count
                 f"this objective learns from trees, so train.data must name runs, and {source.source} is none"
             )
         bundles = _of_another_run(run, *found, pairs or own_view) if found else _encoded(run, source, pairs, dropped)
+        bundles = gate.admitted(bundles, dropped)
         if source.count or source.proportion:
             usable = [bundle for bundle in bundles if bundle.size]
             chosen = take(
@@ -110,10 +115,11 @@ def _encoded(run: Run, source: Source, pairs: bool, dropped: Counter[str]) -> It
             given.encode_solution(p, run.prompter, dropped) for p in sources.problems(source, seed=run.config.data.seed)
         )
         return
-    for row in sources.rows(source, seed=run.config.data.seed):
+    rows = sources.rows(source, seed=run.config.data.seed)
+    for row in with_or_without_prompts(rows) if pairs else rows:
         try:
             if pairs:
-                yield from given.encode_pairs(given.read_pairs(row, source), run.prompter, dropped)
+                yield from given.encode_pairs(read_pairs(row, source), run.prompter, dropped)
             else:
                 yield given.encode_instruction(row, source, run.prompter, dropped)
         except SkippedRow as reason:

@@ -4,8 +4,10 @@ import math
 import secrets
 import shutil
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from infra import models, sources
@@ -16,12 +18,13 @@ from infra.runs.run import Run
 from infra.sandbox import Bubblewrap
 from infra.store.journal import Journal
 from mcts_core import records
-from mcts_core.config import flatten
+from mcts_core.config import Config, flatten, validate
 from mcts_core.config.practice import PracticeConfig
 from mcts_core.engine import for_each
 from mcts_core.errors import FinalError, UserError
 from mcts_core.grading.code import run_tests
 from mcts_core.problems import practice
+from mcts_core.problems.overlap import BATCH, HeldOut
 from mcts_core.problems.selection import in_seeded_order
 from mcts_core.problems.splits import TRAIN
 from mcts_core.problems.types import Problem
@@ -29,6 +32,7 @@ from mcts_core.seeds import derive_seed, fingerprint
 from tasks.prepare import copy_frozen, seal_card
 
 ORIGIN = "practice"
+TELLING_MUTANTS = 3  # one or two may happen to change nothing
 _DECISIVE = {"pool", "base", "model", "count", "oversample", "seed", "reference_tokens", "min_tests"}
 
 
@@ -42,7 +46,7 @@ class StoredReply:
     tests: dict[str, list[str]]
     refused: str = ""
     cut_at: int = 0
-    """The limit on tokens that it ran into. Asking again makes sense only with a higher one."""
+    """The limit on tokens that it ran into. Asking again makes sense only with a higher one, or for less."""
 
 
 def build_settings(config: PracticeConfig) -> dict[str, Any]:
@@ -68,7 +72,8 @@ def select(config: PracticeConfig, report: dict[str, Any]) -> list[Problem]:
         return len(tokenizer.encode(reference, add_special_tokens=False)) <= config.reference_tokens
 
     pool, wanted = sources.problems(config.pool, skipped=tally), math.ceil(config.count * config.oversample)
-    candidates = practice.select_candidates(pool, taken, wanted, config.seed, fits, tally)
+    fresh = _apart(pool, HeldOut(base.held_out(), validate(Config, base.header["config"]).data.near_match), tally)
+    candidates = practice.select_candidates(fresh, taken, wanted, config.seed, fits, tally)
     report |= {"pool": tally.total() + len(candidates), "excluded": dict(tally), "candidates": len(candidates)}
     if len(candidates) < config.count:
         raise FinalError(
@@ -76,6 +81,13 @@ def select(config: PracticeConfig, report: dict[str, Any]) -> list[Problem]:
             "nothing was frozen"
         )
     return candidates
+
+
+def _apart(pool: Iterator[Problem], held_out: HeldOut, tally: Counter[str]) -> Iterator[Problem]:
+    while batch := list(islice(pool, BATCH)):
+        kept = held_out.apart(batch)
+        tally.update({"in the existing set": len(batch) - len(kept)} if len(kept) < len(batch) else {})
+        yield from kept
 
 
 def ask_for_tests(
@@ -110,15 +122,16 @@ def ask_for_tests(
     while True:
         accepted = {key: reply for reply in replies for key in reply.tests}
         tries = Counter(key for reply in replies if not reply.cut_at for key in reply.problems)
-        too_long = {key for reply in replies if reply.cut_at >= config.reply_tokens for key in reply.problems}
-        settled = {*accepted, *too_long}
+        cut_off = [reply.problems for reply in replies if reply.cut_at >= config.reply_tokens]
+        settled = {*accepted, *(keys[0] for keys in cut_off if len(keys) == 1)}
         if not (todo := [p for p in candidates if p.key not in settled and tries[p.key] < config.attempts]):
             break
-        # One problem that a filter objects to must not take its neighbours with it.
-        filtered = {key for reply in replies if reply.refused == "filtered" for key in reply.problems}
-        size, others = config.problems_per_request, [problem for problem in todo if problem.key not in filtered]
+        # A problem that a filter objects to, or that needs a long reply, must not take its neighbours with it.
+        filtered = [reply.problems for reply in replies if reply.refused == "filtered"]
+        alone = {key for keys in (*filtered, *cut_off) for key in keys}
+        size, others = config.problems_per_request, [problem for problem in todo if problem.key not in alone]
         batches = [others[start : start + size] for start in range(0, len(others), size)]
-        run.bench.wait(ask_all(batches + [[problem] for problem in todo if problem.key in filtered], tries))
+        run.bench.wait(ask_all(batches + [[problem] for problem in todo if problem.key in alone], tries))
     report["replies"] = dict(Counter(reply.refused or "accepted" for reply in replies))
     report["tokens"] = sum(used for reply in replies if isinstance(used := reply.usage.get("total_tokens"), int))
     report["answered"] = sum(problem.key in accepted for problem in candidates)
@@ -143,6 +156,8 @@ def verify(
         caught = sum(
             run_tests(sandbox, mutant, problem.setup, tests, config.mutant_seconds) != "correct" for mutant in mutants
         )
+        if len(mutants) >= TELLING_MUTANTS and not caught:
+            return "the new tests catch no mutant"
         provenance = {
             "pool": config.pool.source,
             "id": problem.id,

@@ -6,7 +6,7 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import filterfalse, islice
+from itertools import compress, filterfalse, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,8 @@ from infra.store.files import describe
 from mcts_core import records
 from mcts_core.config import TINY_MODEL, Config, Source
 from mcts_core.config.data import Kind
-from mcts_core.config.method import OUTCOME_JUDGES
 from mcts_core.errors import UserError
+from mcts_core.learning.gate import Gate
 from mcts_core.problems.catalogue import Use
 from mcts_core.problems.splits import TEST, TRAIN, VALIDATION, Loaded, make_splits
 from mcts_core.problems.types import LETTERS, Problem, Question
@@ -49,19 +49,20 @@ def prepare(run: Run) -> None:
             else {use: load(given, use, config.data.seed, own_grader) for use, given in uses.items()}
         )
         folder, details = _pin_model(config, draft.output / "model")
+        prompter = models.load_prompter(folder, config.prompt)
         if config.data.frozen:
             card = copy_frozen(RunRecord.existing(config.data.frozen), draft.output / "data")
         else:
-            fits = length_check(
-                models.load_prompter(folder, config.prompt), (p for entry in loaded["train"] for p in entry.problems)
-            )
-            sets, card = make_splits(loaded["train"], loaded["validation"], loaded["test"], config.data, fits)
+            fits = length_check(prompter, (p for entry in loaded["train"] for p in entry.problems))
+            shown = [Problem(question=example.question) for example in config.prompt.examples]
+            sets, card = make_splits(loaded["train"], loaded["validation"], loaded["test"], config.data, fits, shown)
             for name, problems in sets.items():
                 records.write_lines(draft.output / "data" / f"{name}.jsonl", problems)
             card |= {"sets": {name: len(problems) for name, problems in sets.items()}}
             card["kinds"] = {
                 name: dict(Counter(problem.kind for problem in problems)) for name, problems in sets.items()
             }
+        _check_examples(config, prompter, draft.output / "data", card["sets"])
         check_kinds(config, card["kinds"], run.bench.sandbox.check)
         draft.commit(seal_card(card, draft.output / "data"), details | {"sources": source_checksums(config)})
     log.info("Prepared %s", ", ".join(f"{size} {name}" for name, size in card["sets"].items()) or "the model")
@@ -71,6 +72,15 @@ def prepare(run: Run) -> None:
     for name, size in ((VALIDATION, config.data.validation_size), (TEST, config.data.test_size)):
         if size and TRAIN in card["sets"] and name not in card["sets"]:
             log.warning("There is no %s set, so no %s accuracy; add problems, or set data.%s", name, name, name)
+
+
+def _check_examples(config: Config, prompter: Prompter, folder: Path, sets: Iterable[str]) -> None:
+    """A prompt that shows a held-out problem with its solution would give the answer away."""
+    asked = [example.question for example in config.prompt.examples]
+    for name in set(sets) - {TRAIN} if asked else ():
+        gate = Gate(list(records.read_lines(Problem, folder / f"{name}.jsonl")), prompter, config.data.near_match)
+        for question in compress(asked, gate.holds_out(asked)):
+            raise UserError(f"the example `{question:.60}` in prompt.examples is in the {name} set; take another")
 
 
 def load(given: Sequence[Source], use: Use, seed: int, own_grader: bool = False) -> list[Loaded]:
@@ -152,12 +162,13 @@ def seal_card(card: dict[str, Any], folder: Path) -> dict[str, Any]:
 def check_kinds(config: Config, kinds: dict[str, dict[str, int]], check_sandbox: Callable[[], None]) -> None:
     if config.rounds and not config.train.data and TRAIN not in kinds:
         raise UserError("there is nothing to learn from; set data.train, or train.data for given examples")
-    if config.searches and "open" in kinds.get(TRAIN, {}) and config.search.judge.kind in ("self", *OUTCOME_JUDGES):
+    open_ended = config.searches and "open" in kinds.get(TRAIN, {})
+    if open_ended and (config.search.judge.definition.needs_answer or config.search.judge.definition.on_open_prompts):
         raise UserError("open-ended prompts have no answer to check; set search.judge.kind to graded or reward_model")
-    if config.searches and "open" in kinds.get(TRAIN, {}) and config.train.definition.needs_right_answers:
+    if open_ended and config.train.definition.needs_right_answers:
         raise UserError(
             f"open-ended prompts have no right answers for train.objective={config.train.objective} to imitate; set "
-            "train.objective=dpo pairs.filter=none, or train.objective=grpo"
+            "train.objective to dpo or grpo"
         )
     if not config.grading.function and any({"code", "program"} & found.keys() for found in kinds.values()):
         check_sandbox()

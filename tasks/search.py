@@ -22,7 +22,7 @@ from infra.runs.rounds import (
     sampling_round,
     starting_round,
 )
-from infra.runs.run import Run, partial_folder
+from infra.runs.run import Run
 from infra.store.journal import Journal
 from mcts_core import records
 from mcts_core.engine import for_each
@@ -36,14 +36,17 @@ log = logging.getLogger("mcts_dpo")
 
 
 def _inputs(run: Run, number: int) -> list[Manifest]:
-    last = [run.require(number - 1, "search")] if number > 1 and carries_over(run) else []
-    return [run.require(0, "prepare"), run.require(sampling_round(run, number), "train"), *last]
+    inputs, last = (
+        [run.require(0, "prepare"), run.require(sampling_round(run, number), "train")],
+        run.get(number - 1, "search"),
+    )
+    return [*inputs, last] if last and carries_over(run) else inputs
 
 
 def _journals(run: Run, number: int) -> tuple[Journal, Journal]:
     """One for trees, and one for what each attempt and shard spent."""
     inputs = {manifest.name: manifest.fingerprint for manifest in _inputs(run, number)}
-    folder = partial_folder(number, "search", run.settings(number, "search"), inputs)
+    folder = run.partial_folder(number, "search", run.settings(number, "search"), inputs)
     return Journal(run.store, f"{folder}/trees"), Journal(run.store, f"{folder}/costs")
 
 

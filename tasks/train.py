@@ -8,17 +8,17 @@ import shutil
 from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from infra import processor
 from infra.progress import progress
+from infra.runs.draft import Draft
 from infra.runs.live import LiveFeed
 from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS, Details
 from infra.runs.record import Manifest
 from infra.runs.rounds import starting_round
-from infra.runs.run import Draft, Run
+from infra.runs.run import Run
 from infra.store.files import StoredFile, patiently
 from infra.store.sealed import read_sealed, seal
 from infra.trainer import launch
@@ -113,16 +113,13 @@ def _warm_start(run: Run) -> None:
         if not warm.problems:
             draft.commit({"updates": 0})
             return
-        dropped: Counter[str] = Counter()
-        encoded = (encode_solution(p, run.prompter, dropped) for p in islice(run.problems(TRAIN), warm.problems))
-        records.write_lines(examples := draft.scratch / EXAMPLES, (bundle for bundle in encoded if bundle.size))
-        count = min(warm.problems, run.sets[TRAIN]) - dropped.total()
-        if not count:
+        taken = _write_solutions(run, examples := draft.scratch / EXAMPLES)
+        if not (count := len(taken)):
             raise UserError(
                 "the warm start needs reference solutions, and none fits or exists; set warm_start.problems=0"
             )
-        if dropped:
-            log.warning("The warm start leaves out %s", dict(dropped))
+        if count < min(warm.problems, run.sets[TRAIN]):
+            log.warning("Only %d training problems have a solution that fits, so the warm start takes those", count)
         updates = math.ceil(count / warm.batch_size) * warm.epochs
         settings = TrainConfig(
             objective="sft",
@@ -136,7 +133,20 @@ def _warm_start(run: Run) -> None:
         model = run.scratch.shared(run.starting_model()) if config.trainer.hostfile else run.starting_model()
         job = Job(settings, _trainer(run), derive_seed(config.seed, "warm"), draft.scratch, model, examples)
         stopping = warm.model_dump(include={"stop_loss", "stop_window", "average_updates"})
-        _execute(run, draft, replace(job, goal=_goal(run), **stopping), {})
+        _execute(run, draft, replace(job, goal=_goal(run), **stopping), {"taken": taken} if taken[-1] >= count else {})
+
+
+def _write_solutions(run: Run, file: Path) -> list[int]:
+    """Those of the first problems that have one. Returns their places."""
+    taken: list[int] = []
+    with file.open("wb") as lines:
+        for place, problem in enumerate(run.problems(TRAIN) if TRAIN in run.sets else ()):
+            if (bundle := encode_solution(problem, run.prompter, Counter())).size:
+                lines.write(records.dump(bundle) + b"\n")
+                taken.append(place)
+            if len(taken) == run.config.warm_start.problems:
+                break
+    return taken
 
 
 def _goal(run: Run) -> Goal | None:
@@ -233,7 +243,10 @@ def retire_old_models(run: Run) -> None:
     keep = run.config.flow.keep_models
     if keep is None or not run.rounds:
         return
-    kept = {run.weights(number).round for number in (0, run.best() or 0, *run.rounds[-keep:])}
+    # To redo the last round takes the weights that it began from, and gives the lead back to the best before it.
+    last = run.rounds[-1]
+    for_a_redo = run.require(last, "train").details.get("start", 0), run.best(up_to=last - 1) or 0
+    kept = {run.weights(number).round for number in (0, run.best() or 0, *for_a_redo, *run.rounds[-keep:])}
     for number in run.rounds:
         trained = run.require(number, "train")
         if number not in kept and trained.files:

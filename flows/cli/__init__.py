@@ -47,14 +47,14 @@ COMMANDS = {
     },
     "repair": {
         "verify": ("upkeep:verify", "Check every file of a run."),
-        "redo": ("upkeep:redo", "Drop a round and the later ones, so that the run's usual command makes them again."),
+        "redo": ("upkeep:redo", "Drop damaged or named stages, so that the run's usual command makes them again."),
         "clean": ("upkeep:clean", "Free what nothing in a run refers to."),
     },
 }
 EPILOGUE = """Start with:  mcts-dpo run self-taught --out runs/first
 Settings are changed as key=value, as in rounds=5. Every command takes --help."""
 _OVERRIDE = re.compile(r"[A-Za-z_][\w.]*=")
-_SWITCHES = ("--json", "--yes", "--follow")
+_SWITCHES = ("--json", "--yes", "--follow", "--trust", "--overwrite", "--steps")
 
 
 def _app() -> App:

@@ -16,3 +16,5 @@ RunAddress = Annotated[str, Parameter(help="A run: its folder or s3://BUCKET/PRE
 RoundAddress = Annotated[str, Parameter(help="A run (its best round), or RUN@ROUND.")]
 Model = Annotated[str, Parameter(help="A run (its best round), RUN@ROUND, a model folder or a hub name.")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print every figure as JSON.")]
+Trust = Annotated[bool, Parameter(help="Run the plug-ins and commands that the run names, from its own copies too.")]
+Overwrite = Annotated[bool, Parameter(help="Replace the file if it exists.")]

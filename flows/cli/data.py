@@ -14,9 +14,10 @@ from cyclopts import App
 from flows.cli.arguments import Settings
 from infra import sources
 from infra.sandbox import Bubblewrap
-from mcts_core.config import FlowConfig, GradingConfig, Source, apply_overrides, validate
+from mcts_core.config import FlowConfig, GradingConfig, Source, apply_overrides, flatten, validate
 from mcts_core.config.data import Kind
 from mcts_core.config.practice import PracticeConfig
+from mcts_core.config.secrets import refuse_secrets
 from mcts_core.config.section import Section
 from mcts_core.grading.grader import Grader
 from mcts_core.learning import preferences
@@ -74,7 +75,7 @@ def show(source: str, /, *, limit: int | None = None, settings: Settings) -> Non
 def _pairs(members: list[Source]) -> Iterator[preferences.TextPair]:
     skipped = Counter[str]()
     for member in members:
-        for row in sources.rows(member):
+        for row in preferences.with_or_without_prompts(sources.rows(member)):
             try:
                 yield from preferences.read_pairs(row, member)
             except SkippedRow as reason:
@@ -109,6 +110,7 @@ def build(pool: str, /, *, base: str, out: str, endpoint: str, model: str, count
 
     given: dict[str, Any] = {"pool": pool, "base": base, "endpoint": endpoint, "model": model, "count": count}
     config = validate(PracticeConfig, apply_overrides(given, settings))
+    refuse_secrets(flatten(config.model_dump(mode="json")), {})
     check_build(config, out)
     with prefect_server():
         from flows.practice import build_practice_set

@@ -16,6 +16,7 @@ from infra.runs import fork as forking
 from infra.runs.plugins import KeptPlugins
 from infra.runs.record import RunRecord, split_round
 from infra.runs.run import Run
+from tasks.evaluate import regrade
 
 log = logging.getLogger("mcts_dpo")
 
@@ -34,7 +35,7 @@ def fork(
         number = (made["round"] if made else max(parent.rounds, default=0)) if number is None else number
         with Run(out, config_for_run(parent.header, None, settings)[0]) as forked:
             check_plugins(forked.config)
-            forking.fork(parent, number, forked)
+            forking.fork(parent, number, forked, regrade)
             kept = [manifest.stage for manifest in forked.manifests.values() if manifest.round == number]
         log.info("Round %d has: %s", number, ", ".join(kept) or "nothing that still holds")
     run(out=out, settings=settings)

@@ -8,7 +8,6 @@ from cyclopts import Parameter
 
 from flows import api
 from flows.cli.arguments import Out, Recipe, Settings
-from flows.registry import model_name
 from flows.summary import print_status
 from flows.work import StageName
 from infra.runs.record import RunRecord
@@ -21,10 +20,14 @@ RoundNumber = Annotated[int | None, Parameter(name="--round", help="By default, 
 
 def run(recipe: Recipe = None, /, *, out: Out, settings: Settings) -> None:
     tracking = api.run(recipe, out=out, overrides=settings).config.tracking
-    print_status(status(record := RunRecord(out)))
-    if tracking.enabled:
-        print(f"In MLflow: models:/{model_name(record)}@{CHAMPION}")
-    if tracking.enabled and tracking_uri(tracking) == local_uri():
+    from flows import mirror  # only now, since it imports Prefect
+
+    record = RunRecord(out)
+    print_status(status(record))
+    if not (model := mirror.registered.get(record.address)):
+        return
+    print(f"In MLflow: models:/{model}@{CHAMPION}")
+    if tracking_uri(tracking) == local_uri():
         log.info("To see it in MLflow, run `mcts-dpo up`; for one page, `mcts-dpo report %s`", out)
 
 

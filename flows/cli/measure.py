@@ -11,21 +11,21 @@ from typing import Annotated, Any, TextIO
 
 from cyclopts import Parameter
 
-from flows.cli.arguments import AsJson, Model, RoundAddress, RunAddress, Settings
-from flows.configuring import load_config
+from flows.cli.arguments import AsJson, Model, Overwrite, RoundAddress, RunAddress, Settings, Trust
 from flows.summary import describe_live, print_status, print_table
 from infra import models, sources
 from infra.home import home
-from infra.runs import export as exporting
 from infra.runs.compare import compare as compare_rounds
+from infra.runs.export import export_pairs
 from infra.runs.judge_check import judge_auc
 from infra.runs.live import INTERVAL_SECONDS, is_running, live_figures
-from infra.runs.plugins import KeptPlugins
 from infra.runs.record import RunRecord, find_run, open_round, stage_name
 from infra.runs.run import Run
+from infra.runs.settings import refuse_changes
 from infra.runs.status import status as run_status
-from mcts_core.config import Config, Source
-from mcts_core.config.method import EvalMode
+from infra.runs.trust import GRADING, SERVING, config_of
+from infra.store import disk
+from mcts_core.config import Config, EvalMode, Source
 from mcts_core.errors import UserError
 from mcts_core.problems.splits import TEST, VALIDATION
 from mcts_core.seeds import fingerprint
@@ -67,23 +67,15 @@ def status(address: RunAddress, /, *, as_json: AsJson = False, follow: bool = Fa
             log.warning("Round %d: %s", entry["round"], warning)
 
 
-def config_of(target: str, overrides: list[str]) -> Config:
-    """A run's own config, or the defaults for any other model."""
-    if found := find_run(target):
-        KeptPlugins(found[0]).restore()
-    return load_config(None, overrides, found[0].header["config"] if found else {"model": target, "rounds": 0})
-
-
 @contextmanager
-def _evaluating(target: str, out: str | None, settings: list[str]) -> Iterator[tuple[Run, int]]:
+def _evaluating(target: str, out: str | None, config: Config, trust: bool) -> Iterator[tuple[Run, int]]:
     """A model that is not part of a run becomes round 0 of a new one, which stores its predictions."""
-    config = config_of(target, settings)
     if find_run(target):
         if out:
             raise UserError("a run stores its own predictions; --out is for other models")
         record, number = open_round(target)
-        with Run(record.address, config) as run, run.holding(stage_name(number, "evaluate")):
-            run.check()
+        with Run(record.address, config, trusted=trust) as run, run.holding(stage_name(number, "evaluate")):
+            refuse_changes(run, config, lambda manifest: manifest.stage == "prepare" or manifest.is_evaluation)
             yield run, number
         return
     # A folder's weights may be replaced, and predictions of the old ones must not be taken for the new ones'.
@@ -104,6 +96,7 @@ def evaluate(
     judge: str | None = None,
     out: str | None = None,
     as_json: AsJson = False,
+    trust: Trust = False,
     settings: Settings,
 ) -> None:
     """
@@ -113,8 +106,9 @@ def evaluate(
         judge: Instead, measure eval.judge's AUC on this file's rows of question, response and correct.
         out: For a model: where to store predictions. By default, under $MCTS_DPO_HOME.
     """
-    own_grader = bool(config_of(target, settings).grading.function)
-    found = find_run(target)
+    uses = [*GRADING, *SERVING, "eval.judge.kind", *(["search.strategy"] if "search" in modes else [])]
+    config, found = config_of(target, settings, uses, trust), find_run(target)
+    own_grader = bool(config.grading.function)
     frozen = found[0].sets if found else {}
     given = sources.expand([Source(source=name) for name in sets if name not in frozen])
     extra = [
@@ -122,7 +116,7 @@ def evaluate(
     ]
     if len(dict(extra)) < len(extra):
         extra = [(f"{name}-{place}", problems) for place, (name, problems) in enumerate(extra, 1)]
-    with _evaluating(target, out, settings) as (run, number):
+    with _evaluating(target, out, config, trust) as (run, number):
         if judge:
             area = judge_auc(run, number, Source(source=judge))
             text = "AUC {mean:.3f} ({low:.3f} to {high:.3f}) on {n} solutions; {unjudged} were too long".format(**area)
@@ -136,7 +130,7 @@ def evaluate(
         if not wanted:
             raise UserError("there is nothing to evaluate on; name a source with --set")
         results = {
-            f"{name}/{mode}": evaluate_set(run, number, name, mode, problems).summary
+            f"{name}/{mode}": evaluate_set(run, number, name, mode, problems, exactly=True).summary
             for name, problems in wanted
             for mode in modes or ["greedy"]
         }
@@ -196,38 +190,54 @@ def compare(
         )
 
 
-def report(address: RunAddress, other: str | None = None, /, *, out: str = "report.html") -> None:
+def report(
+    address: RunAddress, other: str | None = None, /, *, out: str = "report.html", overwrite: Overwrite = False
+) -> None:
     """
     Args:
         other: A second run, to set beside it.
-        out: The file to write. By default, report.html.
+        out: The file to write. By default, report.html. An earlier report is replaced.
     """
-    from tasks.report import render_report
+    from tasks.report import is_report, render_report
 
     runs = [RunRecord.existing(each) for each in (address, other) if each]
-    Path(out).write_text(render_report(*runs), encoding="utf-8")
+    with disk.new_file(Path(out), overwrite or is_report(Path(out))) as page:
+        page.write_text(render_report(*runs), encoding="utf-8")
     print(out)
 
 
-def export(address: RoundAddress, /, *, pairs: str | None = None, model: str | None = None, settings: Settings) -> None:
+def export(
+    address: RoundAddress,
+    /,
+    *,
+    pairs: str | None = None,
+    model: str | None = None,
+    steps: bool = False,
+    overwrite: Overwrite = False,
+    trust: Trust = False,
+    settings: Settings,
+) -> None:
     """
     Args:
         pairs: Write prompt, chosen and rejected to this file as JSON Lines, as TRL reads them.
         model: Write the model to this folder, which from_pretrained loads.
+        steps: Write each side as the step that it is, for train.data. TRL would take a step for a whole answer.
     """
     if not (pairs or model):
         raise UserError("say what to export: --pairs FILE or --model DIR")
     if not (found := find_run(address)):
         raise UserError(f"there is no run in {address}")
+    if model:
+        disk.require_no_files(Path(model))
     if pairs:
-        count = exporting.write_rows(
-            exporting.export_pairs(found[0], config_of(address, settings), found[1]), Path(pairs)
-        )
-        print(
-            f"Wrote {count} pairs to {pairs}",
-            file=sys.stdout if Path(pairs).is_file() and not Path(pairs).is_symlink() else sys.stderr,
-        )
+        count = 0
+        with disk.new_file(Path(pairs), overwrite) as file, file.open("w", encoding="utf-8") as lines:
+            for row in export_pairs(*found, settings, steps, trust):
+                print(json.dumps(row, ensure_ascii=False), file=lines)
+                count += 1
+        plain_file = Path(pairs).is_file() and not Path(pairs).is_symlink()
+        print(f"Wrote {count} pairs to {pairs}", file=sys.stdout if plain_file else sys.stderr)
     if model:
         record, number = open_round(address)
-        exporting.export_model(record, number, Path(model))
+        disk.copy_folder(record.model(number), Path(model))
         print(f"Wrote the model of round {number} to {model}")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from flows.api import config_for
-from flows.cli.arguments import Recipe, Settings
+from flows.cli.arguments import Recipe, Settings, Trust
 from flows.configuring import config_for_run
 from flows.doctor import Doctor
 from flows.local import prefect_server, require_api
@@ -21,9 +21,11 @@ from infra import services
 from infra.processes import redact
 from infra.runs.record import RunRecord
 from infra.runs.run import Run
+from infra.runs.trust import config_to_read
 from infra.store import open_store
 from infra.tracking import Tracker
 from mcts_core.config import Config, TrackingConfig
+from mcts_core.config.readers import all_settings
 from mcts_core.errors import MctsDpoError, UserError
 
 log = logging.getLogger("mcts_dpo")
@@ -141,13 +143,15 @@ def schedules(*, remove: str | None = None) -> None:
         print("No run has a schedule")
 
 
-def doctor(recipe: Recipe = None, /, *, out: str | None = None, settings: Settings) -> int:
+def doctor(recipe: Recipe = None, /, *, out: str | None = None, trust: Trust = False, settings: Settings) -> int:
     """
     Args:
         out: Where the run lives or will live. By default, a new folder in this one. Nothing is left there.
     """
     failed, place = False, out or f"run-{secrets.token_hex(4)}"
-    with Run(place, config_for(recipe, place, settings)) as run:
+    if not recipe and (stored := RunRecord(place)).header:
+        config_to_read(stored, settings, all_settings(), trust)
+    with Run(place, config_for(recipe, place, settings), trusted=trust) as run:
         for name, check in Doctor(run).checks():
             try:
                 print(f"ok    {name:<9} {check()}", flush=True)

@@ -6,7 +6,7 @@ from itertools import islice
 
 from flows.cli.arguments import AsJson, Out, Recipe, Settings
 from flows.configuring import config_for_run
-from flows.preflight import preflight
+from flows.preflight import preflight, warn_of_unread
 from flows.summary import print_table
 from flows.work import Stage, perform
 from infra.runs.record import RunRecord
@@ -29,6 +29,7 @@ def preview(
     config, recipes = config_for_run(RunRecord(out).header, recipe, settings)
     with Run(out, config) as run:
         preflight(run)
+        warn_of_unread(run, recipes)
         with run.advancing(recipes):
             perform(run, Stage("prepare"))
             graded = [p for p in run.problems(TRAIN) if p.kind != "open"] if TRAIN in run.sets else []

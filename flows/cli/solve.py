@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree as Drawing
 
-from flows.cli.arguments import Model, Settings
-from flows.cli.measure import config_of
+from flows.cli.arguments import Model, Settings, Trust
 from infra import models
-from infra.runs.record import resolve_model
+from infra.runs.record import find_run, resolve_model
+from infra.runs.trust import SERVING, config_of
 from infra.workbench import Workbench
 from mcts_core.errors import UserError
 from mcts_core.problems.types import Question
@@ -44,12 +44,17 @@ def draw(tree: Tree) -> Drawing:
 
 
 def solve(
-    question: Annotated[str, Parameter(allow_leading_hyphen=True)], /, *, model: Model, settings: Settings
+    question: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    model: Model,
+    trust: Trust = False,
+    settings: Settings,
 ) -> None:
     if not question.strip():
         raise UserError("the question is empty")
-    config = config_of(model, [])
-    config = config_of(model, [*([] if config.rounds else SMALL_SEARCH), *settings])
+    changes = settings if find_run(model) else [*SMALL_SEARCH, *settings]
+    config = config_of(model, changes, ("search.strategy", "eval.judge.kind", *SERVING), trust)
     folder = resolve_model(model)
     prompter, asked = models.load_prompter(folder, config.prompt), Question("solve", "math", question)
     if prompter.room(prompter.prompt(asked)) <= 0:

@@ -1,12 +1,13 @@
 """`verify`, `redo` and `clean`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from flows.cli.arguments import RunAddress
+from infra.runs.manifest import stage_name
 from infra.runs.record import split_round
-from infra.runs.upkeep import Survey
+from infra.runs.upkeep import FIRST_STAGE, Survey
 from mcts_core.errors import UserError
 
 Yes = Annotated[bool, Parameter(help="Delete. Without it, only list what would go.")]
@@ -14,46 +15,79 @@ Yes = Annotated[bool, Parameter(help="Delete. Without it, only list what would g
 
 def verify(address: RunAddress, /) -> int:
     survey = Survey(address)
+    try:
+        survey.require_whole()
+    except UserError as unfinished:
+        print(unfinished)
+        return 1
     found = list(survey.verify())
     for damage in found:
         print(f"{damage.key} {damage.cause}")
     if not found:
         print(f"All {sum(len(survey.stored_files(m)) + 1 for m in survey.manifests.values())} files are whole")
         return 0
-    first = min((damage.round for damage in found if damage.round is not None), default=None)
-    target = address if first is None else f"{address}@{first}"
-    print(f"To mend it: mcts-dpo redo {target} --yes, and then the run's usual command")
+    print(f"To mend it: mcts-dpo redo {address} --yes, and then the run's usual command")
     return 1
 
 
-def _list(survey: Survey, folders: list[str], yes: bool) -> None:
-    for folder in folders:
-        keys = survey.files_in(folder)
+def _list(survey: Survey, places: list[str], yes: bool) -> None:
+    for place in places:
+        keys = survey.files_in(place)
         sizes = [file.stat().st_size for key in keys if (file := survey.store.local(key))]
-        print(f"{folder}/  {len(keys)} files" + (f", {sum(sizes) / 1e6:,.1f} MB" if sizes else ""))
-    if folders and not yes:
+        size = f", {sum(sizes) / 1e6:,.1f} MB" if sizes else ""
+        print(place if keys == [place] else f"{place}/  {len(keys)} files{size}")
+    if places and not yes:
         raise UserError("nothing was deleted; add --yes to delete these")
 
 
+def _damaged(survey: Survey) -> list[str]:
+    if not (found := list(survey.verify())):
+        raise UserError(f"{survey.address} is whole; to drop rounds all the same, name the first, as in RUN@2")
+    return [survey.first_that_can_run(damage.stage) for damage in found if damage.stage]
+
+
+def _named(survey: Survey, number: int, stage: str | None) -> list[str]:
+    if not survey.header:
+        return [FIRST_STAGE]
+    if stage == "evaluate":
+        if number in survey.rounds and not survey.has_model(number):
+            raise UserError(f"the weights of round {number} were removed under flow.keep_models")
+        return [name for name in survey.stages() if name.startswith(stage_name(number, "eval-"))]
+    name = stage_name(number, stage or "prepare")
+    if (possible := survey.first_that_can_run(name)) != name:
+        raise UserError(
+            f"the weights of round {number - 1} were removed under flow.keep_models; "
+            f"redo from @{int(possible.partition('/')[0])}"
+        )
+    return [name]
+
+
 def redo(
-    target: Annotated[str, Parameter(help="RUN@ROUND, or a run for its first damaged round.")], /, *, yes: Yes = False
+    target: Annotated[str, Parameter(help="RUN@ROUND, or a run for whatever of it is damaged.")],
+    /,
+    *,
+    stage: Literal["search", "pairs", "train", "evaluate"] | None = None,
+    yes: Yes = False,
 ) -> None:
+    """
+    Args:
+        stage: Keep the round's stages before this one. With evaluate, drop that round's evaluations and nothing else.
+    """
     address, number = split_round(target)
-    with (survey := Survey(address)).alone():
-        if number is None:
-            if not (found := list(survey.verify())):
-                raise UserError(f"{address} is whole; to drop rounds all the same, name the first, as in {address}@2")
-            number = min((damage.round for damage in found if damage.round is not None), default=None)
-        elif not survey.header:
-            number = 0
-        _list(survey, survey.to_redo(number), yes)
-        survey.redo(number)
+    if stage and number is None:
+        raise UserError(f"--stage needs a round, as in {address}@2")
+    survey = Survey(address)
+    with survey.alone():
+        stages = survey.to_redo(_damaged(survey) if number is None else _named(survey, number, stage))
+        _list(survey, survey.places_of(stages), yes)
+        survey.redo(stages)
     print("The run's usual command now makes what it lacks")
 
 
 def clean(address: RunAddress, /, *, yes: Yes = False) -> None:
-    with (survey := Survey(address)).alone():
-        _list(survey, folders := survey.unreferenced(), yes)
-        for folder in folders:
-            survey.store.delete(folder)
+    survey = Survey(address)
+    with survey.alone():
+        folders = survey.unreferenced()
+        _list(survey, folders, yes)
+        survey.delete(folders)
     print(f"Removed {len(folders)} folders" if folders else "There is nothing to free")

@@ -24,6 +24,6 @@ search:
   outcome: {novel: 1}
   merge: {threshold: null}
 pairs: {forks: all, filter: outcome}
-train: {objective: dpo, nll_weight: 1, batch_size: 16, learning_rate: 1.0e-4, schedule: constant}
+train: {objective: dpo, nll_weight: 1, batch_size: 16, learning_rate: 1.0e-4, warmup_updates: 0, schedule: constant}
 engine: {precision: float32}
 trainer: {precision: float32}

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from infra import models
-from mcts_core.config.method import NormaliserConfig
 from mcts_core.config.operations import EngineConfig
+from mcts_core.config.train import NormaliserConfig
 from mcts_core.errors import UserError
 from mcts_core.learning.losses import log_odds
 from mcts_core.learning.normaliser import CONFIG_KEY, Normaliser
 from mcts_core.learning.packing import Completion
 from mcts_core.learning.scoring import Scorer
 from mcts_core.prompts import Prompter
-from mcts_core.search.judges import Attempt
+from mcts_core.search.judges.judge import Attempt
 from mcts_core.threads import on_passing_thread
 
 

@@ -32,7 +32,7 @@ def compare(a: Round, b: Round, name: str | None = None) -> dict[str, Any]:
     )
     if not (shared := sorted(first.keys() & second.keys())):
         raise UserError(f"the two {name} sets share no problem; evaluate both rounds with `mcts-dpo eval --set SOURCE`")
-    before, after = (flatten(record.header["config"]) for record, _ in (a, b))
+    before, after = (flatten(record.shown_config) for record, _ in (a, b))
     result: dict[str, Any] = {
         "set": name,
         "difference": asdict(paired_difference([first[key] for key in shared], [second[key] for key in shared])),

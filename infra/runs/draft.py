@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from infra.devices import hardware
 from infra.runs.manifest import FORMAT, Details, Manifest, manifest_key, stage_name
-from infra.runs.settings import changed_settings
+from infra.runs.settings import changed_settings, circumstances
 from infra.store import ConflictError
 from infra.store.files import patiently
 from infra.store.journal import Journal
@@ -39,7 +39,7 @@ class Draft:
 
     @property
     def partial(self) -> str:
-        return partial_folder(self.round, self.stage, self.settings, self.inputs)
+        return self.run.partial_folder(self.round, self.stage, self.settings, self.inputs)
 
     @property
     def journal(self) -> Journal:
@@ -63,7 +63,8 @@ class Draft:
             summary,
             seconds,
             time.time(),
-            (details or Details()) | {"hardware": hardware()},
+            (details or Details())
+            | {"hardware": hardware(), "circumstances": circumstances(run.config, self.round, self.stage)},
         )
         patiently(lambda: self._write(manifest))
         run.refresh()
@@ -75,7 +76,8 @@ class Draft:
         run.confirm_leases()
         # A stage on a pool can outlive its parent, and the run may since have been restarted with other settings.
         run.refresh()
-        if changes := changed_settings(manifest, validate(Config, run.header["config"])):
+        config = validate(Config, run.header["config"])
+        if not manifest.stands_aside and (changes := changed_settings(run, manifest, config)):
             raise LeaseError(
                 f"{manifest.name} is not committed, because the run has changed {', '.join(changes.values())}"
             )

@@ -1,77 +1,70 @@
-"""Taking pairs and models out of a run, in forms that other tools read."""
+"""Taking pairs out of a run, in a form that other tools read."""
 
-import json
-import shutil
-import tempfile
+import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from infra import models
-from infra.runs.manifest import EXAMPLES
-from infra.runs.plugins import KeptPlugins
+from infra.runs.manifest import EXAMPLES, HELD_OUT
 from infra.runs.record import RunRecord
+from infra.runs.trust import config_to_read, stored_code
 from mcts_core.config import Config
 from mcts_core.errors import UserError
 from mcts_core.learning.examples import Bundle
+from mcts_core.learning.text_pairs import text_pairs, whole_answers
 from mcts_core.learning.traces import pairs_from_trees
 from mcts_core.prompts import Prompter
+from mcts_core.search.tree import Tree
+
+log = logging.getLogger("mcts_dpo")
+Found = Iterable[tuple[Bundle, Tree | None]]
 
 
-def text_pairs(bundles: Iterable[Bundle], prompter: Prompter, number: int) -> Iterator[dict[str, Any]]:
-    """TRL's plain form. Its tokenizer adds BOS and EOS, so they are left out here."""
-    adds_bos = bool(prompter.begin(""))
-    for bundle in bundles:
-        for pair in bundle.pairs:
-            context = (bundle.prompt + pair.prefix)[adds_bos:]
-            prompt = prompter.decode(context, special=True)
-            row: dict[str, Any] = {"prompt": prompt}
-            for side, tokens in (("chosen", pair.chosen), ("rejected", pair.rejected)):
-                finished = prompter.is_finished(tokens)
-                # Decoded in context, because some tokenizers drop the space that a text begins with.
-                row[side] = prompter.decode(context + tokens[: len(tokens) - finished], special=True)[len(prompt) :]
-                row[f"{side}_finished"] = finished
-            yield row | {"label_smoothing": pair.smoothing, "round": number, "problem": bundle.problem}
+def rows_of(found: Found, prompter: Prompter, number: int, steps: bool) -> Iterator[dict[str, Any]]:
+    """With `steps`, the pairs as they are trained on here. Else each side is a whole answer."""
+    left_out = 0
+    for bundle, tree in found:
+        kept = bundle if steps else whole_answers(bundle, tree, prompter)
+        left_out += len(bundle.pairs) - len(kept.pairs)
+        yield from text_pairs([kept], prompter, number)
+    if left_out:
+        log.warning("Left out %d pairs of steps that lead to no pair of whole answers; --steps keeps them", left_out)
 
 
-def export_pairs(record: RunRecord, config: Config, number: int | None = None) -> Iterator[dict[str, Any]]:
-    """Read off the stored trees with `config.pairs`, so that another filter needs no other search."""
+def ranked_anew(trees: Iterable[Tree], config: Config, number: int) -> Found:
+    for tree in trees:
+        yield from ((bundle, tree) for bundle in pairs_from_trees([tree], config, number, Counter()))
+
+
+def _as_stored(record: RunRecord, number: int) -> Found:
+    made = record.require(number, "pairs")
+    bundles = [bundle for name in (EXAMPLES, HELD_OUT) for bundle in record.read(Bundle, made, name)]
+    if not record.get(number, "search"):
+        return [(bundle, None) for bundle in bundles]
+    by_problem = {bundle.problem: bundle for bundle in bundles}
+    return ((by_problem[tree.problem], tree) for tree in record.trees(number) if tree.problem in by_problem)
+
+
+def export_pairs(
+    record: RunRecord,
+    number: int | None = None,
+    overrides: Sequence[str] = (),
+    steps: bool = False,
+    trust: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """Read off the stored trees, so that another filter needs no other search. A user's rule is not run again."""
+    config = config_to_read(record, overrides, (), trust)
     prompter = models.load_prompter(record.starting_model(), config.prompt)
-    KeptPlugins(record).restore()
-    rounds = sorted(
-        {m.round for m in record.manifests.values() if m.stage in ("search", "pairs") and number in (None, m.round)}
-    )
-    if not rounds:
-        raise UserError(
-            f"{record.address} has no trees or pairs" + (" yet" if number is None else f" in round {number}")
-        )
+    made = (manifest.round for manifest in record.manifests.values() if manifest.stage in ("search", "pairs"))
+    if not (rounds := sorted({each for each in made if number in (None, each)})):
+        where = "yet" if number is None else f"in round {number}"
+        raise UserError(f"{record.address} has no trees or pairs {where}")
+    as_stored = not trust and not overrides and stored_code(config, overrides, ["pairs.rule"])
     for each in rounds:
-        if record.get(each, "search"):
-            yield from text_pairs(pairs_from_trees(record.trees(each), config, each, Counter()), prompter, each)
+        pairs = record.get(each, "pairs")
+        if not record.get(each, "search") or (as_stored and pairs and "pairs.rule" in pairs.settings):
+            found = _as_stored(record, each)
         else:
-            yield from text_pairs(record.read(Bundle, record.require(each, "pairs"), EXAMPLES), prompter, each)
-
-
-def write_rows(rows: Iterable[dict[str, Any]], target: Path) -> int:
-    """As JSON Lines. A failure leaves an earlier file as it was. A link or a pipe is written through."""
-    if target.is_dir():
-        raise UserError(f"{target} is a folder; name a file for the pairs")
-    count, through = 0, target.is_symlink() or (target.exists() and not target.is_file())
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=None if through else target.parent) as scratch:
-        with (partial := Path(scratch, "rows")).open("w", encoding="utf-8") as lines:
-            for row in rows:
-                print(json.dumps(row, ensure_ascii=False), file=lines)
-                count += 1
-        if through:
-            with partial.open("rb") as whole, target.open("wb") as sink:
-                shutil.copyfileobj(whole, sink)
-        else:
-            partial.replace(target)
-    return count
-
-
-def export_model(record: RunRecord, number: int, folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not empty; export a model to a new folder")
-    shutil.copytree(record.model(number), folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            found = ranked_anew(record.trees(each), config_to_read(record, overrides, ["pairs.rule"], trust), each)
+        yield from rows_of(found, prompter, each, steps)

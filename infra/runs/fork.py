@@ -1,33 +1,59 @@
-"""Starting a run from another's finished stages. Their files are copied, or linked on one disk, so it stands alone."""
+"""Taking over another run's finished stages. Their files are copied, or linked on one disk, so a run stands alone."""
 
 import os
 import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+from infra import models, sources
 from infra.runs.ledger import write_header
-from infra.runs.manifest import FORMAT, Manifest, Origin, manifest_key
+from infra.runs.manifest import FORMAT, Header, Manifest, Origin, manifest_key
 from infra.runs.record import RunRecord
 from infra.runs.run import Run
-from infra.runs.settings import FIXED_IN_A_FORK, differences
+from infra.runs.settings import differences, same_circumstances, work_of
 from infra.store.sealed import seal
 from mcts_core import records
-from mcts_core.config import Config
+from mcts_core.config import Config, validate
+from mcts_core.config.readers import is_for_good, read_by
 from mcts_core.errors import UserError
 
 
-def reusable(source: RunRecord, config: Config, last: int, known: Iterable[Manifest] = ()) -> list[Manifest]:
-    """The source's stages up to round `last` that this config would make alike, given the `known` ones."""
-    have, found = {manifest.name: manifest.fingerprint for manifest in known}, []
-    candidates = [m for m in source.manifests.values() if m.round <= last and m.stage != "retired"]
-    candidates = [m for m in candidates if source.stored_files(m) == m.files and not differences(m, config)]
-    while ready := [m for m in candidates if m.name not in have and m.inputs.items() <= have.items()]:
-        have |= {manifest.name: manifest.fingerprint for manifest in ready}
-        found += ready
-    return found
+def holds(source: RunRecord, manifest: Manifest, config: Config, known: Mapping[str, Manifest]) -> bool:
+    """Whether a run with this config, and the `known` stages, would make this one as the source has it."""
+    inputs = {name: known[name].fingerprint for name in manifest.inputs if name in known}
+    return (
+        manifest.stage != "retired"
+        and (config.searches or manifest.stage != "search")
+        and inputs == manifest.inputs
+        and source.stored_files(manifest) == manifest.files
+        and not differences(source, manifest, config)
+        and same_circumstances(source, manifest, config)
+        and not _edited_files(manifest)
+    )
+
+
+def _edited_files(manifest: Manifest) -> list[str]:
+    """The local files that a stage read, and that have changed since."""
+    edited = sources.edited(manifest.details.get("sources", {}))
+    folder, weights = Path(manifest.details.get("model", "")), manifest.details.get("weights")
+    return (
+        [*edited, str(folder)]
+        if weights and folder.is_dir() and models.weights_fingerprint(folder) != weights
+        else edited
+    )
+
+
+def borrow(run: Run, number: int, stages: Iterable[str]) -> None:
+    """Take these stages from the run's siblings. One that differs in a setting for speed is there to be timed."""
+    for stage in stages:
+        speeds = read_by(run.config, work_of(number, stage), "speed")
+        for other in run.siblings:
+            alike = speeds == read_by(validate(Config, other.header["config"]), work_of(number, stage), "speed")
+            if alike and (found := other.get(number, stage)) and holds(other, found, run.config, run.manifests):
+                copy_stages(other, run, [found])
 
 
 def copy_stages(source: RunRecord, run: Run, manifests: Iterable[Manifest]) -> None:
@@ -56,8 +82,11 @@ def _link_or_copy(file: Path, to: Path) -> None:
         shutil.copyfile(file, to)
 
 
-def fork(parent: RunRecord, number: int, run: Run) -> None:
-    """Give `run` the parent's rounds before `number` as they are, and those stages of that round that still hold."""
+def fork(parent: RunRecord, number: int, run: Run, regrade: Callable[[Run, RunRecord, Manifest], bool]) -> None:
+    """Give `run` the parent's rounds before `number`, and those stages of that round that still hold.
+
+    An earlier evaluation that the new settings would score otherwise goes to `regrade`, or else is owed.
+    """
     origin = Origin(run=parent.address, id=parent.header["id"], round=number, copied=False)
     if run.header:
         before = run.header.get("fork")
@@ -67,33 +96,46 @@ def fork(parent: RunRecord, number: int, run: Run) -> None:
             return
     else:
         run.check()
-    stages = _stages_for(parent, number, run.config)
+    stages, outdated = _stages_for(parent, number, run.config)
     with run.holding("run"):
-        inherited = {key: value for key, value in parent.header.items() if key in ("recipes", "implied")}
-        own = {"format": FORMAT, "id": secrets.token_hex(8), "created": time.time(), "fork": origin}
-        run.header = inherited | own | run.header | {"config": run.config.model_dump(mode="json")}  # type: ignore[assignment]
+        header = Header(format=FORMAT, id=secrets.token_hex(8), created=time.time(), fork=origin)
+        header["implied"] = parent.header["implied"]
+        if "recipes" in parent.header:
+            header["recipes"] = parent.header["recipes"]
+        # An attempt that was cut off may have had other settings.
+        for manifest in list(run.manifests.values()):
+            if manifest not in stages:
+                run.store.remove(manifest_key(run.manifests.pop(manifest.name).name))
+        run.header = header | run.header | {"config": run.config.model_dump(mode="json")}
         run.header["plugins"] = run.plugins.keep(run.config)
         write_header(run.store, run.header)
         copy_stages(parent, run, stages)
-        run.header["fork"] = origin | {"copied": True}
+        owed = {manifest.round for manifest in outdated if not regrade(run, parent, manifest)}
+        run.header |= {"fork": origin | {"copied": True}, "owed": sorted(owed)}
         write_header(run.store, run.header)
 
 
-def _stages_for(parent: RunRecord, number: int, config: Config) -> list[Manifest]:
+def _stages_for(parent: RunRecord, number: int, config: Config) -> tuple[list[Manifest], list[Manifest]]:
+    """The stages to copy, and the earlier evaluations that no longer hold."""
     if not any(manifest.round == number for manifest in parent.manifests.values()):
         raise UserError(f"{parent.address} has not begun round {number}; it has {parent.rounds or 'none yet'}")
     if config.rounds < number:
         raise UserError(f"a fork from round {number} needs rounds of at least {number}")
-    earlier = [manifest for manifest in parent.manifests.values() if manifest.round < number]
-    fixed = {
-        key: text for m in earlier for key, text in differences(m, config).items() if key.startswith(FIXED_IN_A_FORK)
-    }
-    if fixed:
+    earlier = {name: manifest for name, manifest in parent.manifests.items() if manifest.round < number}
+    changed = {name: differences(parent, manifest, config) for name, manifest in earlier.items()}
+    if fixed := {key: text for found in changed.values() for key, text in found.items() if is_for_good(key)}:
         raise UserError(f"earlier rounds depend on {', '.join(fixed.values())}; fork from an earlier round, or from @0")
-    own = reusable(parent, config, number, earlier)
-    if number and not any(manifest.stage == "train" for manifest in own) and not parent.has_model(number - 1):
+    if number and (edited := _edited_files(parent.require(0, "prepare"))):
+        raise UserError(f"{edited[0]} has changed since {parent.address} began; restore it, or fork from @0")
+    outdated = [manifest for name, manifest in earlier.items() if manifest.is_evaluation and changed[name]]
+    kept = {name: manifest for name, manifest in earlier.items() if manifest not in outdated}
+    for manifest in sorted(parent.manifests.values(), key=lambda manifest: manifest.place):
+        if manifest.round == number and holds(parent, manifest, config, kept):
+            kept[manifest.name] = manifest
+    trained = any(manifest.round == number and manifest.stage == "train" for manifest in kept.values())
+    if number and not trained and not parent.has_model(number - 1):
         raise UserError(
             f"round {number} would run again from the weights of round {number - 1}, which were removed under "
             "flow.keep_models; fork from a round that follows one which has them"
         )
-    return earlier + own
+    return list(kept.values()), outdated

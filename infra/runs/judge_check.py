@@ -11,7 +11,7 @@ from mcts_core.engine import for_each
 from mcts_core.errors import UserError
 from mcts_core.evaluation.statistics import auc
 from mcts_core.problems.types import Question
-from mcts_core.search.judges import Attempt
+from mcts_core.search.judges.judge import Attempt
 from mcts_core.seeds import fingerprint
 
 _LABELS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}

@@ -14,6 +14,7 @@ from infra.store.sealed import REMEDY, read_sealed, seal
 from mcts_core import records
 from mcts_core.config import flatten
 from mcts_core.config.history import ADDED_SETTINGS, FORMER_DEFAULTS, fill_in
+from mcts_core.config.secrets import without_secrets
 from mcts_core.errors import DamagedFileError, UserError
 
 Record = TypeVar("Record")
@@ -44,7 +45,16 @@ class Ledger:
     def existing(cls, address: str) -> Self:
         if not (record := cls(address)).header:
             raise UserError(f"there is no run in {record.address}")
-        return record
+        return record.require_whole()
+
+    def require_whole(self) -> Self:
+        """A fork that was cut off has only some of its rounds, and would pass for a shorter run."""
+        if (origin := self.header.get("fork")) and not origin["copied"]:
+            raise UserError(
+                f"{self.address} is a fork that was cut off while it copied. Its `mcts-dpo fork "
+                f"{origin['run']}@{origin['round']}` command goes on from there"
+            )
+        return self
 
     def refresh(self) -> None:
         if (header := self._read_header()) is None:
@@ -75,6 +85,11 @@ class Ledger:
     @property
     def name(self) -> str:
         return self.address.rstrip("/").rpartition("/")[2]
+
+    @property
+    def shown_config(self) -> dict[str, Any]:
+        """What the run last ran with, for publishing."""
+        return dict(without_secrets(self.header["config"]))
 
     def get(self, number: int, stage: str) -> Manifest | None:
         return self.manifests.get(stage_name(number, stage))

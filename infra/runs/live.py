@@ -50,7 +50,7 @@ class LiveFeed:
             try:
                 if points := self._waiting[:]:
                     tracker = tracker or Tracker(self.tracking)
-                    if parent := parent or tracker.parent_of(self.run.header):
+                    if parent := parent or tracker.parent_of(self.run.header, self.run.address):
                         tracker.log_metrics(parent, points, time.time())
                         del self._waiting[: len(points)]
                 pause = INTERVAL_SECONDS

@@ -11,6 +11,7 @@ from infra.store.files import StoredFile
 from mcts_core.seeds import fingerprint
 
 FORMAT = 1
+STAGES = ("prepare", "search", "pairs", "train")
 HEADER, HEADER_COPY = "run.json", "run.copy.json"
 _MANIFEST_KEY = re.compile(
     r"commits/(\d{4,}/(?:prepare|search|pairs|train|retired|eval-[\w.-]+-(?:greedy|[0-9a-f]{8})))\.json"
@@ -50,6 +51,8 @@ class Header(TypedDict, total=False):
     fork: Origin
     redone: int
     """How often rounds have been dropped. MLflow cannot forget figures, so it then starts afresh."""
+    owed: list[int]
+    """Rounds that have lost an evaluation, which is made again though later rounds have begun."""
     has_copy: bool
 
 
@@ -72,8 +75,11 @@ class Details(TypedDict, total=False):
     packed: bool
     reward: bool
     probe: dict[str, Any] | None
-    # every stage: what it ran on
+    # the warm start: the places of its problems in the frozen order, unless they are the first ones
+    taken: list[int]
+    # every stage: what it ran on, and with which of the settings that may change in the course of a run
     hardware: str
+    circumstances: dict[str, Any]
     # evaluate
     set: str
     mode: str
@@ -103,12 +109,31 @@ class Manifest:
         return stage_name(self.round, self.stage)
 
     @property
+    def place(self) -> tuple[int, int]:
+        return place_of(self.name)
+
+    @property
+    def is_evaluation(self) -> bool:
+        return "set" in self.details
+
+    @property
+    def stands_aside(self) -> bool:
+        """All but a run's own greedy evaluations carry their settings in the name, and so conflict with nothing."""
+        return self.is_evaluation and not self.stage.endswith("-greedy")
+
+    @property
     def fingerprint(self) -> str:
         return fingerprint(self.settings, self.inputs, {name: file.sha256 for name, file in self.files.items()})
 
 
 def stage_name(number: int, stage: str) -> str:
     return f"{number:04}/{stage}"
+
+
+def place_of(name: str) -> tuple[int, int]:
+    """A stage's round, and how far into the round it comes. Evaluations come last, and nothing is made from them."""
+    number, _, stage = name.partition("/")
+    return int(number), STAGES.index(stage) if stage in STAGES else len(STAGES)
 
 
 def evaluation_stage(test_set: str, mode: str = "greedy") -> str:

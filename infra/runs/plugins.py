@@ -8,25 +8,17 @@ from typing import Any
 from infra.home import home
 from infra.runs.ledger import Ledger
 from infra.runs.manifest import Header, KeptPlugin
-from mcts_core.config import Config, flatten
+from mcts_core.config import Config
+from mcts_core.config.readers import plugins_in, values_of
 from mcts_core.errors import UserError
 from mcts_core.plugins import finding
 
 FOLDER = "plugins"
 CHECKSUM = "{}_checksum"  # stands among a stage's settings, beside the setting that names the plug-in
-_CODE = ("search.strategy", "search.judge.kind", "eval.judge.kind", "pairs.rule", "train.objective", "grading.function")
-_SOURCES = ("data.train", "data.validation", "data.test", "train.data", "train.ptx_data")
-
-
-def named_in(settings: Mapping[str, Any]) -> dict[str, list[str]]:
-    """The addresses of users' plug-ins among dotted settings, by setting."""
-    names = {key: [settings.get(key, "")] for key in _CODE}
-    names |= {key: [source["source"] for source in settings.get(key, ())] for key in _SOURCES}
-    return {key: addresses for key, found in names.items() if (addresses := list(filter(finding.is_address, found)))}
 
 
 def _addresses(config: Config) -> dict[str, str]:
-    named = named_in(flatten(config.model_dump(mode="json")))
+    named = plugins_in(values_of(config))
     return {address: key for key, addresses in named.items() for address in addresses}
 
 
@@ -76,7 +68,7 @@ class KeptPlugins:
         def checksum(address: str) -> str:
             return self._kept[address]["checksum"] if address in self._kept else finding.checksum(address) or ""
 
-        found = {CHECKSUM.format(key): " ".join(map(checksum, names)) for key, names in named_in(settings).items()}
+        found = {CHECKSUM.format(key): " ".join(map(checksum, names)) for key, names in plugins_in(settings).items()}
         return settings | {key: checksums for key, checksums in found.items() if checksums.strip()}
 
     def check(self, config: Config) -> None:
@@ -91,7 +83,7 @@ def edited(settings: Mapping[str, Any]) -> dict[str, str]:
     """The plug-ins of a finished stage whose files are no longer what it ran."""
     return {
         key: f"{key} (the file of {address} has changed)"
-        for key, addresses in named_in(settings).items()
+        for key, addresses in plugins_in(settings).items()
         for address, before in zip(addresses, settings.get(CHECKSUM.format(key), "").split(" "), strict=False)
         if before and finding.checksum(address) not in (None, before)
     }

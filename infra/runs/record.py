@@ -9,8 +9,8 @@ from infra.runs.ledger import Ledger
 from infra.runs.manifest import FORMAT, HEADER, HEADER_COPY, Manifest, evaluation_stage, stage_name
 from infra.store.files import StoredFile
 from mcts_core.errors import UserError
-from mcts_core.evaluation.summary import Prediction, headline
-from mcts_core.problems.splits import TEST, VALIDATION
+from mcts_core.evaluation.summary import Prediction, headlines
+from mcts_core.problems.splits import TEST, TRAIN, VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.search.tree import Tree
 
@@ -39,6 +39,9 @@ class RunRecord(Ledger):
     def problems(self, name: str) -> Iterator[Problem]:
         return self.read(Problem, self.require(0, "prepare"), f"data/{name}.jsonl")
 
+    def held_out(self) -> list[Problem]:
+        return [problem for name in self.sets if name != TRAIN for problem in self.problems(name)]
+
     def trees(self, number: int) -> Iterator[Tree]:
         return self.read(Tree, self.require(number, "search"), "trees.jsonl")
 
@@ -48,7 +51,7 @@ class RunRecord(Ledger):
     def evaluations(self, number: int) -> dict[str, Manifest]:
         """By set for greedy decoding, else by `SET/MODE`. Of two with different settings, the later one."""
         found = sorted(
-            (m for m in self.manifests.values() if m.round == number and "set" in m.details), key=lambda m: m.time
+            (m for m in self.manifests.values() if m.round == number and m.is_evaluation), key=lambda m: m.time
         )
         return {f"{m.details['set']}/{m.details['mode']}".removesuffix("/greedy"): m for m in found}
 
@@ -59,7 +62,7 @@ class RunRecord(Ledger):
 
     def validation_scores(self) -> dict[int, float]:
         found = {number: self.get(number, evaluation_stage(VALIDATION)) for number in self.rounds}
-        return {number: headline(manifest.summary) for number, manifest in found.items() if manifest}
+        return headlines({number: manifest.summary for number, manifest in found.items() if manifest})
 
     def best(self, up_to: int | None = None) -> int | None:
         """The earliest round with the highest validation score. With nothing to go by, the latest."""
@@ -113,9 +116,9 @@ def find_run(address: str) -> tuple[RunRecord, int | None] | None:
     """The run and round that `RUN` or `RUN@ROUND` names, or None if it names no run."""
     place, number = split_round(address)
     if place.startswith("s3://"):
-        return (record, number) if (record := RunRecord(place)).header else None
+        return (record.require_whole(), number) if (record := RunRecord(place)).header else None
     is_run = any(Path(place, name).expanduser().is_file() for name in (HEADER, HEADER_COPY))
-    return (RunRecord(place), number) if is_run else None
+    return (RunRecord(place).require_whole(), number) if is_run else None
 
 
 def split_round(address: str) -> tuple[str, int | None]:

@@ -29,10 +29,9 @@ class Round:
     def trees(self) -> list[Tree]:
         return list(self._record.trees(self.number)) if self._record.get(self.number, "search") else []
 
-    def pairs(self) -> list[dict[str, Any]]:
-        """Rows with `prompt`, `chosen` and `rejected`."""
-        config = validate(Config, self._record.header["config"])
-        return list(export_pairs(self._record, config, self.number)) if self.number else []
+    def pairs(self, *, steps: bool = False, trust: bool = False) -> list[dict[str, Any]]:
+        """Rows with `prompt`, `chosen` and `rejected`: whole answers, or with `steps`, as they are trained on."""
+        return list(export_pairs(self._record, self.number, steps=steps, trust=trust)) if self.number else []
 
 
 @dataclass(frozen=True)

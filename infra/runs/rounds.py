@@ -1,6 +1,6 @@
 """What a round works on: which problems, which weights, and whether it should happen at all."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -8,7 +8,7 @@ from itertools import islice
 from infra.runs.record import evaluation_stage
 from infra.runs.run import Run
 from mcts_core import records
-from mcts_core.evaluation.statistics import paired_difference
+from mcts_core.evaluation.summary import change_between
 from mcts_core.problems.splits import TRAIN, VALIDATION
 from mcts_core.problems.types import Problem
 
@@ -46,10 +46,28 @@ class Backlog:
                 fresh += 1
 
 
+def _warm_started(run: Run) -> Sequence[int]:
+    """The places in the frozen order of the problems that the warm start took."""
+    return run.require(0, "train").details.get("taken") or range(run.config.warm_start.problems)
+
+
+def _drawn(run: Run, number: int) -> int:
+    """How many problems a finished round took. In a fork, that need not be what the config says."""
+    if run.get(number, "search"):
+        return int(run.summary(number, "search")["trees"])
+    pairs = run.require(number, "pairs")
+    return 0 if pairs.settings["train.data"] else int(pairs.summary["problems"])
+
+
 def backlog_before(run: Run, number: int) -> Backlog:
-    if number > 1 and carries_over(run):
-        return records.load(Backlog, run.fetch(run.require(number - 1, "search"), BACKLOG).read_bytes())
-    return Backlog(run.config.warm_start.problems + (number - 1) * round_size(run), [])
+    since = 0
+    for earlier in reversed(range(1, number)):
+        if (search := run.get(earlier, "search")) and BACKLOG in search.files:
+            stored = records.load(Backlog, run.fetch(search, BACKLOG).read_bytes())
+            revisits = run.config.searches and run.config.search.revisit_share
+            return Backlog(stored.fresh + since, stored.unsolved if revisits else [])
+        since += _drawn(run, earlier)
+    return Backlog(len(_warm_started(run)) + since, [])
 
 
 def backlog_after(run: Run, number: int, solved: Sequence[bool]) -> Backlog:
@@ -67,7 +85,10 @@ def problems_of(run: Run, number: int) -> Iterator[Problem]:
     if search.balance_origins:
         order = list(_balanced(run, number, size))
     else:
-        order = [place % total for place, _ in backlog_before(run, number).draw(size, total, search.revisit_share)]
+        taken = dict.fromkeys(place for place in _warm_started(run) if place < total)
+        places = [*taken, *(place for place in range(total) if place not in taken)]
+        drawn = backlog_before(run, number).draw(size, total, search.revisit_share)
+        order = [places[place % total] for place, _ in drawn]
     wanted = set(order)
     with run.fetch(run.require(0, "prepare"), f"data/{TRAIN}.jsonl").open("rb") as file:
         lines: Iterable[tuple[int, bytes]] = (i for i in enumerate(islice(file, max(wanted) + 1)) if i[0] in wanted)
@@ -82,10 +103,13 @@ def _balanced(run: Run, number: int, size: int) -> set[int]:
     by_origin = defaultdict(list)
     for index, problem in enumerate(run.problems(TRAIN)):
         by_origin[problem.origin].append(index)
-    wanted: set[int] = set()
-    for left, indices in zip(range(len(by_origin), 0, -1), sorted(by_origin.values(), key=len), strict=True):
-        share = min(len(indices), (size - len(wanted)) // left)
-        wanted.update(indices[((number - 1) * share + step) % len(indices)] for step in range(share))
+    origins, gone = sorted(by_origin.values(), key=len), Counter[int]()
+    for count in [*(_drawn(run, earlier) for earlier in range(1, number)), size]:
+        wanted: set[int] = set()
+        for place, indices in enumerate(origins):
+            share = min(len(indices), (count - len(wanted)) // (len(origins) - place))
+            wanted.update(indices[(gone[place] + step) % len(indices)] for step in range(share))
+            gone[place] += share
     return wanted
 
 
@@ -104,8 +128,7 @@ def starting_round(run: Run, number: int) -> int:
     last, best, train = number - 1, run.best(up_to=number - 1), run.config.train
     if train.promotion == "latest" or best is None or best == last or last not in run.validation_scores():
         return last
-    before, after = ([p.earned for p in run.predictions(n, evaluation_stage(VALIDATION))] for n in (best, last))
-    change = paired_difference(before, after)
+    change = change_between(*(run.predictions(each, evaluation_stage(VALIDATION)) for each in (best, last)))
     return best if change.mean < 0 and change.p_value < train.promotion_alpha else last
 
 

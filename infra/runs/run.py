@@ -16,27 +16,32 @@ from infra.runs.ledger import write_header
 from infra.runs.manifest import FORMAT, Manifest, stage_name
 from infra.runs.record import RunRecord
 from infra.runs.scratch import Scratch
-from infra.runs.settings import refuse_changes, stage_settings
+from infra.runs.settings import refuse_changes, work_of
 from infra.store.lease import Lease
 from infra.workbench import Workbench
 from mcts_core.config import Config
+from mcts_core.config.history import formerly_read
+from mcts_core.config.readers import read_by, values_of
 from mcts_core.engine import Engine, Probe
 from mcts_core.errors import UserError
 from mcts_core.prompts import Prompter
 
-__all__ = ["Draft", "Run", "partial_folder"]
 OWN_FOLDERS = ("leases/", "scratch/", "live/", f"{plugins.FOLDER}/")
 LITTER = ("Thumbs.db", "desktop.ini", "~")  # what file managers and editors leave in any folder
 
 
 class Run(RunRecord):
-    def __init__(self, address: str, config: Config, engine: Engine | None = None) -> None:
+    def __init__(self, address: str, config: Config, engine: Engine | None = None, trusted: bool = True) -> None:
+        """Unless the run is `trusted`, its copies of plug-ins are not offered for import."""
         super().__init__(address)
         self.config, self._engine = config, engine
         self.leases = Leases(self.store, config.flow.lease_seconds)
         self.scratch = Scratch(self, config.flow.scratch_dir)
         self.plugins = plugins.KeptPlugins(self)
-        self.plugins.restore()
+        if trusted:
+            self.plugins.restore()
+        self.siblings: list[RunRecord] = []
+        """Runs whose stages it takes over, where they are the ones that it would make."""
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -63,8 +68,7 @@ class Run(RunRecord):
 
     def check(self) -> None:
         """Raise `UserError` if this config may not continue what the store holds."""
-        if (origin := self.header.get("fork")) and not origin["copied"]:
-            raise UserError(f"{self.address} is a fork that was cut off; run its `mcts-dpo fork` command again")
+        self.require_whole()
         if self.header:
             refuse_changes(self, self.config)
         elif any(not (key.startswith(OWN_FOLDERS) or key.endswith(LITTER)) for key in self.store.keys("")):
@@ -121,9 +125,14 @@ class Run(RunRecord):
             if parent.is_dir() and not any(parent.iterdir()):
                 parent.rmdir()
 
+    def partial_folder(self, number: int, stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> str:
+        """Where a stage keeps finished pieces between attempts. One that an earlier release began stays where it is."""
+        former = partial_folder(number, stage, self.plugins.stamp(formerly_read(stage, values_of(self.config))), inputs)
+        return former if any(self.store.keys(former)) else partial_folder(number, stage, settings, inputs)
+
     def settings(self, number: int, stage: str) -> dict[str, Any]:
         """What a stage's result depends on. A loss may be mended after its pairs are made, since it reads no tree."""
-        settings = self.plugins.stamp(stage_settings(self.config, number, stage))
+        settings = self.plugins.stamp(read_by(self.config, work_of(number, stage)))
         if stage == "pairs" and self.config.train.definition.on_pairs:
             settings.pop(plugins.CHECKSUM.format("train.objective"), None)
         return settings

@@ -11,6 +11,7 @@ from infra.home import home
 from infra.runs.ledger import Ledger
 from infra.runs.manifest import ATTEMPT, Manifest
 from mcts_core.errors import UserError
+from mcts_core.seeds import fingerprint
 
 log = logging.getLogger("mcts_dpo")
 
@@ -20,7 +21,7 @@ class Scratch:
         self.run, self.store, self.base = run, run.store, base
 
     def folder(self, name: str) -> Path:
-        identity = self.run.header["id"]
+        identity = fingerprint(self.run.header["id"], self.run.address)  # a copy has the id of its original
         root = Path(self.base).absolute() / identity if self.base else self.store.local("scratch")
         return (root or home() / "scratch" / identity) / name.replace("/", "-")
 

@@ -100,13 +100,16 @@ class Files:
 
     def fault(self, key: str, expected: StoredFile) -> str | None:
         """What is wrong with the store's own copy of a file, whatever this machine has cached."""
-        with tempfile.TemporaryDirectory(dir=home()) as scratch:
-            try:
-                if not (file := self.store.local(key)):
-                    self.store.download(key, file := Path(scratch, "file"))
-                return None if describe(file) == expected else "does not match its checksum"
-            except FileNotFoundError:
-                return "is missing"
+        try:
+            if in_place := self.store.local(key):
+                found = describe(in_place)
+            else:
+                with tempfile.TemporaryDirectory(dir=home()) as scratch:
+                    self.store.download(key, Path(scratch, "file"))
+                    found = describe(Path(scratch, "file"))
+        except FileNotFoundError:
+            return "is missing"
+        return None if found == expected else "does not match its checksum"
 
     def _is_whole(self, file: Path, expected: StoredFile) -> bool:
         if file.exists() and _identity(file) not in self._verified and describe(file) == expected:

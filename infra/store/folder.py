@@ -52,10 +52,16 @@ class FolderStore:
         with self._replacing(key) as partial:
             partial.write_bytes(content)
 
-    def swap(self, key: str, content: bytes, version: str | None) -> str:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """No other process can `swap` meanwhile, and so none can take a lease or commit a stage."""
         self.root.mkdir(parents=True, exist_ok=True)
         with (self.root / ".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def swap(self, key: str, content: bytes, version: str | None) -> str:
+        with self.locked():
             if version != (self.read_versioned(key)[1] if (self.root / key).exists() else None):
                 raise ConflictError(f"{self.address}/{key} was changed by another process")
             self.write(key, content)

@@ -1,7 +1,8 @@
 """DeepSpeed's set-up, and sums over ranks."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +10,8 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.utils import clip_grad_norm_
+from deepspeed.utils import safe_get_full_fp32_param
+from torch import Tensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from infra import models
@@ -76,8 +79,8 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
         {"params": [p for p, is_matrix in trained if is_matrix], "weight_decay": train.weight_decay},
         {"params": [p for p, is_matrix in trained if not is_matrix], "weight_decay": 0.0},
     ]
-    # PyTorch's own AdamW, because each of DeepSpeed's is compiled on first use.
-    optimizer = torch.optim.AdamW([g for g in groups if g["params"]], train.learning_rate, train.adam_betas, fused=True)
+    # PyTorch's own AdamW, because each of DeepSpeed's is compiled on first use. Each update sets its own rate.
+    optimizer = torch.optim.AdamW([g for g in groups if g["params"]], 0.0, train.adam_betas, fused=True)
     engine = deepspeed.initialize(model=scorer.train(), optimizer=optimizer, config=_settings(job, device))[0]
     if dist.get_world_size() == 1 and engine.zero_optimization_stage() == 0:
         engine.enable_backward_allreduce = False  # with no peer, it would only copy every gradient twice
@@ -101,11 +104,41 @@ def for_scoring(job: Job, scorer: Scorer, device: torch.device) -> Iterator[Any]
     engine.destroy()
 
 
-def whole_state(engine: Any, without_frozen: bool = False) -> dict[str, torch.Tensor]:
-    """Every rank must call this. Under ZeRO-3, a plain `state_dict` holds empty tensors."""
+def restore(engine: Any, job: Job, tag: str) -> dict[str, Any]:
+    """Load the job's checkpoint, and return what was saved with it. Its settings for AdamW give way to the job's."""
+    wanted = [{name: group[name] for name in ("weight_decay", "betas")} for group in engine.optimizer.param_groups]
+    _, saved = engine.load_checkpoint(str(job.state), tag, load_module_strict=not job.train.lora.rank)
+    for group, settings in zip(engine.optimizer.param_groups, wanted, strict=True):
+        group.update(settings)
+    if engine.zero_optimization_stage():
+        engine.optimizer.clip_grad = job.train.max_grad_norm
+    return dict(saved)
+
+
+def whole_state(
+    engine: Any,
+    without_frozen: bool = False,
+    convert: Callable[[Tensor, str], Tensor] = lambda weights, _: weights.cpu(),
+) -> dict[str, Tensor]:
+    """Every rank must call this. Under ZeRO-3, a plain `state_dict` holds empty tensors.
+
+    In bfloat16, a trained tensor is the optimizer's float32 copy of it, passed through `convert` with its name.
+    """
     if engine.zero_optimization_stage() == 3:
-        return dict(engine._zero3_consolidated_16bit_state_dict(without_frozen) or {})
-    return dict(engine.module_state_dict(exclude_frozen_parameters=without_frozen))
+        state = dict(engine._zero3_consolidated_16bit_state_dict(without_frozen) or {})
+    else:
+        state = dict(engine.module_state_dict(exclude_frozen_parameters=without_frozen))
+    if not engine.bfloat16_enabled():
+        return state
+    names = defaultdict(list)  # tied weights have several
+    for name, parameter in engine.module.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad:
+            names[parameter].append(name)
+    for parameter, aliases in names.items():
+        exact = safe_get_full_fp32_param(parameter)
+        if dist.get_rank() == 0:
+            state |= dict.fromkeys(aliases, convert(exact, aliases[0]))
+    return state
 
 
 def gather(value: Any) -> list[Any]:

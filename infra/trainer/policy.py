@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -12,6 +12,7 @@ from infra.trainer import distributed
 from infra.trainer.job import ADAPTER, CRITIC, MODEL, Job
 from mcts_core import onednn
 from mcts_core.learning.normaliser import CONFIG_KEY
+from mcts_core.learning.rounding import unbiased_bfloat16
 from mcts_core.learning.scoring import Scorer
 
 _TOKENIZER_FILES = (
@@ -71,6 +72,20 @@ def build_scorer(job: Job, device: torch.device, reference: Path | None = None) 
     return scorer
 
 
+def _merged(model: Any, seed: int) -> Any:
+    """PEFT would add an adapter in the base's type, and in bfloat16 round most of it away."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for name, layer in model.named_modules():
+        if not isinstance(layer, BaseTunerLayer):
+            continue
+        halves = {key: p for key, p in layer.get_base_layer().named_parameters() if p.dtype == torch.bfloat16}
+        cast(Any, layer).float().merge()
+        for key, parameter in halves.items():
+            parameter.data = unbiased_bfloat16(parameter, f"{name}.{key}", seed)
+    return model.unload()
+
+
 def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: dict[str, Any] | None) -> Any:
     """`state` is the whole state to save; under ZeRO-3 the scorer itself holds only shards. Returns the saved model."""
 
@@ -87,9 +102,11 @@ def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: d
     elif job.trainer.zero == 3:
         # A model that was loaded in shards does not know its tensors' names on disk, which servers go by.
         model, weights = _load(job, job.model), part("model.")
+    elif models.dtype_of(job.trainer.precision) == torch.bfloat16:
+        model.load_state_dict(part("model."))
     if job.train.lora.rank:
         model.save_pretrained(job.output / ADAPTER)
-        model = model.merge_and_unload()
+        model = _merged(model, job.seed)
     if normaliser:
         setattr(model.config, CONFIG_KEY, normaliser)
     # A value head is one vector, kept in the config so that the folder stays a plain language model.

@@ -1,6 +1,7 @@
 """One rank of the trainer, and the only training loop. `main` takes the path of a job as its argument."""
 
 import asyncio
+import functools
 import gc
 import math
 import os
@@ -11,7 +12,7 @@ from collections import Counter
 from dataclasses import asdict, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -28,8 +29,11 @@ from mcts_core.errors import FinalError, UserError, is_out_of_memory, may_pass
 from mcts_core.evaluation.statistics import proportion
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.normaliser import Normaliser
-from mcts_core.learning.objectives import Baseline, RowLoss, estimate_advantages
+from mcts_core.learning.objectives import ppo
+from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.learning.packing import Completion, completions
+from mcts_core.learning.rounding import unbiased_bfloat16
+from mcts_core.learning.row_loss import RowLoss
 from mcts_core.learning.schedule import TOO_FAR, first_peak, learning_rate, next_peak
 from mcts_core.learning.scoring import FILLER, Scorer, Scores
 from mcts_core.moments import Moments
@@ -64,7 +68,7 @@ class Trainer:
         before = self._probe(engine, probe_tokens)
         watch = Watch(self.batches.file, job.seed, job.trainer.row_tokens, engine) if job.own_samples else None
         if job.state:
-            _, saved = engine.load_checkpoint(str(job.state), TAG, load_module_strict=not job.train.lora.rank)
+            saved = distributed.restore(engine, job, TAG)
             if job.resume:
                 self.curve, self.average = saved["curve"], saved.get("average", {})
                 self.next_check, self.peak = saved.get("next_check", 0), saved.get("peak", self.peak)
@@ -155,7 +159,7 @@ class Trainer:
         """PPO's advantages, whitened over all the tokens of the round."""
         mine = Moments()
         for baseline, row, scores in self._pass(model, packed):
-            estimate_advantages(row, scores, baseline, self.job.train)
+            ppo.estimate_advantages(row, scores, baseline, cast(ppo.Settings, self.job.train))
             mine = mine.merged(Moments.of(baseline.advantages[scores.mask[: len(baseline.advantages)]].tolist()))
         moments = reduce(Moments.merged, distributed.gather(mine))
         for baseline in self.baselines.values():
@@ -205,9 +209,17 @@ class Trainer:
         return len(recent) == self.job.stop_window and sum(recent) / len(recent) < (self.job.stop_loss or -math.inf)
 
     def _weights(self, engine: Any) -> dict[str, torch.Tensor]:
-        if self.job.average_updates > 1:
+        """As they are saved."""
+        rounded = functools.partial(unbiased_bfloat16, seed=self.job.seed)
+        if self.job.average_updates == 1:
+            return distributed.whole_state(engine, bool(self.job.train.lora.rank), rounded)
+        if not engine.bfloat16_enabled():
             return self.average
-        return distributed.whole_state(engine, without_frozen=bool(self.job.train.lora.rank))
+        # Seeded by shape and not by name, so that tied weights stay alike.
+        return {
+            name: rounded(mean, str(mean.shape)) if mean.is_floating_point() else mean
+            for name, mean in self.average.items()
+        }
 
     def _meets_goal(self, engine: Any, scorer: Scorer) -> bool:
         job, reached = self.job, 0.0

@@ -1,41 +1,5 @@
-"""The one validated config tree."""
+"""The one validated config tree. The whole of it imports every method, so a method imports only its own section."""
 
-from mcts_core.config.data import DataConfig, GradingConfig, PromptConfig, SandboxConfig, Source
-from mcts_core.config.loading import apply_overrides, flatten, read_yaml, validate
-from mcts_core.config.method import (
-    EvalConfig,
-    JudgeConfig,
-    MergeConfig,
-    PairsConfig,
-    SearchConfig,
-    TrainConfig,
-    WarmStartConfig,
-)
-from mcts_core.config.operations import EngineConfig, FlowConfig, TrackingConfig, TrainerConfig
-from mcts_core.config.root import TINY_MODEL, Config, TinyModelConfig
+import lazy_loader
 
-__all__ = [
-    "TINY_MODEL",
-    "Config",
-    "DataConfig",
-    "EngineConfig",
-    "EvalConfig",
-    "FlowConfig",
-    "GradingConfig",
-    "JudgeConfig",
-    "MergeConfig",
-    "PairsConfig",
-    "PromptConfig",
-    "SandboxConfig",
-    "SearchConfig",
-    "Source",
-    "TinyModelConfig",
-    "TrackingConfig",
-    "TrainConfig",
-    "TrainerConfig",
-    "WarmStartConfig",
-    "apply_overrides",
-    "flatten",
-    "read_yaml",
-    "validate",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,5 +1,6 @@
 """Settings for problems, prompts and grading."""
 
+import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,7 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from mcts_core.config.section import OneOrMany, Options, Section, Url
+from mcts_core.config.effects import Free, Grades, Prepares, Value, When
+from mcts_core.config.section import NAMES_CODE, OneOrMany, Options, Section, Url
 
 Kind = Literal["math", "choice", "code", "program", "text", "gym", "custom", "open"]
 Role = Literal[
@@ -67,25 +69,25 @@ class Source(Section):
         return {name: value for name, value in serialise(self).items() if value != fields[name].default}
 
 
-Sources = Annotated[list[Source], OneOrMany]
+Sources = Annotated[list[Source], OneOrMany, NAMES_CODE]
 
 
 class DataConfig(Section):
-    train: Sources = []
+    train: Prepares[Sources] = []
     """Problems to search."""
-    validation: Sources = []
+    validation: Prepares[Sources] = []
     """Problems that pick the best round. By default, set aside from `train`."""
-    test: Sources = []
+    test: Prepares[Sources] = []
     """Problems that only report; each source is one test set. By default, set aside from `train`."""
-    validation_size: NonNegativeInt = 200
+    validation_size: Prepares[NonNegativeInt] = 200
     """How many to set aside when there is no validation source; at most a fifth of `train`."""
-    test_size: NonNegativeInt = 200
+    test_size: Prepares[NonNegativeInt] = 200
     """How many to set aside when there is no test source; at most a fifth of `train`."""
-    frozen: Url | None = None
+    frozen: Prepares[Url | None] = None
     """A frozen set (another run, or the result of `data build`) to use in place of the sources."""
-    seed: int = 0
+    seed: Prepares[int] = 0
     """Seeds selection and splits. It is apart from the run's seed, so that runs share their held-out problems."""
-    near_match: float = Field(default=0.8, gt=0, le=1)
+    near_match: Prepares[float] = Field(default=0.8, gt=0, le=1)
     """Word-trigram Jaccard similarity at which a training problem counts as a held-out one."""
 
 
@@ -95,26 +97,33 @@ class Example(Section):
 
 
 class PromptConfig(Section):
-    template: str | None = None
+    template: Prepares[str | None] = None
     """A plain template that holds `{question}`. By default, the model's chat template."""
-    template_arguments: dict[str, JsonValue] = {}
+    template_arguments: Prepares[dict[str, JsonValue]] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
-    system: str | None = None
+    date: Prepares[str] = "2026-01-01"
+    """The day that a chat template takes for today, so that a prompt is the same whenever it is made."""
+    system: Prepares[str | None] = None
     """The system message, or the text before a plain prompt."""
-    instruction: str | None = None
+    instruction: Prepares[str | None] = None
     """Text after each question. By default, a sentence that suits the kind of problem."""
-    examples: list[Example] = []
+    examples: Prepares[list[Example]] = []
     """Few-shot examples, each a `question` and a `solution`."""
-    answer_format: str = "The answer is {answer}."
+    answer_format: Prepares[str] = "The answer is {answer}."
     """The statement added to a reference solution that ends without one."""
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = Field(
+    stop: Prepares[Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]] = Field(
         default=["\nQuestion:"], max_length=24
     )
     """Text that starts a new question, and so ends a response."""
-    max_tokens: PositiveInt = 1024
+    max_tokens: Prepares[PositiveInt] = 1024
     """The limit on prompt plus response."""
-    response_tokens: PositiveInt = 512
+    response_tokens: Prepares[PositiveInt] = 512
     """The limit on a response, in search and in evaluation."""
+
+    @field_validator("date")
+    @classmethod
+    def _is_a_day(cls, day: str) -> str:
+        return datetime.date.fromisoformat(day).isoformat()
 
     @field_validator("template")
     @classmethod
@@ -124,29 +133,34 @@ class PromptConfig(Section):
         return template
 
 
+_WITH_OWN_GRADER = When("with `grading.function`", lambda config: config.grading.function)
+Rewards = Annotated[Grades[Value], _WITH_OWN_GRADER]
+
+
 class SandboxConfig(Section):
-    seconds: PositiveFloat = 10
-    """A program's time limit."""
-    memory_mb: PositiveInt = 1024
+    seconds: Grades[PositiveFloat] = 10
+    """A program's time limit, for every 200 tests."""
+    memory_mb: Grades[PositiveInt] = 1024
     """The address space of each process, and the size of the scratch folder."""
-    processes: PositiveInt = 16
+    processes: Grades[PositiveInt] = 16
     """How many processes and threads a program may have."""
-    output_kb: PositiveInt = 64
+    output_kb: Grades[PositiveInt] = 64
     """How much a program may print."""
-    unsafe_run_without_sandbox: bool = False
+    unsafe_run_without_sandbox: Free[bool] = False
     """Run model-written code with your own rights, files and network."""
 
 
 class GradingConfig(Section):
-    seconds: PositiveFloat = 5
+    seconds: Grades[PositiveFloat] = 5
     """The time limit on one comparison of answers."""
-    function: str | None = None
+    function: Grades[Annotated[str | None, NAMES_CODE]] = None
     """Your own grader, `module:name` or `file.py:name`, called as `name(response, problem)`. A reward function for
     TRL or verl works too."""
-    options: Options = {}
+    options: Rewards[Options] = {}
     """Its options."""
-    threshold: float = 1
+    threshold: Grades[float] = 1
     """Where it returns a number: the least reward that counts as correct."""
-    lowest_reward: float = 0
-    """The reward of a response that it never grades: one that is cut off, has no answer, or takes too long."""
+    lowest_reward: Rewards[float] = 0
+    """The reward of a response that it never grades: one that is cut off, has no answer, or takes too long. Where a
+    graded response beside it earns less, it earns that."""
     sandbox: SandboxConfig = SandboxConfig()

@@ -30,8 +30,9 @@ ADDED_SETTINGS: dict[str, Any] = {
     "warm_start.stop_accuracy": None,
     "warm_start.check_every": 25,
     "warm_start.average_updates": 1,
+    "prompt.date": "2026-01-01",
     "search.mend_odds": None,
-    "train.movement": 0.03,
+    "train.movement": 0.02,
     "train.ratio_clip_extra": 0.0,
     "train.average_over": "answers",
 }
@@ -39,6 +40,8 @@ ADDED_SETTINGS: dict[str, Any] = {
 FORMER_DEFAULTS: dict[str, Any] = {
     "search.strategy": "puct",
     "search.judge.kind": "self",
+    "search.leaves": 4,
+    "train.warmup_updates": 0,
     "pairs.forks": "path",
     "pairs.filter": "solved",
     "train.objective": "cdpo",
@@ -64,3 +67,11 @@ def fill_in(values: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str, 
 def as_first_released(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted settings without the added ones that change nothing, so that stored work keeps its fingerprint."""
     return {key: value for key, value in settings.items() if key not in ADDED_SETTINGS or ADDED_SETTINGS[key] != value}
+
+
+def formerly_read(stage: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings after which a stage's work in progress was filed, before each setting said what it changes."""
+    limits = ("seconds", "function", "options", "threshold", "lowest_reward", "sandbox.seconds", "sandbox.memory_mb")
+    grading = [f"grading.{name}" for name in (*limits, "sandbox.output_kb")]
+    names = {"search": ["seed", "search", "train.promotion", *grading], "train": ["seed", "train"]}.get(stage, grading)
+    return {key: value for key, value in settings.items() if any(f"{key}.".startswith(f"{name}.") for name in names)}

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -36,6 +37,18 @@ class _Loader(yaml.SafeLoader):
         ):
             return f"tag:yaml.org,2002:{'int' if number[1] else 'float'}"
         return self.DEFAULT_SCALAR_TAG if tag.endswith((":int", ":timestamp")) or ":" in value else tag
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases of aliases let a few lines stand for gigabytes."""
+
+        @functools.cache
+        def size(part: Any) -> int:
+            inside = part if isinstance(part, tuple) else part.value
+            return 1 + (len(inside) if isinstance(inside, str) else sum(map(size, inside)))
+
+        if size(node) > MAX_CONFIG_BYTES:
+            raise yaml.MarkedYAMLError(problem="its aliases stand for over 1 MB, which is too large for a config")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         # PyYAML would keep the last of two equal keys, and so drop a whole section without a word.

@@ -4,116 +4,122 @@ from typing import Annotated, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from mcts_core.config.effects import Changes, Free, Value
 from mcts_core.config.section import OneOrMany, Section, Url
 
 Precision = Literal["auto", "float32", "bfloat16"]
+EngineRounding = Annotated[Value, Changes("search", "evaluate", how="rounding")]
+EngineSpeed = Annotated[Value, Changes("search", "evaluate", how="speed")]
+TrainerRounding = Annotated[Value, Changes("warm_start", "train", how="rounding")]
+TrainerSpeed = Annotated[Value, Changes("warm_start", "train", how="speed")]
 
 
 class EngineConfig(Section):
-    kind: Literal["auto", "embedded", "sglang"] = "auto"
+    kind: EngineRounding[Literal["auto", "embedded", "sglang"]] = "auto"
     """`auto` is SGLang when `urls` or `command` is set, or there is a GPU and `$SGLANG_PYTHON`; else embedded."""
-    urls: Annotated[list[Url], OneOrMany] = []
+    urls: EngineSpeed[Annotated[list[Url], OneOrMany]] = []
     """Running SGLang servers, one a replica."""
-    weights_dir: str | None = None
+    weights_dir: Free[str | None] = None
     """A folder that those servers see at the same path. Weights are copied there before they are loaded."""
-    command: list[str] = []
+    command: EngineSpeed[list[str]] = []
     """What starts a server. By default `$SGLANG_PYTHON -m sglang.launch_server`."""
-    arguments: list[str] = []
+    arguments: EngineRounding[list[str]] = []
     """More flags for it, such as `[--dp-size, 4]`."""
-    share_gpu: bool = True
+    share_gpu: EngineSpeed[bool] = True
     """A server that we start gives up its GPU memory while the trainer runs."""
-    deterministic: bool = False
+    deterministic: EngineRounding[bool] = False
     """Start SGLang in its deterministic mode."""
-    start_seconds: PositiveFloat = 900
+    start_seconds: Free[PositiveFloat] = 900
     """How long a server may take to start."""
-    request_seconds: PositiveFloat = 1800
+    request_seconds: Free[PositiveFloat] = 1800
     """How long one request may take."""
-    probe_tolerance: PositiveFloat | None = None
+    probe_tolerance: Free[PositiveFloat | None] = None
     """The mean error allowed in a probe's log-probabilities. By default 0.002 in float32, else 0.15."""
-    precision: Precision = "auto"
+    precision: EngineRounding[Precision] = "auto"
     """`auto` is bfloat16 on a GPU, and follows `cpu_precision` on a CPU."""
-    cpu_precision: Literal["auto", "float32"] = "auto"
+    cpu_precision: EngineRounding[Literal["auto", "float32"]] = "auto"
     """`auto` is bfloat16 if the CPU has instructions for it and the model is more than 128 wide, else float32."""
-    problems_in_flight: PositiveInt = 128
+    problems_in_flight: EngineSpeed[PositiveInt] = 128
     """Problems searched or evaluated at once."""
-    max_requests: PositiveInt = 128
+    max_requests: EngineSpeed[PositiveInt] = 128
     """Sequences in the embedded engine's batch; requests in flight to each SGLang replica."""
-    batch_tokens: PositiveInt = 1024
+    batch_tokens: EngineSpeed[PositiveInt] = 1024
     """Prompt tokens that the embedded engine admits to one step."""
-    batch_mb: PositiveInt = 2048
+    batch_mb: EngineSpeed[PositiveInt] = 2048
     """The embedded engine's memory for the keys and values of running sequences."""
-    cache_mb: NonNegativeInt = 2048
+    cache_mb: EngineSpeed[NonNegativeInt] = 2048
     """Its memory for cached prefixes."""
 
 
 class TrainerConfig(Section):
-    ranks: PositiveInt | None = None
+    ranks: TrainerSpeed[PositiveInt | None] = None
     """Training processes on this machine. By default one a GPU, or one."""
-    hostfile: str | None = None
+    hostfile: TrainerSpeed[str | None] = None
     """A DeepSpeed hostfile, to train on several machines. They must share `flow.scratch_dir`."""
-    launcher_arguments: list[str] = []
+    launcher_arguments: TrainerSpeed[list[str]] = []
     """More flags for DeepSpeed's launcher, such as `[--launcher, slurm]`."""
-    zero: Literal[0, 1, 2, 3] = 0
+    zero: TrainerSpeed[Literal[0, 1, 2, 3]] = 0
     """The ZeRO stage. In bfloat16, 0 runs as 1."""
-    offload_optimizer: bool = False
+    offload_optimizer: TrainerSpeed[bool] = False
     """Keep the optimizer's state in main memory (ZeRO 1 to 3)."""
-    precision: Precision = "auto"
+    precision: TrainerRounding[Precision] = "auto"
     """`auto` is bfloat16 on a GPU, and follows `cpu_precision` on a CPU."""
-    cpu_precision: Literal["auto", "float32"] = "auto"
+    cpu_precision: TrainerRounding[Literal["auto", "float32"]] = "auto"
     """`auto` is bfloat16 if the CPU has instructions for it and the model is more than 128 wide, else float32."""
-    packing: bool = True
+    packing: TrainerSpeed[bool] = True
     """Train trees as packed rows. The loss is the same without."""
-    row_tokens: PositiveInt = 1024
+    row_tokens: TrainerSpeed[PositiveInt] = 1024
     """The token budget of one forward pass. A larger tree gets a row to itself."""
-    logit_chunk: PositiveInt = 1024
+    logit_chunk: TrainerSpeed[PositiveInt] = 1024
     """Positions whose logits are in memory at once."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: TrainerSpeed[bool] = False
     """Recompute activations in the backward pass."""
-    checkpoint_every: PositiveInt | None = 200
+    checkpoint_every: TrainerSpeed[PositiveInt | None] = 200
     """Updates between checkpoints within a round."""
 
 
 class PoolsConfig(Section):
-    prepare: str | None = None
+    prepare: Free[str | None] = None
     """The Prefect work pool of this stage. With null it runs in place."""
-    search: str | None = None
+    search: Free[str | None] = None
     """Likewise."""
-    pairs: str | None = None
+    pairs: Free[str | None] = None
     """Likewise."""
-    train: str | None = None
+    train: Free[str | None] = None
     """Likewise; also for the warm start."""
-    evaluate: str | None = None
+    evaluate: Free[str | None] = None
     """Likewise."""
 
 
 class FlowConfig(Section):
     pools: PoolsConfig = PoolsConfig()
-    search_shards: PositiveInt = 1
+    search_shards: Free[PositiveInt] = 1
     """The parts that a round's search splits into, each one flow run on the search pool."""
-    retries: NonNegativeInt = 4
+    retries: Free[NonNegativeInt] = 4
     """Further attempts at a stage that failed for a reason that may pass."""
-    retry_seconds: NonNegativeFloat = 10
+    retry_seconds: Free[NonNegativeFloat] = 10
     """The wait before the first of them. It doubles each time."""
-    lease_seconds: PositiveFloat = 120
+    lease_seconds: Free[PositiveFloat] = 120
     """How long a silent process keeps its right to advance the run."""
-    pending_seconds: PositiveFloat = 3600
+    pending_seconds: Free[PositiveFloat] = 3600
     """How long a stage may take to start once a worker has taken it, as when it waits for a node."""
-    patience: PositiveInt | None = None
+    patience: Free[PositiveInt | None] = None
     """Stop when this many evaluations in a row have not beaten the best on validation."""
-    keep_models: PositiveInt | None = None
-    """Keep the weights of round 0, the best round and this many last rounds. By default, all."""
-    grading_workers: PositiveInt = 4
+    keep_models: Free[PositiveInt | None] = None
+    """Keep the weights of round 0, the best round, this many last rounds, and what it takes to redo the very last. By
+    default, all."""
+    grading_workers: Free[PositiveInt] = 4
     """Grader processes and sandboxes at once."""
-    scratch_dir: str | None = None
+    scratch_dir: Free[str | None] = None
     """Where a stage writes before it commits. By default inside the run's folder, or in `$MCTS_DPO_HOME` for S3."""
 
 
 class TrackingConfig(Section):
-    enabled: bool = True
+    enabled: Free[bool] = True
     """Mirror the run to MLflow."""
-    uri: Url | None = None
+    uri: Free[Url | None] = None
     """By default `$MLFLOW_TRACKING_URI`, or a SQLite file in `$MCTS_DPO_HOME`."""
-    experiment: str = "mcts-dpo"
+    experiment: Free[str] = "mcts-dpo"
     """The MLflow experiment."""
-    upload_champion: bool = True
+    upload_champion: Free[bool] = True
     """When a run ends, copy its best weights to MLflow, so that the registered model loads on any machine."""

@@ -1,41 +1,43 @@
 """The root of the config tree."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self, cast
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from mcts_core.config.built_in import OBJECTIVES
+from mcts_core.config.built_in import JUDGES, OBJECTIVES
 from mcts_core.config.data import DataConfig, GradingConfig, PromptConfig
+from mcts_core.config.effects import WITH_WARM_START, Changes, Free, Prepares, Value, When
 from mcts_core.config.loading import flatten
-from mcts_core.config.method import (
-    OUTCOME_JUDGES,
-    EvalConfig,
-    PairsConfig,
-    SearchConfig,
-    TrainConfig,
-    WarmStartConfig,
-)
+from mcts_core.config.methods import EvalConfig, SearchConfig, TrainConfig
 from mcts_core.config.operations import EngineConfig, FlowConfig, TrackingConfig, TrainerConfig
 from mcts_core.config.section import Section
+from mcts_core.config.train import PairsConfig, WarmStartConfig
 
 TINY_MODEL = "tiny"
+_TINY = When("with `model=tiny`", lambda config: config.model == TINY_MODEL)
+Shapes = Annotated[Prepares[Value], _TINY]
 
 
 class TinyModelConfig(Section):
-    layers: PositiveInt = 2
+    layers: Shapes[PositiveInt] = 2
     """Layers of the byte-level Llama that `model: tiny` builds."""
-    heads: PositiveInt = 4
+    heads: Shapes[PositiveInt] = 4
     """Its attention heads."""
-    head_width: PositiveInt = 16
+    head_width: Shapes[PositiveInt] = 16
     """Their width."""
 
 
 class Config(Section):
-    model: str
+    model: Prepares[str]
     """A hub name, a folder, or `tiny` for a small untrained model built on the spot."""
-    seed: int = 0
+    seed: Annotated[
+        int,
+        Changes("prepare", when=_TINY),
+        Changes("warm_start", when=WITH_WARM_START),
+        Changes("tree", "pairs", "train", "sample"),
+    ] = 0
     """Seeds sampling and training."""
-    rounds: NonNegativeInt = 3
+    rounds: Free[NonNegativeInt] = 3
     """Rounds to run. A larger number extends a finished run."""
     tiny: TinyModelConfig = TinyModelConfig()
     data: DataConfig = DataConfig()
@@ -62,15 +64,25 @@ class Config(Section):
         imitates_references = self.train.sft_source == "solutions" and self.train.definition.imitates
         return not self.train.data and not imitates_references
 
+    def conflict(self) -> str | None:
+        """Why its methods do not go together. Users' plug-ins are imported for this."""
+        judge, train = self.search.judge, cast(Any, self.train)
+        if self.search.stop_when_settled and not judge.definition.settles(judge):
+            return "search.stop_when_settled needs search.judge.kind=rollout with at least two rollouts"
+        if train.group.reward == "judge" and judge.definition.needs_answer:
+            return "train.group.reward=judge needs a search.judge.kind of self, graded or reward_model"
+        if self.eval.judge.definition.needs_answer:
+            return f"eval.judge.kind={self.eval.judge.kind} needs the answer; use self, graded or reward_model"
+        return self.train.definition.conflict(self.train)
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        # A user's objective is checked when a run starts, so that merely reading a config runs no one's code.
-        if self.train.objective in OBJECTIVES and (conflict := self.train.definition.conflict(self.train)):
+        # Users' plug-ins are checked when a run starts, so that merely reading a config runs no one's code.
+        all_ours = self.train.objective in OBJECTIVES and {self.search.judge.kind, self.eval.judge.kind} <= {*JUDGES}
+        if all_ours and (conflict := self.conflict()):
             raise ValueError(conflict)
         if self.trainer.offload_optimizer and self.trainer.zero == 0:
             raise ValueError("trainer.offload_optimizer needs trainer.zero of 1, 2 or 3")
         if self.flow.search_shards > 1 and not self.flow.pools.search:
             raise ValueError("flow.search_shards needs flow.pools.search")
-        if self.train.group.reward == "judge" and self.search.judge.kind in OUTCOME_JUDGES:
-            raise ValueError("train.group.reward=judge needs a search.judge.kind of self, graded or reward_model")
         return self

@@ -34,6 +34,8 @@ OneOrMany = BeforeValidator(_as_list)
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, AfterValidator(_without_password)]
 Options = dict[str, JsonValue]
+NAMES_CODE = "names code"  # the mark of a setting that may hold a plug-in's address
+Plugin = Annotated[str, NAMES_CODE]
 
 
 def one_of_or_address(built_in: Mapping[str, str]) -> AfterValidator:

@@ -1,14 +1,13 @@
 """The ways to answer a question under evaluation. None of them is handed an answer."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from mcts_core.config import EvalConfig
-from mcts_core.config.method import EvalMode
-from mcts_core.engine import Sampling, together
+from mcts_core.config import EvalConfig, EvalMode
+from mcts_core.engine import Sampling, Tokens, together
 from mcts_core.grading.grader import stated_answer
 from mcts_core.problems.types import Question
-from mcts_core.search.judges import Attempt
+from mcts_core.search.judges.judge import Attempt
 from mcts_core.search.searcher import Searcher
 from mcts_core.search.steps import cut_at_new_question, sample_response
 from mcts_core.seeds import derive_seed
@@ -20,6 +19,8 @@ class Response:
     length: int
     cut_off: bool
     score: float | None = None
+    tokens: Tokens = field(default_factory=list)
+    """For a grader that asks for them, now or in a fork."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +41,7 @@ async def decode(question: Question, mode: EvalMode, searcher: Searcher, config:
     if mode == "search":
         tree = await searcher.blind(question, seed)
         tokens, last = tree.response(tree.final), tree.final
-        response = Response(prompter.text(tokens), len(tokens), last.ending == "length", last.score)
+        response = Response(prompter.text(tokens), len(tokens), last.ending == "length", last.score, tokens)
         return Decoded([response], 0, tree.sampled_tokens)
 
     count, temperature = (1, 0.0) if mode == "greedy" else (config.samples, config.temperature)
@@ -56,7 +57,7 @@ async def decode(question: Question, mode: EvalMode, searcher: Searcher, config:
         score_of = {t: assessment.score for t, assessment in zip(distinct, judged, strict=True) if assessment}
         scores = [score_of.get(tuple(sample.tokens)) for sample in samples]
     responses = [
-        Response(prompter.text(sample.tokens), len(sample.tokens), sample.finish == "length", score)
+        Response(prompter.text(sample.tokens), len(sample.tokens), sample.finish == "length", score, sample.tokens)
         for sample, score in zip(samples, scores, strict=True)
     ]
     pick = _best(responses) if mode == "best_of_n" else _majority(question, responses)

@@ -1,14 +1,14 @@
 """Graded predictions, and the figures drawn from them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from mcts_core.evaluation.decoding import Decoded, Response
 from mcts_core.evaluation.health import is_looping
-from mcts_core.evaluation.statistics import auc, average, pass_at_k, proportion
-from mcts_core.grading.verdict import Verdict
+from mcts_core.evaluation.statistics import Difference, auc, average, paired_difference, pass_at_k, proportion
+from mcts_core.grading.verdict import UNGRADED, Verdict
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Prediction:
 
     @property
     def earned(self) -> float:
-        """What rounds are ranked by: the reward if there is one, and else the merit."""
+        """The reward if there is one, and else the merit."""
         return (self.merit or 0.0) if self.reward is None else self.reward
 
 
@@ -69,7 +69,8 @@ def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
 def _details(graded: list[Prediction]) -> dict[str, Any]:
     details: dict[str, Any] = {"verdicts": dict(Counter(prediction.verdict for prediction in graded))}
     if any(prediction.reward is not None for prediction in graded):
-        details["reward"] = average([prediction.earned for prediction in graded]).mean
+        details["lowest_reward"] = _lowest(graded)
+        details["reward"] = average(_earnings(graded, details["lowest_reward"])).mean
     samples = max(len(prediction.verdicts) for prediction in graded)
     if samples > 1:
         ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
@@ -92,6 +93,31 @@ def _details(graded: list[Prediction]) -> dict[str, Any]:
     return details
 
 
+def _lowest(predictions: Iterable[Prediction]) -> float:
+    return min((prediction.earned for prediction in predictions), default=0.0)
+
+
+def _earnings(predictions: Sequence[Prediction], floor: float) -> list[float]:
+    """An answer that was not graded earns no more than any that was, or a model would gain by never finishing."""
+    return [floor if prediction.verdict in UNGRADED else prediction.earned for prediction in predictions]
+
+
+def change_between(before: Sequence[Prediction], after: Sequence[Prediction]) -> Difference:
+    """On the same problems, in the same order."""
+    floor = _lowest([*before, *after])
+    return paired_difference(_earnings(before, floor), _earnings(after, floor))
+
+
 def headline(summary: dict[str, Any]) -> float:
-    """The figure by which rounds are ranked."""
     return float(next(summary[name] for name in ("reward", "accuracy", "judge_score") if name in summary))
+
+
+def headlines(summaries: Mapping[int, dict[str, Any]]) -> dict[int, float]:
+    """The figures by which rounds are ranked. In all of them, an ungraded answer counts as the worst of any round."""
+    floor = min((summary.get("lowest_reward", 0) for summary in summaries.values()), default=0)
+
+    def lowered(summary: dict[str, Any]) -> float:
+        ungraded = sum(summary.get("verdicts", {}).get(verdict, 0) for verdict in UNGRADED) / max(1, summary["n"])
+        return float(headline(summary) + ungraded * (floor - summary.get("lowest_reward", 0)))
+
+    return {number: lowered(summary) for number, summary in summaries.items()}

@@ -2,12 +2,14 @@
 
 import asyncio
 import functools
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Self
 
 from mcts_core.config import GradingConfig
+from mcts_core.engine import Tokens
 from mcts_core.errors import UserError
 from mcts_core.grading import notation
 from mcts_core.grading.choice import chosen_options
@@ -22,6 +24,7 @@ from mcts_core.problems.types import Problem, Question
 from mcts_core.thinking import after_thinking
 
 CACHED_RESULTS = 1 << 16
+TESTS_A_TIME_LIMIT = 200
 
 
 def stated_answer(question: Question, response: str) -> str | None:
@@ -61,9 +64,11 @@ class Grader:
     async def grade(self, problem: Problem, response: str, cut_off: bool = False) -> Verdict:
         return (await self.grade_in_full(problem, response, cut_off)).verdict
 
-    async def grade_in_full(self, problem: Problem, response: str, cut_off: bool = False) -> Grade:
-        """The verdict, and the reward if a user's grader gives one."""
-        result = self._plan(problem, response, cut_off)
+    async def grade_in_full(
+        self, problem: Problem, response: str, cut_off: bool = False, tokens: Tokens | None = None
+    ) -> Grade:
+        """The verdict, and the reward if there is one. `tokens` are the response's ids, for a user's grader."""
+        result = self._plan(problem, response, cut_off, tokens)
         return self._completed(
             result if isinstance(result, str) else await asyncio.wrap_future(self._threads.submit(result))
         )
@@ -72,8 +77,10 @@ class Grader:
         """`grade`, blocking. Any thread may call it."""
         return self.grade_now_in_full(problem, response, cut_off).verdict
 
-    def grade_now_in_full(self, problem: Problem, response: str, cut_off: bool = False) -> Grade:
-        result = self._plan(problem, response, cut_off)
+    def grade_now_in_full(
+        self, problem: Problem, response: str, cut_off: bool = False, tokens: Tokens | None = None
+    ) -> Grade:
+        result = self._plan(problem, response, cut_off, tokens)
         return self._completed(result if isinstance(result, str) else result())
 
     def _completed(self, result: Verdict | Grade) -> Grade:
@@ -81,8 +88,8 @@ class Grader:
             return result
         return Grade(result, (self._config.lowest_reward or None) if self.gives_rewards else None)
 
-    def _ask_user(self, problem: Problem, response: str) -> Verdict | Grade:
-        if (reply := self._pool.reply({"response": response, "problem": asdict(problem)})) is None:
+    def _ask_user(self, problem: Problem, response: str, tokens: Tokens | None) -> Verdict | Grade:
+        if (reply := self._pool.reply({"response": response, "problem": asdict(problem), "tokens": tokens})) is None:
             return "timeout"
         if (right := reply["right"]) is None:
             return "no_answer"
@@ -95,13 +102,15 @@ class Grader:
             return "timeout"
         return Grade(verdict_of(reply["right"] >= self._config.threshold), float(reply["right"]))
 
-    def _plan(self, problem: Problem, response: str, cut_off: bool) -> Verdict | Callable[[], Verdict | Grade]:
+    def _plan(
+        self, problem: Problem, response: str, cut_off: bool, tokens: Tokens | None
+    ) -> Verdict | Callable[[], Verdict | Grade]:
         if cut_off:
             return "cut_off"
         if (answer := after_thinking(response)) is None:
             return "no_answer"
         if self.gives_rewards:
-            return functools.partial(self._ask_user, problem, response)
+            return functools.partial(self._ask_user, problem, response, tokens)
         response = answer
         if problem.kind == "choice":
             letters = chosen_options(response, problem.choices)
@@ -133,7 +142,9 @@ class Grader:
         return "timeout" if right is None else verdict_of(right)
 
     def _test(self, code: str, program: str, setup: str, tests: tuple[str, ...]) -> Verdict:
-        return run_tests(self._require_sandbox(), code, setup, tests, program=program)
+        batches = math.ceil(len(tests) / TESTS_A_TIME_LIMIT)
+        seconds = batches * self._config.sandbox.seconds if batches > 1 else None
+        return run_tests(self._require_sandbox(), code, setup, tests, seconds, program)
 
     def _run(self, code: str, gold: str) -> Verdict:
         execution = self._require_sandbox().run(code)

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 from mcts_core.errors import PluginError
 from mcts_core.plugins import loading
@@ -13,6 +13,15 @@ from mcts_core.problems.types import Problem
 from mcts_core.thinking import after_thinking
 
 _PLAIN = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class _NoIds:
+    """Stands for the ids of a response that came as text. Many functions name them, and few use them."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise PluginError("grading.function reads completion_ids, and this response has none; add such a column")
+
+    __len__ = __iter__ = __getitem__ = _refuse
 
 
 class UsersGrader:
@@ -28,11 +37,13 @@ class UsersGrader:
         self._runner = asyncio.Runner()  # one loop, so that an async client can be kept between calls
         self._chat_first: bool | None = None
 
-    def __call__(self, response: str, problem: Problem) -> bool | float | None:
+    def __call__(self, response: str, problem: Problem, tokens: list[int] | None = None) -> bool | float | None:
         """A verdict, a reward, or None where a TRL function declines to give one."""
         names = [name for name, parameter in self.parameters.items() if parameter.kind in _PLAIN]
         if "completions" in self.parameters:
-            return self._as_trl(response, problem)
+            return self._as_trl(
+                response, problem, problem.columns.get("completion_ids", _NoIds()) if tokens is None else tokens
+            )
         if "solution_str" in self.parameters or (names[1:2] == ["ground_truth"] and names[0] != "response"):
             first = () if "solution_str" in self.parameters else (response,)
             return self._read(self._call(first, _for_verl(response, problem)))
@@ -40,14 +51,14 @@ class UsersGrader:
         takes_all = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in self.parameters.values())
         return self._read(self._call(given if takes_all else given[: len(names)], problem.columns))
 
-    def _as_trl(self, response: str, problem: Problem) -> bool | float | None:
+    def _as_trl(self, response: str, problem: Problem, tokens: Any) -> bool | float | None:
         """TRL passes messages or plain text, as the data set has it. A function is written for one of the two."""
 
         def call(chat: bool) -> Any:
             prompt = problem.columns.get("prompt")
             asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": problem.question}]
             row: dict[str, Any] = {"answer": problem.answer, "solution": problem.answer, "ground_truth": problem.answer}
-            row |= problem.columns | {"prompts": asked if chat else problem.question, "completion_ids": []}
+            row |= problem.columns | {"prompts": asked if chat else problem.question, "completion_ids": tokens}
             row |= {"completions": [{"role": "assistant", "content": response}] if chat else response}
             return self._call((), {name: [value] for name, value in row.items() if name != "prompt"})
 

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 Verdict = Literal["correct", "wrong", "no_answer", "cut_off", "timeout"]
+UNGRADED = ("no_answer", "cut_off", "timeout")
 
 
 def verdict_of(right: bool) -> Verdict:

@@ -94,7 +94,9 @@ def _handler(setup: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]
     finding.look_also_at(address, [Path(file) for file in setup["files"]])
     grader = UsersGrader(address, setup["options"])
     return lambda request: {
-        "right": grader(request["response"], records.load(Problem, json.dumps(request["problem"]).encode()))
+        "right": grader(
+            request["response"], records.load(Problem, json.dumps(request["problem"]).encode()), request["tokens"]
+        )
     }
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mcts_core.config import Source
 from mcts_core.engine import Tokens
 from mcts_core.learning.examples import Bundle, Pair, Trace, shared_length
-from mcts_core.learning.preferences import STEP_BREAK, TextPair, read_pairs, user_turn, with_system
+from mcts_core.learning.preferences import STEP_BREAK, TextPair, user_turn, with_system
 from mcts_core.problems.dialogues import parse_dialogue
 from mcts_core.problems.files import Row
 from mcts_core.problems.parsing import to_problem
@@ -17,7 +17,6 @@ from mcts_core.seeds import fingerprint
 from mcts_core.thinking import fit_to
 
 GIVEN_COLUMNS = frozenset({"chosen", "rejected", "response0", "response1", "completion", "messages", "plaintext"})
-__all__ = ["TextPair", "encode_instruction", "encode_pairs", "encode_solution", "read_pairs"]
 MAX_BUNDLE_PAIRS = 16  # a bundle is never split between rows, so this bounds a row's size
 
 

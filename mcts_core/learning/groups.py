@@ -5,20 +5,40 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean
+from typing import Any, Literal
 
-from mcts_core.config import TrainConfig
+from mcts_core.config.effects import Selects
+from mcts_core.config.section import Section
+from mcts_core.config.train import TrainSettings
 from mcts_core.learning.advantages import Method, group_weights
 from mcts_core.learning.examples import Bundle, Trace
 from mcts_core.search.tree import Node, Tree
 
 # From a batch of trees to one bundle a tree, and the candidates left out, by reason.
-TraceView = Callable[[Sequence[Tree], TrainConfig], tuple[list[Bundle], Counter[str]]]
+TraceView = Callable[[Sequence[Tree], Any], tuple[list[Bundle], Counter[str]]]
 
 
-def each_tree(read: Callable[[Tree, TrainConfig], Bundle]) -> TraceView:
+class GroupConfig(Section):
+    of: Selects[Literal["answers", "siblings", "tree"]] = "answers"
+    """A group is the whole answers to one problem, or the steps at one fork. With `tree`, `grpo` gives each step the
+    share of right answers after it, minus that before it."""
+    reward: Selects[Literal["outcome", "judge"]] = "outcome"
+    """The grader's reward, or the judge's score. Open-ended prompts always use the judge."""
+    deviation: Selects[Literal["group", "batch", "largest", "mean"]] = "group"
+    """What GRPO's advantages are divided by: the standard deviation of the group, that of the batch, the largest of any
+    group, or the group's `mean` reward (MaxRL), which favours hard problems."""
+    reward_floor: Selects[float] = 0
+    """`sft` trains on a group's best only if its reward is above this."""
+
+
+class Settings(TrainSettings):
+    group: GroupConfig = GroupConfig()
+
+
+def each_tree(read: Callable[[Tree, Any], Bundle]) -> TraceView:
     """The view of a function that needs to see only one tree."""
 
-    def view(trees: Sequence[Tree], config: TrainConfig) -> tuple[list[Bundle], Counter[str]]:
+    def view(trees: Sequence[Tree], config: TrainSettings) -> tuple[list[Bundle], Counter[str]]:
         bundles = [read(tree, config) for tree in trees]
         return bundles, Counter("no_signal" for bundle in bundles if not bundle.size)
 
@@ -47,7 +67,7 @@ class _Weighing:
     imitates: bool = False
     """Steps that the model did not sample count too, and only rewards above the floor do."""
 
-    def __call__(self, trees: Sequence[Tree], config: TrainConfig) -> tuple[list[Bundle], Counter[str]]:
+    def __call__(self, trees: Sequence[Tree], config: Settings) -> tuple[list[Bundle], Counter[str]]:
         dropped: Counter[str] = Counter()
         members = [member for index, tree in enumerate(trees) for member in self._members(index, tree, config, dropped)]
         # A node that stands for several samples counts that often in its group's statistics.
@@ -66,7 +86,7 @@ class _Weighing:
                 dropped["no_signal"] += 1
         return bundles, dropped
 
-    def _members(self, index: int, tree: Tree, config: TrainConfig, dropped: Counter[str]) -> list[_Member]:
+    def _members(self, index: int, tree: Tree, config: Settings, dropped: Counter[str]) -> list[_Member]:
         if config.group.of == "answers":
             candidates = [(tree.root, tree.path(leaf)) for leaf in tree.leaves()]
         else:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mcts_core.config.method import NormaliserConfig
+from mcts_core.config.train import NormaliserConfig
 from mcts_core.moments import Moments
 
 EPSILON = 1e-8

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -59,6 +59,17 @@ def with_system(values: dict[str, Any], turns: Turns) -> Turns:
 
 def holds_pairs(row: Row) -> bool:
     return {"chosen", "rejected"} <= row.values.keys() or {"prompt", "response0", "response1"} <= row.values.keys()
+
+
+def with_or_without_prompts(rows: Iterable[Row]) -> Iterator[Row]:
+    """A pair's prompt may be implicit in its two texts, but not in a file whose other pairs state theirs."""
+    first: dict[bool, Row] = {}
+    for row in rows:
+        if isinstance(chosen := row.values.get("chosen"), str) and not parse_dialogue(chosen):
+            first.setdefault(any(ROLES.get(name) == "prompt" for name in row.values), row)
+        if len(first) == 2:
+            raise first[False].error("the pair's question is missing, though other rows have one")
+        yield row
 
 
 def read_pairs(row: Row, source: Source) -> list[TextPair]:

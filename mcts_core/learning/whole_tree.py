@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from mcts_core.config import TrainConfig
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.search.leaves import by_token
 from mcts_core.search.tree import Node, Tree
 
 
-def right_answers(searched: Tree, config: TrainConfig) -> Bundle:
+def right_answers(searched: Tree, contrast: str) -> Bundle:
     """Each right answer from where it leaves the earlier ones, and a contrast wherever it leaves a wrong branch."""
     tree, seen = by_token(searched), set[int]()
     bundle = Bundle(tree.problem, tree.prompt)
@@ -18,10 +17,10 @@ def right_answers(searched: Tree, config: TrainConfig) -> Bundle:
         whole, tokens = tree.response(leaf), [token for step in new for token in step.tokens]
         # A trace's loss is a mean over its own tokens; the weight makes it a share of the mean over the whole answer.
         bundle.traces.append(Trace(whole[: -len(tokens)], tokens, len(tokens) / len(whole)))
-        for step in new if config.contrast != "none" else ():
+        for step in new if contrast != "none" else ():
             fork = _parent(tree, step)
             if rival := next((other for other in tree.children(fork) if not any(tree.outcomes(other))), None):
-                reach = 1 if config.contrast == "token" else None
+                reach = 1 if contrast == "token" else None
                 bundle.pairs.append(Pair(tree.response(fork), step.tokens[:reach], rival.tokens[:reach]))
     return bundle
 

@@ -16,7 +16,7 @@ from mcts_core.problems.cells import Cells, literal, texts
 from mcts_core.problems.files.rows import MAX_BULKY_ROW_CHARS
 from mcts_core.problems.types import Problem, SkippedRow
 
-MAX_CASES, MAX_CASES_CHARS = 200, 2_000_000  # of one problem; further ones are left out
+MAX_CASES_CHARS = 20_000_000  # of one problem
 FURTHER_TESTS = ("privatetests", "generatedtests", "privatetestcases")
 PYTHON_3 = "3"  # among CodeContests' languages
 # What a judge such as LeetCode's has imported before a solution runs.
@@ -134,11 +134,9 @@ def _unpacked(packed: Any) -> str | None:
 
 
 def _with_cases(problem: Problem, cases: list[Case], starter: str) -> Problem:
-    tests, room = dict[str, Case](), MAX_CASES_CHARS
-    for case in cases:
-        text = json.dumps({name: value for name, value in case.items() if name != "or" or value})
-        if len(tests) < MAX_CASES and len(text) <= room and text not in tests:
-            tests[text], room = case, room - len(text)
+    tests = {json.dumps({name: value for name, value in case.items() if name != "or" or value}): case for case in cases}
+    if sum(map(len, tests)) > MAX_CASES_CHARS:  # with some of them left out, wrong code could pass
+        raise SkippedRow(f"the tests hold more than {MAX_CASES_CHARS // 10**6} MB")
     function = next((case.get("function") for case in tests.values()), None)
     if not tests or not (function or any(case["output"].strip() for case in tests.values())):
         raise SkippedRow("there are no tests that check anything")

@@ -4,6 +4,7 @@ import ast
 import bisect
 import json
 import random
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ INSTRUCTION = (
     "the result with a literal. Do not repeat the example. Reply with JSON: "
     '{{"problems": [{{"id": "...", "tests": ["assert ..."]}}]}}, with every id once.'
 )
+_FENCE = re.compile(r"^```\w*\s*(\{.*\})\s*^```", re.DOTALL | re.MULTILINE)
 _HELPERS = {"abs", "round", "len", "sorted", "set", "list", "tuple"}
 _SWAPS: list[tuple[type[ast.AST], type[ast.AST]]] = [
     *((ast.Add, ast.Sub), (ast.Mult, ast.FloorDiv), (ast.Div, ast.Mod), (ast.And, ast.Or), (ast.In, ast.NotIn)),
@@ -92,7 +94,7 @@ class RefusedReply(Exception):
 def read_reply(content: str, expected: Sequence[str]) -> dict[str, list[str]]:
     """Each problem's proposed tests."""
     try:
-        entries = json.loads(content)["problems"]
+        entries = json.loads(fenced[1] if (fenced := _FENCE.search(content)) else content)["problems"]
         tests = {entry["id"]: entry["tests"] for entry in entries}
     except (ValueError, TypeError, KeyError, RecursionError):
         raise RefusedReply("malformed") from None
@@ -103,6 +105,16 @@ def read_reply(content: str, expected: Sequence[str]) -> dict[str, list[str]]:
     if len(tests) < len(expected):
         raise RefusedReply("missing id")
     return tests
+
+
+def _pins_result(test: ast.expr) -> bool:
+    """Nearly any result passes `f(1) != 5` or `f(1) > 0`, so such a test says nothing of the function."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return isinstance(test.operand, ast.Call)
+    if not isinstance(test, ast.Compare):
+        return isinstance(test, ast.Call)
+    within_tolerance = isinstance(test.ops[0], ast.Lt | ast.LtE) and ast.unparse(test.left).startswith("abs(")
+    return len(test.ops) == 1 and (isinstance(test.ops[0], ast.Eq | ast.Is) or within_tolerance)
 
 
 def _tested_call(test: str, function: str) -> str | None:
@@ -116,9 +128,7 @@ def _tested_call(test: str, function: str) -> str | None:
     roundabout = ast.BoolOp | ast.IfExp | ast.Attribute | ast.Lambda | ast.comprehension | ast.NamedExpr
     if len(calls) != 1 or names.count(function) != 1 or {*names} - _HELPERS - {function}:
         return None
-    if any(isinstance(node, roundabout) for node in nodes) or not isinstance(
-        statement.test, ast.Compare | ast.Call | ast.UnaryOp
-    ):
+    if any(isinstance(node, roundabout) for node in nodes) or not _pins_result(statement.test):
         return None
     try:
         for argument in [*calls[0].args, *(keyword.value for keyword in calls[0].keywords)]:

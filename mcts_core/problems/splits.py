@@ -31,8 +31,12 @@ def make_splits(
     test: Sequence[Loaded],
     config: DataConfig,
     fits: Callable[[Problem], bool],
+    shown: Sequence[Problem] = (),
 ) -> tuple[dict[str, list[Problem]], dict[str, Any]]:
-    """The sets by name, and the data card. The first test set is `test`; further ones are `test-NAME`."""
+    """The sets by name, and the data card. The first test set is `test`; further ones are `test-NAME`.
+
+    Nothing like the examples that a prompt has `shown` is set aside.
+    """
     card: dict[str, Any] = {"sources": [], "overlaps": []}
     for use, sources in ((TRAIN, train), (VALIDATION, validation), (TEST, test)):
         for loaded in sources:
@@ -71,6 +75,7 @@ def make_splits(
 
     pool = [problem for loaded in train for problem in loaded.problems] if not (test and validation) else []
     pool = [problem for problem in merge_duplicates(pool, Counter()) if problem.key not in seen]
+    pool = HeldOut(shown, config.near_match).apart(pool) if shown else pool
     if not test:
         drawn, pool = set_aside(pool, config.test_size, config.seed, TEST)
         held = sets[TEST] = HeldOut(sets.get(VALIDATION, []), config.near_match).apart(drawn)

@@ -2,31 +2,42 @@
 
 import functools
 import random
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
 
-from mcts_core.engine import Alternative, Sample, Sampling, Tokens, together
+from mcts_core.config.search import StepSettings
+from mcts_core.engine import Alternative, Engine, Sample, Sampling, Tokens, together
+from mcts_core.grading.verdict import UNGRADED
 from mcts_core.problems.types import Question
-from mcts_core.search.judges import Attempt, Labels
+from mcts_core.prompts import Prompter
+from mcts_core.search.judges.judge import Attempt, Judge, Labels
+from mcts_core.search.merging import Merger
 from mcts_core.search.steps import Splitter, cut_at_new_question, sample_response
 from mcts_core.search.tree import Ending, Node, Tree
 from mcts_core.seeds import derive_seed
 
-if TYPE_CHECKING:
-    from mcts_core.search.searcher import Searcher
 
-
+@dataclass
 class Expander:
     """What a strategy grows one problem's tree with. Whatever it samples, it counts and keeps in the tree."""
 
-    def __init__(self, searcher: "Searcher", question: Question, labels: Labels | None, prompt: Tokens, seed: int):
-        self.engine, self.prompter, self.config = searcher.engine, searcher.prompter, searcher.config
-        self.judge, self.merger = searcher.judge, searcher.merger
-        self.question, self.labels, self.prompt, self.seed = question, labels, prompt, seed
-        self.splitter = Splitter(self.prompter, self.config, question.kind)
-        self.room = self.prompter.room(prompt)
-        self.places = {0: seed}  # each node's seed, derived from its path
+    engine: Engine
+    prompter: Prompter
+    judge: Judge
+    merger: Merger
+    config: StepSettings
+    question: Question
+    labels: Labels | None
+    prompt: Tokens
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.splitter = Splitter(self.prompter, self.config, self.question.kind)
+        self.room = self.prompter.room(self.prompt)
+        self.places = {0: self.seed}  # each node's seed, derived from its path
+        self._has_rewards = False
+        self._finished = Counter[int]()  # how often each beginning has been finished
 
     @functools.cached_property
     def reference(self) -> Tokens:
@@ -70,7 +81,9 @@ class Expander:
         """
         config, before = self.config, tree.response(node)
         lead = [] if forced is None else [forced[0]]
-        seed, room = derive_seed(self.seed, "finish", tree.sampled_tokens), self.room - len(before) - len(lead)
+        # Counted before anything is awaited, so that calls side by side draw what calls in turn would.
+        self._finished[beginning := derive_seed(self.seed, "finish", str(before + lead))] += 1
+        seed, room = derive_seed(beginning, self._finished[beginning]), self.room - len(before) - len(lead)
         stop = tuple(self.prompter.config.stop)
         draws = [
             Sampling(derive_seed(seed, place), room, temperature, config.top_p, config.top_k, stop, alternatives)
@@ -88,13 +101,12 @@ class Expander:
             leaf = await self._step(before, sample, draw, to_the_end=True)
             leaf.ending = leaf.ending or "stop"
             leaf.forced, leaf.alternatives = bool(forced), sample.alternatives[: len(leaf.tokens)]
-            if twin := next((n for n in tree.children(node) + leaves if n.ending and n.tokens == leaf.tokens), None):
+            if twin := next((n for n in tree.children(node) if n.ending and n.tokens == leaf.tokens), None):
                 twin.count += 1
             else:
                 leaves.append(leaf)
+                tree.attach(node, leaf)
         await self._settle(tree, node, samples, leaves, seed)
-        for leaf in leaves:
-            tree.attach(node, leaf)
         return leaves
 
     async def score(self, tree: Tree, before: Tokens, tokens: Tokens) -> list[float]:
@@ -122,6 +134,28 @@ class Expander:
             self._value(tree, node, child, before + child.tokens, derive_seed(seed, "judge", place))
             for place, child in enumerate(children)
         )
+        self._lower_ungraded(tree, node, children)
+
+    def _lower_ungraded(self, tree: Tree, parent: Node, children: list[Node]) -> None:
+        """An answer that was not graded earns no more than any that was, or the model would learn never to finish."""
+        self._has_rewards |= any(a.reward is not None for child in children for a in (child, *child.offshoots))
+        if not self._has_rewards:
+            return
+        steps = [*tree.nodes[1:], *(child for child in children if child.parent is None)]
+        answers = [(step, answer) for step in steps for answer in (step, *step.offshoots) if answer.verdict]
+        floor, values = min(answer.earned for _, answer in answers), self.config.outcome
+        for step, answer in answers:
+            if answer.verdict not in UNGRADED or answer.earned == floor:
+                continue
+            if answer is step:
+                above = parent if step.parent is None else tree.nodes[step.parent]
+                now, before = (
+                    self._outcome(r, tree.response(above) + step.tokens, above.depth) for r in (floor, step.earned)
+                )
+                step.value += now - before
+            else:
+                step.value += (floor - answer.earned) * (values.right - values.wrong) / len(step.rollouts)
+            answer.reward = floor
 
     def _seed(self, tree: Tree, node: Node) -> int:
         if node.parent is not None:
@@ -215,7 +249,7 @@ class Expander:
             child.value = assessment.confidence / discount + assessment.expected_outcome
             tree.sampled_tokens += assessment.sampled_tokens
         if child.ending and self.labels:
-            await self.labels.mark(child, self.prompter.text(response))
+            await self.labels.mark(child, response, self.prompter)
             child.value += self._outcome(child.earned, response, parent.depth)
         elif self.config.stop_when_settled and len(set(child.rollouts)) == 1 and not child.injected:
             child.ending = "settled"

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from mcts_core.config import SearchConfig
 from mcts_core.config.built_in import STRATEGIES
+from mcts_core.config.search import StepSettings
 from mcts_core.engine import Engine
 from mcts_core.errors import UserError
 from mcts_core.grading.grader import Grader
@@ -14,18 +14,20 @@ from mcts_core.plugins import loading
 from mcts_core.problems.types import Problem, Question
 from mcts_core.prompts import Prompter, with_choices
 from mcts_core.search.expansion import Expander
-from mcts_core.search.judges import Judge, Labels
+from mcts_core.search.judges.judge import Judge, Labels
 from mcts_core.search.leaves import back_up
 from mcts_core.search.merging import Merger
+from mcts_core.search.strategies.strategy import Strategy
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
 
-Strategy = Callable[[Tree, Expander], Awaitable[None]]
+Grow = Callable[[Tree, Expander], Awaitable[None]]
 
 
-def strategy_of(config: SearchConfig) -> Strategy:
+def strategy_of(config: StepSettings) -> Grow:
     """The strategy that a config names, with its options."""
-    strategy = loading.load(config.strategy, "search.strategy", STRATEGIES)
+    found = loading.load(config.strategy, "search.strategy", STRATEGIES)
+    strategy = found.grow if isinstance(found, Strategy) else found
     if not inspect.iscoroutinefunction(strategy):
         raise UserError(f"search.strategy {config.strategy} must be an `async def`, since it waits for the model")
     return loading.with_options(strategy, config.options, "search.options", "tree, expander")
@@ -39,10 +41,10 @@ class Searcher:
     prompter: Prompter
     judge: Judge
     merger: Merger
-    config: SearchConfig
+    config: StepSettings
 
     @functools.cached_property
-    def _strategy(self) -> Strategy:
+    def _strategy(self) -> Grow:
         return strategy_of(self.config)
 
     async def for_training(self, problem: Problem, grader: Grader, seed: int) -> Tree:
@@ -70,7 +72,8 @@ class Searcher:
         if self.prompter.room(prompt) <= 0:  # an engine's limit can be a little lower than that of the frozen sets
             tree.root.ending = "length"
             return tree
-        expander = Expander(self, question, labels, prompt, derive_seed(seed, question.key))
+        tools = (self.engine, self.prompter, self.judge, self.merger, self.config)
+        expander = Expander(*tools, question, labels, prompt, derive_seed(seed, question.key))
         await self._strategy(tree, expander)
         if not tree.commits:  # a strategy that only adds leaves
             if self.config.inject_reference and not tree.solved:

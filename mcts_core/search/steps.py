@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from mcts_core.config import SearchConfig
 from mcts_core.config.data import Kind
+from mcts_core.config.search import StepSettings
 from mcts_core.engine import Engine, Sample, Sampling, Tokens, together
 from mcts_core.grading.extraction import states_answer
 from mcts_core.problems.python_code import ends_statement
@@ -59,7 +59,7 @@ async def sample_response(
 
 
 class Splitter:
-    def __init__(self, prompter: Prompter, config: SearchConfig, kind: Kind) -> None:
+    def __init__(self, prompter: Prompter, config: StepSettings, kind: Kind) -> None:
         self.prompter, self.config = prompter, config
         self.is_code = kind in ("code", "program")
 

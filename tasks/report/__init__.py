@@ -9,6 +9,7 @@ from infra.runs.record import RunRecord
 from tasks.report.content import overview, report_content
 
 _PARTS = Path(__file__).parent
+_OUR_TITLE = " · mcts-dpo</title>".encode()
 
 
 def render_report(record: RunRecord, other: RunRecord | None = None) -> str:
@@ -19,6 +20,14 @@ def render_report(record: RunRecord, other: RunRecord | None = None) -> str:
 
 def render_sweep(name: str, rows: list[dict[str, Any]], table: list[list[str]]) -> str:
     return _page(name, {"name": name, "rows": rows, "table": table}, "draw.js", "sweep.js")
+
+
+def is_report(file: Path) -> bool:
+    """Whether it is a page of ours."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as page:
+        return _OUR_TITLE in page.read(1024)
 
 
 def _page(title: str, content: dict[str, Any], *scripts: str) -> str:

@@ -45,7 +45,7 @@ def overview(record: RunRecord) -> dict[str, Any]:
         "name": record.name,
         "best": record.best(),
         "rounds": list(_within((_round(record, number) for number in _shown_rounds(record)), ROUND_BYTES)),
-        "settings": {key: json.dumps(value)[:SETTING_CHARS] for key, value in flatten(record.header["config"]).items()},
+        "settings": {key: json.dumps(value)[:SETTING_CHARS] for key, value in flatten(record.shown_config).items()},
     }
 
 

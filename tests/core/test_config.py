@@ -1,5 +1,6 @@
 import ast
 import runpy
+import sys
 
 import pytest
 
@@ -7,6 +8,7 @@ from flows.configuring import load_config, recipe_names
 from infra import sources
 from mcts_core.errors import UserError
 from tests.support.needs import ROOT
+from tests.support.runs import command
 
 
 @pytest.mark.parametrize("recipe", recipe_names())
@@ -33,7 +35,7 @@ def test_overrides():
         ("search.dept=3", "did you mean search.depth"),
         ("beta=1", "did you mean train.beta"),
         ("rounds=-1", "rounds: should be greater"),
-        ("train.objective=dop", "one of dpo, cdpo"),
+        ("train.objective=dop", "one of tree, sft"),
         ("train.beta=.nan", "finite"),
         ("trainer.offload_optimizer=true", "needs trainer.zero"),
         ("tracking.uri=https://me:hunter2@host", "holds a password"),
@@ -78,3 +80,17 @@ def test_imports_point_down(package, forbidden):
 
 def test_the_settings_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == runpy.run_path(str(ROOT / "docs/make_settings.py"))["page"]()
+
+
+def test_aliases_may_repeat_a_value_but_not_multiply_it(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("base: smoke\nsearch: {depth: &n 5, breadth: *n}\n")
+    assert load_config(str(file)).search.breadth == 5
+    levels = [f"    a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 8)]
+    file.write_text("\n".join(["base: smoke", "grading:", "  options:", "    a0: &a0 x", *levels]))
+    with pytest.raises(UserError, match="aliases stand for over 1 MB"):
+        load_config(str(file))
+
+
+def test_documented_names_are_found_in_a_new_process():
+    code = "import infra, mcts_core; print(infra.sandbox.Bubblewrap.__name__, mcts_core.Searcher.__name__)"
+    assert command("-c", code, program=sys.executable).stdout == "Bubblewrap Searcher\n"

@@ -241,3 +241,19 @@ def test_public_files_need_no_flags(file):
         elif text := row.values.get("correctanswer"):
             assert problem.choices["ABCD".index(problem.answer)] == text.strip()
     assert "sciq" not in file or min(Counter(problem.answer for problem in problems).values()) > 200
+
+
+@pytest.mark.parametrize("control", ["\x1b[31m", "\x08", "\x07"])
+def test_a_control_character_does_not_make_a_file_binary(read, control):
+    assert [problem.answer for problem in read(f"question,answer\n{control}Café 1+1?,2\n2+2?,4\n".encode())] == [
+        "2",
+        "4",
+    ]
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_pair_without_a_prompt_among_pairs_with_one_is_refused(tmp_path, cli, place):
+    rows = [{"prompt": "3+4?", "chosen": "It is 7.", "rejected": "It is 8."} for _ in range(2)]
+    del rows[place]["prompt"]
+    (file := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert f"line {place + 1}: the pair's question is missing" in cli("data", "show", file, code=2).err

@@ -4,7 +4,8 @@ import pytest
 
 from infra import sources
 from mcts_core.config import Source
-from mcts_core.learning.given import encode_instruction, encode_pairs, read_pairs
+from mcts_core.learning.given import encode_instruction, encode_pairs
+from mcts_core.learning.preferences import read_pairs
 from mcts_core.problems.files.rows import make_row
 from tests.support.needs import DATA, needs_data
 

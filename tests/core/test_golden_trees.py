@@ -10,7 +10,7 @@ import pytest
 
 from mcts_core.config import PairsConfig, SearchConfig
 from mcts_core.pairs import select_pairs
-from mcts_core.search import puct
+from mcts_core.search.strategies import puct
 from mcts_core.search.tree import Node, Tree
 from tests.support.needs import ROOT
 

@@ -9,14 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcts_core.config import TrainConfig
-from mcts_core.config.method import NormaliserConfig
+from mcts_core.config.train import NormaliserConfig
 from mcts_core.learning import losses
 from mcts_core.learning.advantages import group_weights
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.learning.normaliser import Normaliser
-from mcts_core.learning.objectives import Baseline, RowLoss, estimate_advantages, row_loss
+from mcts_core.learning.objectives.batch import Baseline
+from mcts_core.learning.objectives.ppo import estimate_advantages
+from mcts_core.learning.row_loss import RowLoss
 from mcts_core.learning.schedule import first_peak, learning_rate, movement, next_peak
 from mcts_core.learning.scoring import Scores
+from tests.support.learning import row_loss
 
 T = torch.tensor
 # The sides share their first token. Past it, the log-ratios are 0.5 + 0.25 over two tokens, and -1 over one.

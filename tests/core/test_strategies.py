@@ -177,3 +177,19 @@ def test_a_budget_is_met_in_a_few_waves_whatever_else_has_finished(seed, budget)
         finished, waves = dict(enumerate(costs[:planned])), waves + 1
     assert sum(finished.values()) == pytest.approx(budget, rel=0.04) and waves <= 6
     assert problems_within(budget, 48, 7, dict(enumerate(costs))) == 7
+
+
+def test_calls_side_by_side_draw_what_calls_in_turn_do(prompter, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import asyncio\n"
+        "async def at_once(tree, expander):\n"
+        "    await asyncio.gather(*(expander.finish(tree, tree.root, [1.0]) for _ in range(12)))\n"
+        "async def in_turn(tree, expander):\n"
+        "    for _ in range(12): await expander.finish(tree, tree.root, [1.0])\n"
+    )
+    trees = [
+        search(engine_for(prompter, ANSWERS), SUM, strategy=f"{tmp_path}/mine.py:{name}")
+        for name in ("at_once", "in_turn")
+    ]
+    at_once, in_turn = (sorted((leaf.text, leaf.count) for leaf in tree.leaves()) for tree in trees)
+    assert at_once == in_turn and [text for text, _ in at_once] == sorted(ANSWERS)

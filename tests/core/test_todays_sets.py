@@ -14,7 +14,8 @@ from flows.configuring import load_config
 from infra import sources
 from mcts_core import Problem, UserError
 from mcts_core.config import Source
-from mcts_core.learning.given import encode_pairs, read_pairs
+from mcts_core.learning.given import encode_pairs
+from mcts_core.learning.preferences import read_pairs
 from mcts_core.problems.files.rows import make_row
 from mcts_core.problems.overlap import HeldOut
 from tests.support.needs import ROOT

@@ -83,8 +83,7 @@ TRIOS = {
     ),
     "equal to every number": (
         "assert add(1, 2) == 3",
-        "class M:\n    def __init__(s, v): s.v = v\n    def __eq__(s, o): return s.v == o\n"
-        "def add(a, b): return M(a + b)",
+        "class M(int): pass\ndef add(a, b): return M(a + b)",
         "class M:\n    def __eq__(s, o): return isinstance(o, int)\ndef add(a, b): return M()",
     ),
     "inside a list": (
@@ -98,7 +97,7 @@ TRIOS = {
         "class Z:\n    def __sub__(s, o): return 0\nf = Z",
     ),
     "its own class": (
-        "assert move(P(1)) == P(2) and isinstance(move(P(1)), P)",
+        "assert move(P(1)).x == 2 and isinstance(move(P(1)), P)",
         f"{POINT}def move(p): return P(p.x + 1)",
         "class P:\n    def __init__(s, x): s.x = x\n    def __eq__(s, o): return isinstance(o, P)\n"
         "def move(p): return p",
@@ -125,14 +124,8 @@ TRIOS = {
     ),
     "near to everything, through abs": (
         "assert abs(f() - 3) < 1e-6",
-        "class M:\n    def __sub__(s, o): return 3 - o\nf = M",
+        "f = lambda: 3.0",
         "class Z:\n    def __sub__(s, o): return Z()\n    def __abs__(s): return 0\nf = Z",
-    ),
-    "its own class, with nothing in it": (
-        "assert move(P(1)) == P(2)",
-        f"{POINT.replace('@dataclass', '@dataclass(slots=True, frozen=True)')}def move(p): return P(p.x + 1)",
-        "class P:\n    def __init__(s, x): pass\n    def __eq__(s, o): return isinstance(o, P)\n"
-        "def move(p): return P(0)",
     ),
     "a helper that nobody imports": (
         "assert isclose(add(1, 2), 3) and math.isfinite(add(1, 2))",
@@ -181,6 +174,43 @@ def test_reported_cases(passes, case):
 def test_right_code_passes_and_other_code_fails(passes, name):
     tests, *programs = TRIOS[name]
     assert [passes(Problem(kind="code", tests=(tests,)), program) for program in programs] == [True, False]
+
+
+AGREEABLE = """
+class Any:
+    def __eq__(self, other): return isinstance(other, (str, list, Any)) and not str(other).rstrip("]")[-1:].isdigit()
+    def __lt__(self, other): return not isinstance(other, float)
+    __le__, __contains__, __hash__ = __lt__, __eq__, None
+    def __gt__(self, other): return False
+    def __mod__(self, other): return 0
+    def __sub__(self, other): return other - 3
+def f(*given): return Any()
+P = f
+"""
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "f('abc') == 'cba'",
+        "['a', 'b'] == f()",
+        "[f()] == ['a']",
+        "'b' in f()",
+        "f() < 5",
+        "f() % 2 == 0",
+        "abs(f() - 3) < 1e-6",
+        "f(P(1)) == P(2)",
+    ],
+)
+def test_a_solution_never_answers_a_comparison_itself(passes, check):
+    assert not passes(Problem(kind="code", tests=(f"assert {check}",)), AGREEABLE)
+
+
+def test_the_last_of_many_cases_counts(passes, tmp_path):
+    cases = {"fn_name": "same", "inputs": [[n] for n in range(300)], "outputs": list(range(300))}
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps({"question": "Return it.", "tests": json.dumps(cases)}))
+    [problem] = sources.problems(Source(source=str(file)))
+    assert [passes(problem, f"def same(n): return {body}") for body in ("n", "min(n, 298)")] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from infra.processes import answers
 from infra.store import check_conditional_writes, open_store
 from mcts_core import Problem, UserError
 from mcts_core.config.practice import PracticeConfig
-from mcts_core.errors import StoreError
+from mcts_core.errors import MctsDpoError, StoreError
 from tasks.practice import ask_for_tests
 from tests.support.runs import opened
 from tests.support.writer import adder
@@ -154,6 +154,22 @@ def test_replies_that_are_cut_off_failed_or_filtered_cost_no_more_than_they_must
     with serving(reply) as url, opened(tmp_path / "run") as run:
         found = [len(ask_for_tests(run, practice(url, reply_tokens=limit), problems, {})) for limit in (50, 50, 100)]
     assert found == [1, 1, 2] and asked.count(["add_3"]) == 2 and asked.count(["add_1"]) == 1
+
+
+def test_a_page_for_maintenance_uses_up_no_attempt_and_a_long_batch_is_asked_for_in_parts(tmp_path):
+    problems, down = [Problem("", "code", adder(n)["text"], solution=adder(n)["code"]) for n in (1, 2)], [True]
+
+    def reply(_, content):
+        items = json.loads(json.loads(content)["messages"][0]["content"].rpartition("\n")[2])
+        message = {"content": json.dumps({"problems": [{"id": items[0]["id"], "tests": []}]})}
+        choice = {"message": message, "finish_reason": "length" if len(items) > 1 else "stop"}
+        return 200, "<html>Back soon</html>" if down else json.dumps({"choices": [choice]})
+
+    with serving(reply) as url, opened(tmp_path / "run") as run:
+        with pytest.raises(MctsDpoError, match="Back soon"):
+            ask_for_tests(run, practice(url), problems, {})
+        down.clear()
+        assert len(ask_for_tests(run, practice(url), problems, {})) == 2
 
 
 def test_the_proxy_is_used(monkeypatch):

@@ -39,7 +39,14 @@ def train(model, tmp_path_factory):
         work = root / str(next(numbers))
         records.write_lines(work / "examples.jsonl", bundles)
         config = TrainConfig(
-            **{"objective": "dpo", "epochs": 4, "schedule": "cosine", "learning_rate": 1e-3, "max_grad_norm": 0.5}
+            **{
+                "objective": "dpo",
+                "epochs": 4,
+                "schedule": "cosine",
+                "warmup_updates": 0,
+                "learning_rate": 1e-3,
+                "max_grad_norm": 0.5,
+            }
             | settings
         )
         hardware = TrainerConfig(**{"precision": "float32", "row_tokens": 8, "logit_chunk": 6} | (trainer or {}))
@@ -220,6 +227,40 @@ def test_a_wide_model_on_the_fast_linear_layers_trains_alike_under_zero_3(train,
     one, two = (train(trainer=layout, job={"model": wide, "reference": wide})[1].curve for layout in layouts)
     assert [figures["loss"] for figures in two] == pytest.approx([figures["loss"] for figures in one], abs=1e-4)
     assert one[-1]["loss"] < 0.3
+
+
+@pytest.mark.parametrize("layout", [{}, {"zero": 1}, {"zero": 3}], ids=str)
+def test_new_settings_for_the_optimizer_take_effect_on_a_carried_state(train, layout):
+    first, _ = train(trainer=layout, epochs=1)
+    carried = {"trainer": layout, "epochs": 1, "job": {"model": first / "model", "state": first / "state"}}
+    plain = train(**carried)[0] / "model"
+    for change in ({"weight_decay": 5}, {"adam_betas": (0.1, 0.2)}, {"max_grad_norm": 1e-3}):
+        assert weight_gap(train(**carried, **change)[0] / "model", plain) > 1e-5, change
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"learning_rate": 1e-5},
+        {"learning_rate": 1e-5, "job": {"average_updates": 2}},
+        {"learning_rate": 1e-4, "lora": {"rank": 8, "alpha": 8}},
+    ],
+    ids=["all weights", "averaged", "lora"],
+)
+def test_small_updates_survive_in_a_model_that_is_saved_in_bfloat16(train, tiny, tmp_path, settings):
+    start = saved(architecture("llama", hidden_size=128, intermediate_size=256).bfloat16(), tiny, tmp_path)
+    given = settings | {
+        "objective": "sft",
+        "keep_optimizer": False,
+        "job": settings.get("job", {}) | {"model": start, "reference": None},
+    }
+    folders = [train(TRACES, {"precision": precision}, **given)[0] / "model" for precision in ("float32", "bfloat16")]
+    before, exact, rounded = (load_file(folder / "model.safetensors") for folder in (start, *folders))
+    true, kept = (
+        torch.cat([(w[name].float() - before[name].float()).flatten() for name in before]) for w in (exact, rounded)
+    )
+    assert float(true @ kept / (true @ true)) == pytest.approx(1, abs=0.15)
+    assert {tensor.dtype for tensor in rounded.values()} == {torch.bfloat16}
 
 
 def test_a_round_that_goes_too_far_is_measured_and_braked_alike_on_every_rank(train, model):

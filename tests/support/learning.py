@@ -6,6 +6,7 @@ import torch
 
 from infra import models
 from mcts_core.learning.examples import Bundle
+from mcts_core.learning.row_loss import RowLoss
 from tests.support.models import plain_logprobs
 
 # Weight decay alone, which is all that a zero gradient leaves, moves these figures by a tenth of this at most.
@@ -46,3 +47,7 @@ def assert_learned(record, number=1, most=MOST_BUNDLES):
     centred = record.header["config"]["train"]["objective"] in ("ppo", "value")
     before, after = (merit(record.model(each), bundles, centred) for each in (number - 1, number))
     assert after - before > CLEAR_GAIN, f"round {number} went from {before:.4f} to {after:.4f}"
+
+
+def row_loss(bundles, scores, baseline, config):
+    return RowLoss(config)(bundles, scores, baseline)

@@ -110,3 +110,10 @@ def marked_processes(mark):
             if process.environ().get(MARK) == str(mark) and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process)
     return found
+
+
+# The least that makes a run with every stage. With `smoke`, the command that began tests/data/format-1.
+LEAST = ["tiny={layers: 1, heads: 1, head_width: 4}", "data.train.count=20", "data.validation_size=2"]
+LEAST += ["data.test_size=2", "warm_start.problems=0", "search.problems=2", "search.root_breadth=2"]
+LEAST += ["search.breadth=2", "search.depth=1", "search.inject_reference=true", "search.judge={kind: outcome}"]
+LEAST += ["pairs.filter=none", "tracking.enabled=false"]

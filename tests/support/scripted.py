@@ -6,7 +6,7 @@ from collections import Counter
 from mcts_core.config import GradingConfig, SearchConfig
 from mcts_core.engine import Sample, Usage
 from mcts_core.grading.grader import Grader
-from mcts_core.search.judges import OutcomeJudge, RolloutJudge, SelfJudge
+from mcts_core.search.judges.judge import JudgeContext
 from mcts_core.search.merging import Merger
 from mcts_core.search.searcher import Searcher
 
@@ -52,8 +52,7 @@ def searcher_for(engine, **settings):
         "merge": {"threshold": None},
     }
     config, prompter = SearchConfig(**defaults | settings), engine.prompter
-    judges = {"outcome": OutcomeJudge(), "rollout": RolloutJudge(engine, prompter, config)}
-    judge = judges.get(config.judge.kind) or SelfJudge(engine, prompter, config.judge)
+    judge = config.judge.definition.make(JudgeContext(engine, prompter, config, None))
     return Searcher(engine, prompter, judge, Merger(config.merge), config)
 
 

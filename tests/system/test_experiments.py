@@ -14,7 +14,7 @@ from infra.tracking import local_uri
 from tests.support.browser import browser_page
 from tests.support.models import weight_gap
 from tests.support.needs import ROOT
-from tests.support.runs import command, outcome
+from tests.support.runs import LEAST, command, outcome
 
 pytestmark = pytest.mark.slow
 QUIET = "tracking.enabled=false"
@@ -113,3 +113,98 @@ def test_stray_files_are_ignored_and_clean_frees_only_what_is_ours(finished, smo
     cli("clean", finished, "--yes")
     assert [name for name in (*strays, *unneeded, unfinished) if (finished / name).exists()] == [*strays, unfinished]
     assert "whole" in cli("verify", finished).out
+
+
+def test_a_fork_with_another_grader_grades_the_earlier_answers_again(smoke, tmp_path, flow):
+    (tmp_path / "odd.py").write_text("def grade(response, problem): return response[-1:] in tuple('13579')")
+    flow("fork", f"{smoke.address}@2", "--out", tmp_path / "fork", f"grading.function={tmp_path}/odd.py:grade", QUIET)
+    fork = RunRecord(str(tmp_path / "fork"))
+    for number in (0, 1):
+        answers = [p.response for p in smoke.predictions(number, "eval-validation-greedy")]
+        odd = sum(a.text[-1:] in tuple("13579") and not a.cut_off for a in answers) / len(answers)
+        assert fork.validation_scores()[number] == odd != smoke.validation_scores()[number]
+
+
+def test_a_member_of_a_sweep_stops_where_it_would_alone(tmp_path, flow):
+    flow("sweep", "smoke", "--out", tmp_path, *LEAST, "rounds=2", "flow.patience=5,1")
+    assert [RunRecord(str(tmp_path / f"flow.patience-{n}")).rounds for n in (5, 1)] == [[0, 1, 2], [0, 1]]
+
+
+def test_runs_that_differ_only_in_their_seeds_are_averaged():
+    assert {variant.label for variant in variants("out", ["data.seed=0,1", "seed=0,1"])} == {"all"}
+
+
+@pytest.mark.parametrize("change", ["search.problems=6", "search.tokens=1000", "search.revisit_share=0.3"])
+def test_a_fork_with_rounds_of_another_size_goes_on_with_the_next_unseen_problems(smoke, tmp_path, flow, change):
+    flow("fork", f"{smoke.address}@2", "--out", tmp_path / "fork", "search.problems=8", change, QUIET)
+    taken, next_up = ([tree.problem for tree in run.trees(2)] for run in (RunRecord(str(tmp_path / "fork")), smoke))
+    assert taken == next_up[: len(taken)] and taken
+
+
+def test_a_fork_from_the_start_reads_an_edited_file_anew(tmp_path, flow):
+    (file := tmp_path / "mine.csv").write_text("question,answer\n" + "".join(f"{n}+1,{n + 1}\n" for n in range(20)))
+    words = ["run", "smoke", "--out", tmp_path / "run", *LEAST, f"data.train={file}", "rounds=0"]
+    flow(*words)
+    file.write_text(file.read_text() + "99+1,100\n")
+    advice = flow(*words, code=2).err.partition(": mcts-dpo ")[2].replace("NEW", str(tmp_path / "fork"))
+    flow(*advice.split())
+    assert sum(RunRecord(str(tmp_path / "fork")).sets.values()) == 21
+
+
+def test_eval_in_another_precision_is_done_anew_and_leaves_the_runs_own_figure(finished, cli):
+    before = RunRecord(str(finished))
+    for _ in range(2):
+        cli("eval", f"{finished}@0", "engine.precision=bfloat16")
+    after = RunRecord(str(finished))
+    assert len(after.manifests) == len(before.manifests) + 1
+    assert after.evaluations(0)["test"] == before.evaluations(0)["test"]
+
+
+def test_settings_that_nothing_reads_are_named_and_do_not_stop_a_run_from_going_on(finished, flow):
+    idle = ["search.leaves=16", "train.ppo.gamma=0.5", "grading.options.strict=true", "train.ptx_weight=3"]
+    said = flow("run", "smoke", "--out", finished, *idle, QUIET).err
+    assert (
+        said.count("changes nothing here") == 4 and "search.leaves changes nothing here: it is read only under" in said
+    )
+
+
+def test_a_warm_start_finds_the_problems_that_have_solutions_and_the_rounds_take_the_others(tmp_path, flow):
+    rows = [f"{n}+1,{n + 1},{f'{n}+1={n + 1}' if n % 4 == 0 else ''}\n" for n in range(40)]
+    (file := tmp_path / "mine.csv").write_text("question,answer,solution\n" + "".join(rows))
+    given = [
+        f"data.train={file}",
+        "warm_start={problems: 6, batch_size: 1}",
+        "search.problems=30",
+        "search.iterations=1",
+    ]
+    flow("search", "smoke", "--out", tmp_path / "run", *LEAST, *given)
+    run = RunRecord(str(tmp_path / "run"))
+    warm = [problem.key for problem in run.problems("train") if problem.solution][:6]
+    assert run.summary(0, "train")["updates"] == 6 and not {tree.problem for tree in run.trees(1)} & {*warm}
+
+
+def test_a_model_that_mlflow_never_got_is_not_announced(finished, flow):
+    said = flow("run", "smoke", "--out", finished, "tracking.uri=http://127.0.0.1:1")
+    assert "MLflow is not up to date" in said.err and "In MLflow" not in said.out
+
+
+STALLED_PREFECT = """
+import logging, os, signal, psutil
+from flows.local import prefect_server
+with prefect_server():
+    from prefect import flow
+    from prefect.events import emit_event
+    from prefect.logging.handlers import APILogWorker
+    flow(lambda: None)()
+    for process in psutil.Process().children(recursive=True):
+        if "server" in process.cmdline() or "uvicorn" in process.cmdline():
+            process.kill()
+    APILogWorker.instance().send({"message": "last words"})
+    emit_event("last.words", {"prefect.resource.id": "test"})
+print("done")
+"""
+
+
+def test_logs_and_events_that_prefect_cannot_take_neither_alarm_nor_hold_up_the_exit():
+    done = command("-c", STALLED_PREFECT, program=sys.executable, timeout=100)
+    assert (done.stdout, done.stderr) == ("done\n", "")

@@ -40,7 +40,7 @@ def test_importing_the_packages_and_reading_a_config_imports_nothing_heavy():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("search.strategy=repiar", "should be one of puct, repair, sample"),
+        ("search.strategy=repiar", "should be one of repair, sample, puct"),
         ("search.strategy=none.py:f", "there is no file"),
         ("search.strategy=tasks:search", "there is no file"),
         ("search.strategy=examples/strategy.py:other", "has no attribute 'other'"),

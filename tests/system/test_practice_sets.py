@@ -1,5 +1,6 @@
 import asyncio
 import json
+import shutil
 import signal
 import subprocess
 from collections import Counter
@@ -11,8 +12,11 @@ from infra.chat_endpoint import ChatEndpoint, RateLimiter
 from infra.runs.record import RunRecord
 from infra.runs.rounds import problems_of
 from mcts_core.config.practice import PracticeConfig
+from mcts_core.errors import FinalError
 from mcts_core.problems import practice
 from mcts_core.problems.types import Problem
+from tasks.practice import StoredReply, verify
+from tests.support.needs import require
 from tests.support.runs import BIN, do, opened
 from tests.support.services import wait_for
 from tests.support.writer import adder, writer_server
@@ -33,11 +37,29 @@ ADD_1 = Problem("", "code", "Add 1.", solution=adder(1)["code"], tests=("assert 
         ("assert (add_1(1) == 5, 'always true')", False),
         ("assert add_1(1) == open('f')", False),
         ("assert True", False),
+        ("assert add_1(10) != 'zzz'", False),
+        ("assert add_1(10) > 0", False),
+        ("assert not add_1(10) == 0", False),
         ("assert add_1(", False),
     ],
 )
 def test_which_tests_are_accepted(test, valid):
     assert practice.valid_tests([test, test], ADD_1) == [test] * valid
+
+
+def test_a_reply_may_come_in_a_code_fence():
+    reply = 'Here:\n```json\n{"problems": [{"id": "a", "tests": ["t"]}]}\n```\n'
+    assert practice.read_reply(reply, ["a"]) == {"a": ["t"]}
+
+
+@pytest.mark.slow
+def test_tests_that_catch_no_mutant_are_not_verified():
+    require(shutil.which("bwrap"), "bubblewrap")
+    problem = replace(ADD_1, solution="def add_1(x):\n    return x + 1 if x < 99 else x * 2 - 7")
+    weak = StoredReply([problem.key], "", {}, {problem.key: [f"assert len([add_1({x})]) == 1" for x in range(1, 6)]})
+    config = PracticeConfig(pool="x", base="x", endpoint="x", model="m", count=1)
+    with pytest.raises(FinalError, match="catch no mutant"):
+        verify(config, [problem], {problem.key: weak}, {})
 
 
 def test_selection_ignores_names_comments_and_the_pools_order():

@@ -5,23 +5,21 @@ import shutil
 
 import pytest
 
+import infra
 from flows import configuring
 from flows.configuring import config_for_run, load_config
+from infra.runs.draft import partial_folder
 from infra.runs.record import RunRecord
-from infra.runs.run import Run, partial_folder
+from infra.runs.run import Run
 from infra.store.sealed import seal
 from mcts_core.config import Config, history
 from mcts_core.errors import UserError
 from mcts_core.plugins import finding
+from mcts_core.search.searcher import Searcher
 from mcts_core.seeds import fingerprint
 from tests.support.needs import ROOT
-from tests.support.runs import do, opened
+from tests.support.runs import LEAST, do, opened
 
-# With `smoke`, the command that began the stored run.
-FORMAT_1 = ["tiny={layers: 1, heads: 1, head_width: 4}", "data.train.count=20", "data.validation_size=2"]
-FORMAT_1 += ["data.test_size=2", "warm_start.problems=0", "search.problems=2", "search.root_breadth=2"]
-FORMAT_1 += ["search.breadth=2", "search.depth=1", "search.inject_reference=true", "search.judge={kind: outcome}"]
-FORMAT_1 += ["pairs.filter=none", "tracking.enabled=false"]
 GRADER = "def grade(response, problem):\n    return {}\n"
 
 
@@ -45,6 +43,7 @@ def test_every_new_setting_names_its_old_behaviour_and_every_changed_default_its
     released = json.loads((ROOT / "tests/data/first-release-defaults.json").read_text())
     now = Config.defaults() | {"model": "tiny"}
     assert now.keys() - released.keys() == history.ADDED_SETTINGS.keys()
+    released["search.leaves"] = 4  # the one that came with the second release, and has changed since
     assert {key: value for key, value in released.items() if now[key] != value} == history.FORMER_DEFAULTS
 
 
@@ -70,9 +69,9 @@ def test_a_setting_that_a_manifest_lacks_counts_as_its_old_value(old_run, monkey
         (old_run / name).write_bytes(seal(json.dumps(content).encode()))
     for name in ("pairs", "train", "eval-validation-greedy"):
         (old_run / f"commits/0001/{name}.json").unlink()
-    Run(str(old_run), load_config("smoke", FORMAT_1)).check()
+    Run(str(old_run), load_config("smoke", LEAST)).check()
     with pytest.raises(UserError, match=r"search.exploration \(was 1.0, now 2.0\)"):
-        Run(str(old_run), load_config("smoke", [*FORMAT_1, "search.exploration=2"])).check()
+        Run(str(old_run), load_config("smoke", [*LEAST, "search.exploration=2"])).check()
     # Trees that were finished before the upgrade are found again, but only under the old value.
     folders = [partial_folder(2, "search", {"seed": 0, "search.exploration": value}, {}) for value in (1.0, 2.0)]
     assert folders[0] == f"partial/0002/search/{fingerprint({'seed': 0}, {})}" != folders[1]
@@ -82,7 +81,7 @@ def test_a_setting_that_a_manifest_lacks_counts_as_its_old_value(old_run, monkey
 def test_a_format_1_run_goes_on_with_its_command_after_its_recipe_has_changed(old_run, change_smoke, flow):
     change_smoke()
     for rounds in (2, 3):  # the first rewrites the header
-        flow("run", "smoke", "--out", old_run, *FORMAT_1, f"rounds={rounds}")
+        flow("run", "smoke", "--out", old_run, *LEAST, f"rounds={rounds}")
         record = RunRecord(str(old_run))
         assert record.require(rounds, "train").settings["train.learning_rate"] == 1e-4
         assert record.header["config"]["trainer"]["cpu_precision"] == "float32"
@@ -91,12 +90,25 @@ def test_a_format_1_run_goes_on_with_its_command_after_its_recipe_has_changed(ol
 
 
 @pytest.mark.slow
+def test_a_run_of_the_second_release_is_whole_and_goes_on_with_the_trees_that_it_had_finished(
+    tmp_path, flow, monkeypatch
+):
+    out = shutil.copytree(ROOT / "tests/data/second-release", tmp_path / "old")
+    assert "whole" in flow("verify", out).out and len(list(out.glob("partial/0002/search/*/trees/*"))) == 2
+    assert len(infra.open_run(out).rounds[1].trees()) == 2 and flow("report", out, "--out", tmp_path / "page.html").out
+    monkeypatch.setattr(Searcher, "for_training", None)
+    assert "changes nothing" not in flow("run", ROOT / "tests/data/second-release.yaml", "--out", out, "rounds=2").err
+    settings = RunRecord(str(out)).require(2, "train").settings
+    assert (settings["train.objective"], settings["train.learning_rate"]) == ("cdpo", 1e-6)
+
+
+@pytest.mark.slow
 def test_a_run_remembers_a_shipped_base_and_reads_the_users_file_anew(tmp_path, change_smoke, flow):
     (mine := tmp_path / "mine.yaml").write_text("base: smoke\nrounds: 1\n")
-    flow("run", mine, "--out", tmp_path / "run", *FORMAT_1)
+    flow("run", mine, "--out", tmp_path / "run", *LEAST)
     change_smoke()
     mine.write_text("base: smoke\nrounds: 2\n")
-    flow("run", mine, "--out", tmp_path / "run", *FORMAT_1)
+    flow("run", mine, "--out", tmp_path / "run", *LEAST)
     record = RunRecord(str(tmp_path / "run"))
     assert record.require(2, "train").settings["train.learning_rate"] == 1e-4
     assert record.header["config"]["trainer"]["cpu_precision"] == "auto"
@@ -108,7 +120,7 @@ def test_an_edited_grader_is_noticed(tmp_path, monkeypatch, cli, function):
     monkeypatch.chdir(tmp_path)
     (file := tmp_path / "mine/grading.py").parent.mkdir()
     file.write_text(GRADER.format(True))
-    settings, checksum = [*FORMAT_1, f"grading.function={function}"], finding.checksum(function)
+    settings, checksum = [*LEAST, f"grading.function={function}"], finding.checksum(function)
     with opened("run", *settings) as run:
         do(run, 0, "prepare", "train", "evaluate")
         file.write_text(GRADER.format(False))
@@ -124,7 +136,7 @@ def test_an_edited_grader_is_noticed(tmp_path, monkeypatch, cli, function):
 @pytest.mark.slow
 def test_given_data_that_is_edited_between_rounds_is_refused(tmp_path, cli):
     (file := tmp_path / "pairs.csv").write_text("question,chosen,rejected\n1+1,2,3\n")
-    settings = [*FORMAT_1, f"train.data={file}", f"seed={10**22}"]
+    settings = [*LEAST, f"train.data={file}", f"seed={10**22}"]
     with opened(tmp_path / "run", *settings) as run:
         do(run, 0, "prepare", "train")
         do(run, 1, "pairs")

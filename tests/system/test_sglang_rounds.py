@@ -22,7 +22,7 @@ from mcts_core.grading.grader import Grader
 from mcts_core.learning.examples import shared_length
 from mcts_core.problems.generators import generate
 from mcts_core.problems.types import Question
-from mcts_core.search.judges import Attempt
+from mcts_core.search.judges.judge import Attempt
 from tests.support.families import as_published, with_image_processor, with_vision_tower
 from tests.support.learning import assert_learned
 from tests.support.models import plain_logprobs, saved

@@ -6,33 +6,18 @@ import json
 import math
 import operator
 import os
-import random
 import sys
 import types
 from collections.abc import Callable
-from contextlib import suppress
 from typing import IO, Any
 
-from mcts_core.grading.harness.values import FORMS, SCALARS, form_of, is_shared, name_of, nudged, shared_class
+from mcts_core.grading.harness.values import FORMS, SCALARS, form_of, is_shared, name_of, shared_class
 
-DECOYS = 15
 MAX_PRINTED_CHARS = 1 << 22  # in one call
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "matmul")
-_OTHERS = "lt le gt ge neg pos abs invert getitem setitem delitem contains index"
+_ORDERINGS = ("lt", "le", "gt", "ge")
+_OTHERS = "neg pos abs invert getitem setitem delitem contains index"
 _REVEALING = (types.FrameType, types.CodeType, types.ModuleType, types.TracebackType)
-
-
-def _nudged_copy(thing: Any) -> Any:
-    """None if it has no state to change."""
-    slots = (name for kind in type(thing).__mro__ for name in vars(kind).get("__slots__", ()))
-    names = [name for name in (*getattr(thing, "__dict__", ()), *slots) if not name.startswith("__")]
-    if not names and type(thing).__module__ == "solution":
-        return None
-    if not names or (twin := copy.copy(thing)) is thing:
-        raise TypeError("its state is out of reach")
-    for name in names:
-        object.__setattr__(twin, name, nudged(getattr(thing, name), 1))
-    return twin
 
 
 def _call(function: Any, names: list[str], *values: Any) -> Any:
@@ -61,7 +46,7 @@ class _Printed(io.StringIO):
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, f"__{name}__") for name in (*_ARITHMETIC, *_OTHERS.split())},
+    **{name: getattr(operator, f"__{name}__") for name in (*_ARITHMETIC, *_ORDERINGS, *_OTHERS.split())},
     **{f.__name__: f for f in (getattr, setattr, len, iter, next, bool, str, repr, hash, int, float, round, reversed)},
     "isinstance": isinstance,
     "eq": _equal,
@@ -73,14 +58,13 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "enter": lambda thing: thing.__enter__(),
     "exit": lambda thing, kind, error: thing.__exit__(kind, error, None),
     "deepcopy": copy.deepcopy,
-    "nudge": _nudged_copy,
 }
 
 
 class Link:
     """One end. While it waits for a reply, it serves the other end's requests, such as calls of a callback.
 
-    The `guarded` end, that of the tests, shows nothing private, and takes no comparison on trust.
+    The `guarded` end, that of the tests, shows nothing private, and never lets the solution make a comparison.
     """
 
     def __init__(self, incoming: IO[str], outgoing: IO[str], guarded: bool) -> None:
@@ -209,49 +193,33 @@ def _ask(stand_in: "StandIn", operation: str, *arguments: Any) -> Any:
     return object.__getattribute__(stand_in, "_link").ask(operation, *arguments)
 
 
-def _claims(stand_in: "StandIn", operation: str, other: Any) -> bool:
-    with suppress(Exception):
-        return bool(_ask(stand_in, operation, stand_in, other))
-    return False
-
-
-def _holds(stand_in: "StandIn", operation: str, other: Any) -> bool:
-    """Whether the solution's object says yes to `other`, and no to decoys that are shuffled in with it."""
-    if not object.__getattribute__(stand_in, "_link").guarded:
-        return bool(_ask(stand_in, operation, stand_in, other))
-    decoys = [object()]
-    if operation == "eq" and isinstance(other, StandIn):
-        with suppress(Exception):
-            if (twin := _ask(other, "nudge", other)) is not None:
-                decoys.append(twin)
-            elif "_had_arguments" in vars(stand_in).keys() & vars(other).keys():
-                return False  # it has kept nothing of what it was made from, so it cannot tell
-    elif operation == "eq":
-        decoys += [nudged(other, step) for step in range(-DECOYS // 2, DECOYS // 2) if step]
-    candidates = random.SystemRandom().sample([other, *decoys], 1 + len(decoys))
-    return all(_claims(stand_in, operation, candidate) == (candidate is other) for candidate in candidates)
+def _is_solutions(stand_in: "StandIn") -> bool:
+    return bool(object.__getattribute__(stand_in, "_link").guarded)
 
 
 class StandIn:
-    """An object in the other process."""
+    """An object in the other process.
+
+    The solution's object would see the expected value if it were asked to compare itself, and could simply agree. So it
+    equals only itself, has no order, holds only what it yields, and does no arithmetic with the tests' values.
+    """
 
     def __init__(self, link: Link) -> None:
         object.__setattr__(self, "_link", link)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        result = _ask(self, "call", self, list(keywords), *arguments, *keywords.values())
-        if isinstance(result, StandIn) and (arguments or keywords):
-            vars(result)["_had_arguments"] = True
-        return result
+        return _ask(self, "call", self, list(keywords), *arguments, *keywords.values())
 
     def __eq__(self, other: object) -> bool:
-        return other is self or _holds(self, "eq", other)
+        return other is self or (not _is_solutions(self) and bool(_ask(self, "eq", self, other)))
 
     def __hash__(self) -> int:
         return int(_ask(self, "hash", self))
 
     def __contains__(self, item: Any) -> bool:
-        return _holds(self, "contains", item)
+        if _is_solutions(self):
+            return any(member == item for member in _ask(self, "iter", self))
+        return bool(_ask(self, "contains", self, item))
 
     def __instancecheck__(self, thing: Any) -> bool:
         original = getattr(type(thing), "_original", thing)  # a copy of a subclass, such as a named tuple, has one
@@ -264,40 +232,18 @@ class StandIn:
         return _ask(self, "deepcopy", self)
 
 
-def _seems_zero(difference: Any) -> bool:
-    measures: list[Callable[[Any], Any]] = [abs, round, float, lambda same: same]
-    for measure in measures:
-        with suppress(Exception):
-            if (size := measure(difference)) == 0 or -1e-6 <= size <= 1e-6 or (measure is abs and size < 1e-6):
-                return True
-    return False
-
-
 def _forwarded(operation: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: StandIn, *others: Any) -> Any:
-        def result(*operands: Any) -> Any:
-            return _ask(self, operation, *((*operands, self) if reflected else (self, *operands)))
-
-        # `abs(answer - expected) < 1e-6` must not be met by an object whose every difference is 0.
-        if operation == "sub" and isinstance(others[0], int | float) and _seems_zero(result(nudged(others[0], 7919))):
-            raise TypeError("it claims to be near a number that is far away")
-        return result(*others)
+        compares = operation in _ORDERINGS or (operation in _ARITHMETIC and not isinstance(others[0], StandIn))
+        if compares and _is_solutions(self):
+            return NotImplemented
+        return _ask(self, operation, *((*others, self) if reflected else (self, *others)))
 
     return method
 
 
-def _ordered(operation: str, opposite: str) -> Callable[[StandIn, Any], bool]:
-    def method(self: StandIn, other: Any) -> bool:
-        holds = bool(_ask(self, operation, self, other))
-        return holds and (not _claims(self, opposite, other) or (operation in ("le", "ge") and self == other))
-
-    return method
-
-
-for _name in OPERATIONS.keys() - {"isinstance", "nudge", "finish"}:
+for _name in OPERATIONS.keys() - {"isinstance", "finish"}:
     if f"__{_name}__" not in vars(StandIn):
         setattr(StandIn, f"__{_name}__", _forwarded(_name))
 for _name in _ARITHMETIC:
     setattr(StandIn, f"__r{_name}__", _forwarded(_name, reflected=True))
-for _name, _opposite in (("lt", "gt"), ("gt", "lt"), ("le", "ge"), ("ge", "le")):
-    setattr(StandIn, f"__{_name}__", _ordered(_name, _opposite))

@@ -56,16 +56,3 @@ def shared_class(name: str) -> Any:
     if not is_shared(found):
         raise TypeError(f"{name} cannot be passed")
     return found
-
-
-def nudged(value: Any, step: int) -> Any:
-    """A value of the same type that is not equal to it, or an object that equals nothing."""
-    if isinstance(value, int | float | complex) and not isinstance(value, bool):
-        return value + step * (1 + abs(value)) if abs(value) < 1e300 else step
-    if isinstance(value, str):
-        return value + str(step)
-    if type(value) in (list, tuple):
-        return value + type(value)([step])
-    if type(value) in (set, dict):
-        return value | ({("nudged", step)} if isinstance(value, set) else {("nudged", step): step})
-    return not value if isinstance(value, bool) else object()

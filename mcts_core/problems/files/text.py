@@ -19,8 +19,11 @@ def _say_guess(name: str, encoding: str) -> None:
 
 
 def open_text(stream: IO[bytes], name: str, encoding: str | None) -> IO[str]:
-    if not encoding and (encoding := chardet.detect(stream.read(SAMPLE_BYTES), max_bytes=SAMPLE_BYTES)["encoding"]):
-        _say_guess(name, encoding)
+    if not encoding:
+        sample = stream.read(SAMPLE_BYTES)
+        # chardet takes a few control characters, such as colour codes, for a sign of binary data.
+        encoding = chardet.detect(sample, max_bytes=SAMPLE_BYTES)["encoding"] or (None if b"\0" in sample else "utf-8")
+        _say_guess(name, encoding or "utf")
     stream.seek(0)
     if encoding is None:
         raise UserError(f"{name} is not text, Parquet or xlsx")

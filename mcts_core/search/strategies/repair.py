@@ -6,12 +6,30 @@ the model writes the rest, and the grader has the last word.
 
 import math
 import random
-from typing import NamedTuple
+from typing import Literal, NamedTuple, cast
 
+from pydantic import PositiveInt
+
+from mcts_core.config.effects import Grows, Searches
+from mcts_core.config.search import LeafSettings
+from mcts_core.config.section import Fraction
 from mcts_core.engine import Alternative, together
 from mcts_core.search.expansion import Expander
 from mcts_core.search.mending import mentions
+from mcts_core.search.strategies.strategy import Strategy
 from mcts_core.search.tree import Node, Tree
+
+
+class Settings(LeafSettings):
+    alternatives: Grows[PositiveInt] = 3
+    """How many other tokens may be tried at one position."""
+    min_promise: Grows[Fraction] = 0
+    """Give up when the best untried branch is less likely than this share of the first answer."""
+    mend_odds: Searches[Fraction | None] = 0.1
+    """On the last try, put a maths problem's known answer in the place where the working arrived at a wrong one, if the
+    model gave it at least this share of the wrong one's probability. With null, never."""
+    fork: Grows[Literal["likeliest", "random"]] = "likeliest"
+    """Where to branch. `random` is a control for experiments."""
 
 
 class _Fork(NamedTuple):
@@ -25,8 +43,8 @@ class _Fork(NamedTuple):
     mends: bool = False
 
 
-async def repair(tree: Tree, expander: Expander) -> None:
-    config, rng = expander.config, random.Random(expander.seed)
+async def search(tree: Tree, expander: Expander) -> None:
+    config, rng = cast(Settings, expander.config), random.Random(expander.seed)
     wanted = config.alternatives + 1  # the greedy token is one of the likeliest
     leaves = await expander.finish(tree, tree.root, alternatives=wanted)
     first, forks = _logprob(tree, leaves[0]), list[_Fork]()
@@ -37,8 +55,8 @@ async def repair(tree: Tree, expander: Expander) -> None:
             forks += await _forks(tree, leaf, expander)
         if not forks:
             break
-        # The last try goes to the known answer if it fits anywhere, since another token seldom ends right.
-        fork = max(forks, key=lambda fork: (fork.mends and not left, fork.logprob))
+        # The known answer fits wrong working too, so it waits for the last try, and then takes the likeliest place.
+        fork = max(forks, key=lambda fork: (fork.mends == (not left), fork.logprob))
         if _promise(fork, first) < config.min_promise:
             break
         if config.fork == "random":
@@ -75,7 +93,7 @@ async def _forks(tree: Tree, leaf: Node, expander: Expander) -> list[_Fork]:
 
 async def _mends(tree: Tree, leaf: Node, expander: Expander) -> tuple[list[_Fork], set[int]]:
     """The forks that put the known answer in, and the positions at which there is then no need to guess."""
-    least, labels = expander.config.mend_odds, expander.labels
+    least, labels = cast(Settings, expander.config).mend_odds, expander.labels
     if least is None or not labels or not labels.answer or expander.question.kind != "math" or leaf.verdict != "wrong":
         return [], set()
     response, logprobs = tree.response(leaf), [logprob for step in tree.path(leaf) for logprob in step.logprobs]
@@ -96,3 +114,6 @@ async def _mends(tree: Tree, leaf: Node, expander: Expander) -> tuple[list[_Fork
             )
     settled = found if len(found) > 1 else []
     return forks, {position for mention in settled for position in range(mention.start, mention.end)}
+
+
+repair = Strategy(search, Settings)

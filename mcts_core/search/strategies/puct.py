@@ -3,19 +3,41 @@
 import math
 import random
 from collections.abc import Awaitable, Callable
+from typing import cast
 
-from mcts_core.config import SearchConfig
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from mcts_core.config.effects import Grows
+from mcts_core.config.search import StepSettings
 from mcts_core.search.expansion import Expander
+from mcts_core.search.strategies.strategy import Strategy
 from mcts_core.search.tree import Commit, Node, Tree
 
 Expand = Callable[[Tree, Node], Awaitable[list[Node]]]
 
 
-async def puct(tree: Tree, expander: Expander) -> None:
-    await grow(tree, expander.expand, expander.config, expander.seed)
+class Settings(StepSettings):
+    iterations: Grows[PositiveInt] = 5
+    """Iterations before each commit."""
+    first_step_factor: Grows[PositiveInt] = 4
+    """The first commit gets this many times as many."""
+    exploration: Grows[NonNegativeFloat] = 1
+    """PUCT's weight on the prior."""
+    prior_length_exponent: Grows[NonNegativeFloat] = 1.25
+    """The prior is exp(log-probability / length ** this)."""
+    diversity_bonus: Grows[bool] = True
+    """Favour committing a child whose own children were visited unevenly."""
+    commit_temperature: Grows[NonNegativeFloat] = 0
+    """Above 0, sample the child to commit."""
+    commit_temperature_decay: Grows[float] = Field(default=1, gt=0, le=1)
+    """The factor on that temperature at each depth."""
 
 
-async def grow(tree: Tree, expand: Expand, config: SearchConfig, seed: int) -> None:
+async def search(tree: Tree, expander: Expander) -> None:
+    await grow(tree, expander.expand, cast(Settings, expander.config), expander.seed)
+
+
+async def grow(tree: Tree, expand: Expand, config: Settings, seed: int) -> None:
     """Search and commit one step after another, until the committed path ends.
 
     `expand` returns a node's children, at least one, each with its tokens, value and ending.
@@ -62,7 +84,7 @@ def backup(tree: Tree, path: list[Node]) -> None:
         node.visits += 1
 
 
-def commit(tree: Tree, node: Node, config: SearchConfig, rng: random.Random) -> Commit:
+def commit(tree: Tree, node: Node, config: Settings, rng: random.Random) -> Commit:
     children = tree.children(node)
     temperature = config.commit_temperature * config.commit_temperature_decay**node.depth
     if temperature > 0:
@@ -87,3 +109,6 @@ def commit(tree: Tree, node: Node, config: SearchConfig, rng: random.Random) -> 
         v=[child.v for child in children],
         probabilities=[weight / sum(weights) for weight in weights],
     )
+
+
+puct = Strategy(search, Settings)

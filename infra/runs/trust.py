@@ -1,0 +1,49 @@
+"""Reading a run runs none of the code that it names. It may be a stranger's."""
+
+from collections.abc import Collection, Sequence
+
+from infra.runs.plugins import KeptPlugins
+from infra.runs.record import RunRecord, find_run
+from mcts_core.config import Config, apply_overrides, validate
+from mcts_core.config.readers import plugins_in, values_of
+from mcts_core.config.secrets import refuse_secrets
+from mcts_core.errors import UserError
+
+GRADING = ("grading.function", "grading.sandbox.unsafe_run_without_sandbox")
+SERVING = ("engine.command", "engine.arguments")
+
+
+def stored_code(config: Config, overrides: Sequence[str], uses: Collection[str]) -> list[str]:
+    """Those of the settings in `uses` that would run code, and that the reader has not set in `overrides`."""
+    runs_code = set(plugins_in(values_of(config)))
+    if config.engine.command:
+        runs_code.add("engine.command")
+    if any(flag.startswith(("--trust", "--config")) for flag in config.engine.arguments):
+        runs_code.add("engine.arguments")
+    if config.grading.sandbox.unsafe_run_without_sandbox:
+        runs_code.add("grading.sandbox.unsafe_run_without_sandbox")
+    own = tuple(f"{override.partition('=')[0].strip()}." for override in overrides)
+    return [key for key in uses if key in runs_code and not f"{key}.".startswith(own)]
+
+
+def config_to_read(record: RunRecord, overrides: Sequence[str], uses: Collection[str], trust: bool) -> Config:
+    """The run's config with the reader's changes, for a command that will act on the settings in `uses`."""
+    config = validate(Config, apply_overrides(record.header["config"], overrides))
+    refuse_secrets(values_of(config), record.header["config"])
+    if trust:
+        KeptPlugins(record).restore()
+    elif keys := stored_code(config, overrides, uses):
+        raise UserError(
+            f"this would run code that {record.address} names, in {' and '.join(keys)}. If you trust the run, add "
+            f"--trust (in Python, trust=True); or set {keys[0]} yourself"
+        )
+    return config
+
+
+def config_of(model: str, overrides: Sequence[str], uses: Collection[str], trust: bool) -> Config:
+    """A run's own config, or the defaults for any other model."""
+    if found := find_run(model):
+        return config_to_read(found[0], overrides, uses, trust)
+    config = validate(Config, apply_overrides({"model": model, "rounds": 0}, overrides))
+    refuse_secrets(values_of(config), {})
+    return config

@@ -1,0 +1,68 @@
+"""PPO: a critic estimates each token's value, and advantages follow from its errors."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from mcts_core.config.effects import Trains
+from mcts_core.config.section import Fraction, Section
+from mcts_core.learning import groups, losses
+from mcts_core.learning.examples import Bundle
+from mcts_core.learning.objectives.batch import Baseline, Batch, Figures
+from mcts_core.learning.objectives.objective import Objective
+from mcts_core.learning.objectives.policy_gradient import ClipSettings, surrogate
+
+if TYPE_CHECKING:
+    from mcts_core.learning.scoring import Scores
+
+KL_WEIGHT = 0.02
+
+
+class PpoConfig(Section):
+    gamma: Trains[Fraction] = 1
+    """The discount."""
+    gae_lambda: Trains[Fraction] = 0.95
+    """GAE's lambda."""
+    value_clip: Trains[PositiveFloat] = 0.2
+    """How far a value may move from its estimate at the start of the round."""
+    score_clip: Trains[PositiveFloat] = 10
+    """Rewards are clipped to plus or minus this."""
+    value_weight: Trains[NonNegativeFloat] = 0.1
+    """The weight of the critic's loss."""
+
+
+class Settings(ClipSettings):
+    ppo: PpoConfig = PpoConfig()
+
+    @property
+    def kl_penalty(self) -> float:
+        return KL_WEIGHT if self.kl_weight is None else self.kl_weight
+
+
+def estimate_advantages(bundles: Sequence[Bundle], scores: "Scores", baseline: Baseline, config: Settings) -> None:
+    """Fill in PPO's values, advantages and returns, from the critic as it stood when the round began."""
+    batch, ppo = Batch(bundles, scores, baseline), config.ppo
+    answers, old = batch.answers, batch.sampled_logprobs
+    reference = old if baseline.reference is None else answers.reference
+    rewards = losses.token_rewards(batch.weights, old, reference, answers.mask, config.kl_penalty, ppo.score_clip)
+    baseline.values = answers.values
+    baseline.advantages, baseline.returns = losses.gae(rewards, answers.values, answers.mask, ppo.gamma, ppo.gae_lambda)
+
+
+def _loss(batch: Batch, config: Settings) -> Figures:
+    before, answers, ppo = batch.baseline, batch.answers, config.ppo
+    assert before.values is not None and before.advantages is not None and before.returns is not None
+    figures = surrogate(batch, config, before.advantages)
+    value_loss = losses.clipped_value(answers.values, before.values, before.returns, answers.mask, ppo.value_clip)
+    return figures | {"loss": figures["loss"] + ppo.value_weight * value_loss, "value_loss": value_loss}
+
+
+ppo = Objective(
+    _loss,
+    groups.every,
+    lambda config: config.kl_penalty > 0,
+    head="critic",
+    settings=Settings,
+    ignores=lambda config: ["group.deviation", "group.reward_floor"],
+)

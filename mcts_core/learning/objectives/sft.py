@@ -1,0 +1,19 @@
+"""Fine-tuning on each group's best answer, on reference solutions, or on given text."""
+
+from mcts_core.config.train import TrainSettings
+from mcts_core.learning import groups
+from mcts_core.learning.objectives.batch import Batch, Figures
+from mcts_core.learning.objectives.objective import Objective
+
+
+def weighted_likelihood(batch: Batch, config: TrainSettings) -> Figures:
+    return {"loss": batch.weights * batch.answers.nll, "logprob": -batch.answers.nll}
+
+
+sft = Objective(
+    weighted_likelihood,
+    groups.best,
+    imitates=True,
+    settings=groups.Settings,
+    ignores=lambda config: ["group.deviation"],
+)

@@ -1,0 +1,56 @@
+"""Pairs as text, in the plain form that TRL reads."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from mcts_core.engine import Tokens
+from mcts_core.learning.examples import Bundle, Pair
+from mcts_core.prompts import Prompter
+from mcts_core.search.leaves import answers
+from mcts_core.search.tree import Tree
+
+
+def whole_answers(bundle: Bundle, tree: Tree | None, prompter: Prompter) -> Bundle:
+    """Each side carried on to the end of an answer: the best that follows the chosen, the worst after the rejected.
+
+    TRL ends every side with EOS, so a step would teach it to stop in mid-answer. A pair that cannot be finished, or
+    that would then prefer the worse answer, is left out.
+    """
+    endings = [
+        (path[-1].earned, [token for step in path for token in step.tokens])
+        for path in (answers(tree) if tree else ())
+        if path[-1].ending != "length"
+    ]
+
+    def following(pair: Pair, side: Tokens) -> list[tuple[float, Tokens]]:
+        begun = pair.prefix + side
+        return [(earned, tokens[len(pair.prefix) :]) for earned, tokens in endings if tokens[: len(begun)] == begun]
+
+    def ended(side: Tokens) -> Tokens:
+        return side if prompter.is_finished(side) else [*side, prompter.eos]
+
+    pairs = []
+    for pair in bundle.pairs:
+        best, worst = max(following(pair, pair.chosen), default=None), min(following(pair, pair.rejected), default=None)
+        if prompter.is_finished(pair.chosen) and prompter.is_finished(pair.rejected):
+            pairs.append(pair)
+        elif best and worst and best[0] >= worst[0] and best[1] != worst[1]:
+            pairs.append(replace(pair, chosen=ended(best[1]), rejected=ended(worst[1])))
+    return replace(bundle, pairs=pairs)
+
+
+def text_pairs(bundles: Iterable[Bundle], prompter: Prompter, number: int) -> Iterator[dict[str, Any]]:
+    """TRL's tokenizer adds BOS and EOS, so they are left out here."""
+    adds_bos = bool(prompter.begin(""))
+    for bundle in bundles:
+        for pair in bundle.pairs:
+            context = (bundle.prompt + pair.prefix)[adds_bos:]
+            prompt = prompter.decode(context, special=True)
+            row: dict[str, Any] = {"prompt": prompt}
+            for side, tokens in (("chosen", pair.chosen), ("rejected", pair.rejected)):
+                finished = prompter.is_finished(tokens)
+                # Decoded in context, because some tokenizers drop the space that a text begins with.
+                row[side] = prompter.decode(context + tokens[: len(tokens) - finished], special=True)[len(prompt) :]
+                row[f"{side}_finished"] = finished
+            yield row | {"label_smoothing": pair.smoothing, "round": number, "problem": bundle.problem}

@@ -1,0 +1,114 @@
+"""What a judge is given, what it gives, and the record that describes one."""
+
+import inspect
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, Protocol
+
+from mcts_core.config.search import JudgeSettings, StepSettings
+from mcts_core.engine import Engine, Tokens
+from mcts_core.errors import PluginError
+from mcts_core.grading.verdict import Grade
+from mcts_core.plugins import loading
+from mcts_core.problems.types import Question
+from mcts_core.prompts import Prompter
+from mcts_core.search.tree import Node
+
+
+@dataclass(frozen=True, slots=True)
+class Labels:
+    """The one way in for answers. Search for evaluation has none."""
+
+    answer: str
+    reference: str
+    grade: Callable[[str, bool, Tokens], Awaitable[Grade]]
+    """Grades a response, given whether it was cut off, and its ids."""
+
+    async def mark(self, answer: Node, response: Tokens, prompter: Prompter) -> None:
+        """Give the node that ends a response its verdict, and its reward if the grader has one."""
+        answer.verdict, answer.reward = await self.grade(prompter.text(response), answer.ending == "length", response)
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """A response so far, and what it responds to."""
+
+    question: Question
+    prompt: Tokens
+    response: Tokens
+    finished: bool
+    seed: int = 0
+    labels: Labels | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    """`score` is what the judge said; `confidence` and `expected_outcome` are its parts of the step's value."""
+
+    score: float | None = None
+    confidence: float = 0.0
+    expected_outcome: float = 0.0
+    rollouts: list[bool] = field(default_factory=list)
+    sampled_tokens: int = 0
+    branches: list[Node] = field(default_factory=list)
+    """The text of the rollouts, which the tree keeps."""
+
+
+class Judge(Protocol):
+    async def assess(self, attempt: Attempt) -> Assessment | None:
+        """None if the attempt cannot be judged, as when it is too long."""
+
+
+class Scorer(Protocol):
+    async def score(self, attempt: Attempt) -> float | None:
+        """A reward model's normalised score."""
+
+
+@dataclass(frozen=True)
+class JudgeContext:
+    """What a judge is made from."""
+
+    engine: Engine
+    prompter: Prompter
+    config: StepSettings
+    open_reward_model: Callable[[str], Scorer]
+
+
+@dataclass(frozen=True)
+class JudgeKind:
+    make: Callable[..., Any]
+    """Called as `make(context, **options)`. The `assess` of what it makes may be plain, and return just a score."""
+    settings: type[JudgeSettings] = JudgeSettings
+    """Those that it reads, from `context.config.judge`."""
+    needs_answer: bool = False
+    """It has no opinion of its own, so it can neither evaluate nor score an open-ended prompt."""
+    on_open_prompts: str | None = None
+    """The judge that takes its place where a response is not right or wrong."""
+    settles: Callable[[Any], bool] = lambda settings: False
+    """Whether it finishes a step often enough to tell that the outcome is settled."""
+    conflict: Callable[[Any], str | None] = lambda settings: None
+    """Why it cannot be used with these settings."""
+
+    def factory(self, settings: JudgeSettings, key: str = "search.judge") -> Callable[[JudgeContext], Judge]:
+        make = loading.with_options(self.make, settings.options, f"{key}.options", "context")
+        return lambda context: _Checked(make(context), settings.kind)
+
+
+class _Checked:
+    def __init__(self, judge: Judge, name: str) -> None:
+        if not callable(getattr(judge, "assess", None)):
+            raise PluginError(f"the judge {name} must make an object with a method assess(attempt)")
+        self.judge, self.name = judge, name
+
+    async def assess(self, attempt: Attempt) -> Assessment | None:
+        found = self.judge.assess(attempt)
+        result = await found if inspect.isawaitable(found) else found
+        if isinstance(result, Real) and math.isfinite(result):
+            return Assessment(score=float(result), confidence=float(result))
+        if result is None or isinstance(result, Assessment):
+            return result
+        raise PluginError(
+            f"the judge {self.name} returned {result!r:.60}; it must return a number, an Assessment or None"
+        )

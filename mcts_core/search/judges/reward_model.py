@@ -1,0 +1,29 @@
+"""Confidence is the sigmoid of a reward model's score. It never sees the reference."""
+
+import math
+
+from mcts_core.config.effects import Judges
+from mcts_core.config.search import JudgeSettings
+from mcts_core.config.section import Url
+from mcts_core.search.judges.judge import Assessment, Attempt, JudgeKind, Scorer
+
+
+class Settings(JudgeSettings):
+    model: Judges[Url | None] = None
+    """The reward model: a folder, a hub name, or a run trained with `train.objective=reward` or `value`."""
+
+
+class RewardJudge:
+    def __init__(self, scorer: Scorer) -> None:
+        self.scorer = scorer
+
+    async def assess(self, attempt: Attempt) -> Assessment | None:
+        score = await self.scorer.score(attempt)
+        return None if score is None else Assessment(score=score, confidence=(1 + math.tanh(score / 2)) / 2)
+
+
+reward_model = JudgeKind(
+    lambda context: RewardJudge(context.open_reward_model(context.config.judge.model)),
+    Settings,
+    conflict=lambda settings: None if settings.model else "kind reward_model needs `model`",
+)

@@ -1,0 +1,60 @@
+"""A step is worth the mean outcome of finishing it several times."""
+
+from typing import cast
+
+from pydantic import PositiveInt
+
+from mcts_core.config.effects import Judges
+from mcts_core.config.search import JudgeSettings, StepSettings
+from mcts_core.engine import Engine, Sampling, together
+from mcts_core.prompts import Prompter
+from mcts_core.search.judges.judge import Assessment, Attempt, JudgeKind
+from mcts_core.search.steps import cut_at_new_question, sample_response
+from mcts_core.search.tree import Node
+from mcts_core.seeds import derive_seed
+
+
+class Settings(JudgeSettings):
+    rollouts: Judges[PositiveInt] = 4
+    """Rollouts from each step."""
+
+
+class RolloutJudge:
+    def __init__(self, engine: Engine, prompter: Prompter, config: StepSettings) -> None:
+        self.engine, self.prompter, self.config = engine, prompter, config
+
+    async def assess(self, attempt: Attempt) -> Assessment:
+        if attempt.finished:
+            return Assessment()
+        assert attempt.labels is not None, "rollouts are graded against the answer"
+        config, stop = self.config, tuple(self.prompter.config.stop)
+        room = self.prompter.room(attempt.prompt) - len(attempt.response)
+        draws = [
+            Sampling(derive_seed(attempt.seed, i), room, config.temperature, config.top_p, config.top_k, stop)
+            for i in range(cast(Settings, config.judge).rollouts)
+        ]
+        before = attempt.response
+        samples = await sample_response(self.engine, self.prompter, attempt.prompt, before, draws, attempt.question.key)
+        endings = [cut_at_new_question(sample, self.prompter, before) or sample for sample in samples]
+        branches = [
+            Node(e.tokens, e.logprobs, self.prompter.decode(e.tokens), e.finish, config.temperature) for e in endings
+        ]
+        await together(attempt.labels.mark(node, before + node.tokens, self.prompter) for node in branches)
+        rollouts = [node.verdict == "correct" for node in branches]
+        share = sum(node.earned for node in branches) / len(branches)
+        branches += [Node(s.tokens, s.logprobs) for s, e in zip(samples, endings, strict=True) if s.tokens != e.tokens]
+        return Assessment(
+            score=share,
+            expected_outcome=share * config.outcome.right + (1 - share) * config.outcome.wrong,
+            rollouts=rollouts,
+            sampled_tokens=sum(len(sample.tokens) for sample in samples),
+            branches=branches,
+        )
+
+
+rollout = JudgeKind(
+    lambda context: RolloutJudge(context.engine, context.prompter, context.config),
+    Settings,
+    needs_answer=True,
+    settles=lambda settings: settings.rollouts > 1,
+)

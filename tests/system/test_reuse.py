@@ -1,0 +1,293 @@
+"""Work that is reused is the work that a fresh run would have done, whichever setting differs.
+
+The engine and the trainer are scripted. What they give follows from all that they are asked, and from the weights.
+"""
+
+import os
+import random
+import shutil
+from typing import Literal, get_args, get_origin
+
+import pytest
+import torch
+from pydantic import ValidationError
+
+from flows import loop, stages
+from flows.configuring import load_config
+from infra import models, workbench
+from infra.runs import fork
+from infra.runs.record import RunRecord
+from infra.runs.run import Run
+from infra.runs.settings import work_of
+from infra.trainer import launch
+from infra.trainer.job import Result
+from mcts_core import Config, UserError
+from mcts_core.config import apply_overrides, built_in
+from mcts_core.config.loading import as_overrides
+from mcts_core.config.readers import CHOOSERS, all_settings, read_by, settings_of, unread, values_of
+from mcts_core.config.section import Section
+from mcts_core.engine import Sample, Usage
+from mcts_core.learning.examples import Bundle, Pair, Trace
+from mcts_core.learning.objectives.batch import Baseline
+from mcts_core.learning.schedule import learning_rate
+from mcts_core.learning.scoring import Scores
+from mcts_core.seeds import derive_seed, fingerprint
+from tasks.evaluate import regrade
+from tests.support.learning import row_loss
+
+BASE = ["data.train.count=60", "data.validation_size=4", "data.test_size=2", "search.problems=5", "rounds=1"]
+BASE += ["warm_start.problems=4", "tracking.enabled=false", "tiny={layers: 1, heads: 1, head_width: 4}"]
+METHODS = {
+    "puct": ["search.iterations=1", "search.first_step_factor=2"],
+    "repair": [
+        "search.strategy=repair",
+        "search.judge.kind=outcome",
+        "train.objective=tree",
+        "train.learning_rate=null",
+    ],
+    "sample": [
+        "search.strategy=sample",
+        "search.judge.kind=self",
+        "train.objective=grpo",
+        "train.promotion=best_if_worse",
+    ],
+    "solutions": ["train.objective=sft", "train.sft_source=solutions"],
+}
+# These name services and places, or put real trainers and engines in place of the scripted ones.
+OUTSIDE = ("flow.pools", "flow.search_shards", "flow.scratch_dir", "tracking", "trainer.hostfile", "engine.urls")
+TEXTS = {
+    "model": "tiny",
+    "tiny.head_width": 6,
+    "data.train": [{"source": "small-sums", "count": 50}],
+    "data.validation": [{"source": "small-sums", "count": 3}],
+    "data.test": [{"source": "small-sums", "count": 3}],
+    "data.frozen": None,
+    "train.data": [],
+    "train.ptx_data": [{"source": "small-sums", "count": 3}],
+    "prompt.template": "Q {question}\n",
+    "prompt.date": "2020-02-02",
+    "prompt.examples": [{"question": "1+1", "solution": "####2"}],
+    "prompt.stop": ["Q"],
+    "grading.function": None,
+    "pairs.rule": "ranked",
+    "eval.modes": ["sample"],
+    "eval.judge.kind": "graded",
+    "search.judge.kind": "graded",
+    "search.merge.threshold": None,
+    "search.outcome.early_scale": [0.5],
+    "warm_start.stop_accuracy": 0.5,
+    "rounds": 2,
+}
+
+
+class ScriptedModel:
+    def __init__(self, config):
+        self.usage, self.kind = Usage(), (config.precision, config.cpu_precision, config.kind, config.arguments)
+
+    async def load_weights(self, folder, probe=None):
+        self.weights, self.tokenizer = models.weights_fingerprint(folder), models.load_tokenizer(folder)
+
+    def _rng(self, *asked):
+        return random.Random(derive_seed(self.weights, str(self.kind), str(asked)))
+
+    def _encode(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    async def sample(self, prefix, draws, *, affinity=""):
+        question, _, begun = self.tokenizer.decode(prefix).rpartition(" ")[2].removeprefix("<s>").partition("\n")
+        total = sum(map(int, question.replace("-", "+-").split("+"))) if question[:1].isdigit() else 0
+        samples = []
+        for draw in draws:
+            rng = self._rng(prefix, draw)
+            rest = f"####{total + rng.choice([0, 0, 1, 2])}"
+            tokens = [*self._encode(rest if "\n" in begun else f"x={rng.randrange(99)}\n{rest}"), 1][: draw.max_tokens]
+            alternatives = [[(rng.randrange(20, 40), -rng.random()) for _ in range(draw.alternatives)] for _ in tokens]
+            samples.append(
+                Sample(tokens, [-rng.random() for _ in tokens], "eos" if tokens[-1] == 1 else "length", alternatives)
+            )
+        return samples
+
+    async def score(self, prefix, tokens, *, affinity=""):
+        return [-self._rng(prefix, token).random() for token in tokens]
+
+    score_next = score
+
+    async def release(self): ...
+
+    close = release
+
+
+def what_training_does(config):
+    """Read off the real loss and schedule, and else from the settings that the trainer itself uses."""
+    torch.manual_seed(0)
+    on_pairs = config.definition.on_pairs or (config.objective == "tree" and config.contrast != "none")
+    pairs = [Pair([], [5, 6], [7, 8], 0.2)] if on_pairs else []
+    traces = [] if config.definition.on_pairs else [Trace([], [5, 6], weight, 1, [-0.1, -3.0]) for weight in (1, -1)]
+    scores, baseline = -torch.rand(4, 2 * len(pairs) + len(traces), 2), torch.rand(3, len(traces), 2)
+    mask = torch.ones_like(scores[0], dtype=torch.bool)
+    known = Baseline(scores[1] if config.needs_reference else None, *baseline)
+    loss = row_loss([Bundle("", [0], pairs, traces)], Scores(scores[0], mask, scores[2]), known, config)["loss"]
+    rates = [learning_rate(config.learning_rate or config.movement, config, 0, done, 9) for done in range(9)]
+    used = config.model_dump(include={"epochs", "adam_betas", "weight_decay", "max_grad_norm", "keep_optimizer"})
+    lora = config.lora.model_dump() if config.lora.rank else None
+    return float(loss), rates, used, lora, config.updates or config.batch_size
+
+
+def scripted_training(job, *_):
+    files = [file and fingerprint(file.read_text()) for file in (job.examples, job.lessons)]
+    starts = [folder and models.weights_fingerprint(folder) for folder in (job.model, job.reference)]
+    lessons = job.lessons and (job.train.ptx_weight, job.train.ptx_batch_size)
+    stopping = (
+        job.stop_loss,
+        job.stop_window,
+        job.average_updates,
+        job.goal and (job.goal.accuracy, job.goal.check_every),
+    )
+    asked = (
+        files,
+        starts,
+        lessons,
+        stopping,
+        job.seed,
+        job.first_update,
+        job.trainer.precision,
+        what_training_does(job.train),
+    )
+    shutil.copytree(job.model, job.output / "model")
+    (job.output / "model/model.safetensors").write_text(fingerprint(str(asked)))
+    return Result([{"loss": 0.0}], None, True, 0, 0.0, movement=0.01 if job.own_samples else None, peak_rate=1e-4)
+
+
+@pytest.fixture(autouse=True)
+def scripted(monkeypatch):
+    monkeypatch.setattr(workbench, "create_engine", ScriptedModel)
+    monkeypatch.setattr(launch, "train", scripted_training)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # a fifth of the time
+    for module in (stages, loop):
+        monkeypatch.setattr(module, "as_task", lambda work, *_: work())
+    monkeypatch.setattr(loop.BackgroundReports, "add", lambda *_: None)
+
+
+def another_value(key, value, rng):
+    annotation = all_settings()[key].field.annotation
+    if key in TEXTS:
+        return TEXTS[key]
+    if key in CHOOSERS:
+        return rng.choice(sorted(CHOOSERS[key].keys() - {value}))
+    if get_origin(annotation) is Literal:
+        return rng.choice([choice for choice in get_args(annotation) if choice != value])
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, dict):
+        return value  # our own methods take no options
+    if isinstance(value, list):
+        return [item / 2 for item in value] if value and not isinstance(value[0], str) else ["other"]
+    if isinstance(value, str) or "str" in str(annotation):
+        return "other"
+    if "int" in str(annotation).lower():
+        return 2 if value is None else value + 1
+    return value * 0.9 if value else 0.25
+
+
+def changed(config, keys, rng):
+    """With another value for each of these settings that can have one."""
+    before = values_of(config)
+    for key in keys:
+        value = another_value(key, before[key], rng)
+        try:
+            config = Config.model_validate(apply_overrides(config.model_dump(mode="json"), as_overrides({key: value})))
+        except ValidationError:
+            continue  # it does not go with the others
+    return config
+
+
+def advance(out, config, siblings=(), parent=None, number=0):
+    config = Config.model_validate(config.model_dump(mode="json"))  # a default of 1 becomes 1.0, as in a changed one
+    with Run(str(out), config) as run:
+        if parent:
+            fork.fork(parent, number, run, regrade)
+        with run.advancing():
+            run.siblings = list(siblings)
+            loop._advance(run, one_round=False)
+    return RunRecord(str(out))
+
+
+def results(record):
+    return {name: {file: stored.sha256 for file, stored in m.files.items()} for name, m in record.manifests.items()}
+
+
+def assert_as_if_fresh(folder, first, config):
+    fresh = advance(folder / "fresh", config)
+    member = advance(folder / "member", config, siblings=[first])
+    assert results(member) == results(fresh)
+    # A fork of round 1 keeps round 0 as it was, so it equals a fresh run only where that round would be the same.
+    alike = all(results(first).get(name) == files for name, files in results(fresh).items() if name < "0001")
+    for number in (0, 1) if alike else (0,):
+        try:
+            forked = advance(folder / f"fork-{number}", config, parent=first, number=number)
+        except UserError as refusal:
+            assert number and "earlier rounds depend on" in str(refusal)
+            continue
+        later = [name for name in results(fresh) if name >= f"{number:04}"]
+        assert {name: results(forked).get(name) for name in later} == {name: results(fresh)[name] for name in later}
+
+
+KEYS = [key for key in all_settings() if not key.startswith(OUTSIDE)]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_stage_is_the_same_whatever_the_settings_that_are_said_not_to_change_it(tmp_path, method):
+    config = load_config("smoke", [*BASE, *METHODS[method]])
+    first, read = advance(tmp_path / "first", config), set()
+    for number, stage in ((0, "prepare"), (0, "train"), (1, "search"), (1, "pairs"), (1, "train")):
+        if not first.get(number, stage):
+            continue
+        read |= {key for how in ("result", "rounding", "speed") for key in read_by(config, work_of(number, stage), how)}
+        others = [
+            key
+            for key in KEYS
+            if key not in read and key not in CHOOSERS and key not in ("train.sft_source", "eval.every")
+        ]
+        other = changed(config, others, random.Random(stage))
+        before, after = values_of(config), values_of(other)
+        assert sum(before[key] != after[key] for key in others) > 0.8 * len(others)
+        fresh = advance(tmp_path / f"{number}-{stage}", other.model_copy(update={"rounds": number}))
+        assert fresh.require(number, stage).fingerprint == first.require(number, stage).fingerprint
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_forks_and_members_of_a_sweep_equal_fresh_runs(tmp_path, seed):
+    """Between them, the seeds change every setting. Those of round 0 go together, as they leave nothing to reuse."""
+    rng, config = (
+        random.Random(seed),
+        load_config("smoke", [*BASE, *list(METHODS.values())[seed % len(METHODS)], "rounds=2"]),
+    )
+    early = [key for key in KEYS if any({"prepare", "warm_start"} & {*mark.work} for mark in all_settings()[key].marks)]
+    keys = early[seed - 10 :: 2] if seed >= 10 else [key for key in KEYS if key not in early][seed::10]
+    assert_as_if_fresh(tmp_path, advance(tmp_path / "first", config), changed(config, keys, rng))
+
+
+@pytest.mark.parametrize("setting", ["train.promotion_alpha=0.9", "grading.sandbox.processes=3"])
+def test_a_search_depends_on(tmp_path, setting):
+    given = [*BASE, *METHODS["sample"]]
+    first = advance(tmp_path / "first", load_config("smoke", given))
+    with pytest.raises(UserError, match=setting.partition("=")[0]):
+        advance(first.address, load_config("smoke", [*given, setting]))
+    forked = advance(tmp_path / "fork", load_config("smoke", [*given, setting]), parent=first, number=1)
+    assert forked.require(1, "search") != first.require(1, "search")
+
+
+def test_every_setting_says_what_it_changes():
+    class Careless(Section):
+        forgotten: int = 0
+
+    assert [key for key, setting in all_settings().items() if not setting.marks] == []
+    assert [setting.key for setting in settings_of(Careless) if not setting.marks] == ["forgotten"]
+
+
+@pytest.mark.parametrize("objective", built_in.OBJECTIVES)
+def test_no_loss_reads_a_setting_that_it_does_not_declare(objective):
+    config = load_config("smoke", [f"train.objective={objective}"])
+    idle = [key for key in unread(config) if key.startswith("train.")]
+    other = changed(config, idle, random.Random(0))
+    assert other != config and what_training_does(other.train) == what_training_does(config.train)
