@@ -28,6 +28,11 @@ INSTRUCTIONS = {
     "custom": "",
     "open": "",
 }
+# Takes the place of the clock that Transformers gives to templates, which can be handed only plain data.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set day = namespace(text=format) %}{% for code in date_fields %}"
+    "{% set day.text = day.text.replace(code, date_fields[code]) %}{% endfor %}{{ day.text }}{% endmacro %}{{ '' }}"
+)
 ENGINE_MARGIN = 8  # SGLang keeps six tokens of the context to itself
 _SLOT = "\ue000"  # a private-use character, which marks where ids go into a rendered template
 
@@ -162,8 +167,11 @@ class Prompter:
         turns: list[Any] = list(messages)
         if self._in_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-        today = datetime.fromisoformat(self.config.date).strftime
-        options = self.config.template_arguments | changes | {"tokenize": False, "strftime_now": today}
+        options = self.config.template_arguments | changes | {"tokenize": False}
+        if "strftime_now" in (template := self.tokenizer.get_chat_template()):
+            day = datetime.fromisoformat(self.config.date)
+            fields = {code: day.strftime(code) for code in re.findall("%-?[A-Za-z]", template)}
+            options |= {"chat_template": _FIXED_CLOCK + template, "date_fields": fields}
         return str(self.tokenizer.apply_chat_template(turns, **options))
 
     def _find_how_to_ask(self) -> None:

@@ -44,7 +44,7 @@ FINE = {"problems": 100, "problems_with_examples": 50}
     ("summaries", "setting"),
     [
         (({"judge_auc": {"mean": 0.52, "low": 0.45, "high": 0.6, "n": 99}}, FINE, {}, {}), "search.judge.kind"),
-        (({}, {"problems": 100, "problems_with_examples": 2}, {}, {}), "search.inject_reference"),
+        (({}, {"problems": 100, "problems_with_examples": 2}, {}, {}), "warm_start.problems"),
         (({}, FINE, {"last": {"chosen_logprob": -2, "chosen_reference_logprob": -1}}, {}), "train.nll_weight"),
         (({}, FINE, {}, {"looping_rate": 0.4, "cut_off_rate": 0.4}), "train.learning_rate"),
         (({}, {}, {}, {"looping_rate": 0, "cut_off_rate": 0.4}), "prompt.response_tokens"),

@@ -124,7 +124,7 @@ def test_packed_tests_are_read_and_never_unpickled(read, tmp_path):
 
 def test_a_row_may_hold_megabytes_of_tests(read):
     tests = json.dumps({"inputs": ["1", "2" * 9_000_000], "outputs": ["1", "2"]})
-    assert [len(problem.tests) for problem in read(*({"question": q, "input_output": tests} for q in "ab"))] == [1, 1]
+    assert [len(problem.tests) for problem in read(*({"question": q, "input_output": tests} for q in "ab"))] == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -250,7 +250,7 @@ def test_pairs_are_exported_through_a_link_or_a_pipe(tmp_path, cli):
     os.mkfifo(tmp_path / "pipe")
     (reader := threading.Thread(target=lambda: received.append((tmp_path / "pipe").read_text()), daemon=True)).start()
     for name in ("link", "pipe"):
-        cli("export", run, "--pairs", tmp_path / name)
+        cli("export", run, "--pairs", tmp_path / name, "--steps")
     reader.join(10)
     assert received == [(tmp_path / "real").read_text()] != [""] and (tmp_path / "link").is_symlink()
     assert "is a folder" in cli("export", run, "--pairs", ".", code=2).err

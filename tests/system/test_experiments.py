@@ -208,3 +208,29 @@ print("done")
 def test_logs_and_events_that_prefect_cannot_take_neither_alarm_nor_hold_up_the_exit():
     done = command("-c", STALLED_PREFECT, program=sys.executable, timeout=100)
     assert (done.stdout, done.stderr) == ("done\n", "")
+
+
+LOGGING_ON_A_THREAD = """
+import logging, threading, psutil
+from flows.local import prefect_server
+with prefect_server():
+    from prefect import flow, get_client
+    from prefect.logging.handlers import APILogHandler
+    from flows.logs import attach_logging
+
+    @flow
+    def speak():
+        attach_logging()
+        (thread := threading.Thread(target=logging.getLogger("mcts_dpo").info, args=["from afar"])).start()
+        thread.join()
+
+    speak()
+    APILogHandler.flush()
+    print(any(entry.message == "from afar" for entry in get_client(sync_client=True).read_logs()))
+    print(any("--factory" in process.cmdline() for process in psutil.Process().children()))
+"""
+
+
+def test_a_line_that_another_thread_logs_reaches_the_runs_server_and_starts_no_other(tmp_path):
+    done = command("-c", LOGGING_ON_A_THREAD, program=sys.executable, env={"MCTS_DPO_HOME": str(tmp_path)})
+    assert done.stdout.split() == ["True", "False"]
