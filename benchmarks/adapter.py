@@ -16,14 +16,14 @@ import torch
 from benchmarks.measuring import MODEL
 from benchmarks.table import publish
 from infra import models
-from infra.engines.embedded import EmbeddedEngine
+from infra.engines.embedded.engine import EmbeddedEngine
 from infra.trainer import launch
 from infra.trainer.job import Job
 from mcts_core import records
 from mcts_core.config import EngineConfig, PromptConfig, TrainConfig, TrainerConfig
 from mcts_core.learning.examples import Bundle, Trace
-from mcts_core.learning.packing import completions
-from mcts_core.learning.scoring import Scorer
+from mcts_core.modelling.packing import completions
+from mcts_core.modelling.scoring import Scorer
 
 SENTENCES = (
     "The ferry to the northern island leaves twice a day, unless the wind is above six.",

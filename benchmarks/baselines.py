@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from infra import models
-from infra.engines.batcher import Request, choose
+from infra.engines.embedded.requests import Request, choose
 from mcts_core.config.operations import Precision
 from mcts_core.engine import Sample, Sampling, Tokens
 

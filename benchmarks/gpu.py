@@ -25,15 +25,15 @@ import torch
 import transformers
 
 from benchmarks.table import publish
-from infra.engines.batcher import Batcher
-from infra.engines.cohorts import Cohorts
-from infra.engines.requests import Request
-from infra.engines.runner import Runner
+from infra.engines.embedded.batcher import Batcher
+from infra.engines.embedded.cohorts import Cohorts
+from infra.engines.embedded.requests import Request
+from infra.engines.embedded.runner import Runner
 from mcts_core.engine import BFLOAT16_TOLERANCE, Sampling, Tokens, Usage
 from mcts_core.learning import losses
 from mcts_core.learning.examples import Bundle, Pair
-from mcts_core.learning.packing import Completion, completions
-from mcts_core.learning.scoring import Scorer
+from mcts_core.modelling.packing import Completion, completions
+from mcts_core.modelling.scoring import Scorer
 
 MEGABYTE = 1 << 20
 SHAPES = {

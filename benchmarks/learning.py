@@ -17,10 +17,10 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.table import publish
-from flows.configuring import load_config
-from flows.stages import Stage, perform
-from infra import processor
-from infra.runs.run import Run
+from flows.recipes.configuring import load_config
+from flows.scheduling.stages import Stage, perform
+from infra.machine import processor
+from infra.run import Run
 from mcts_core.evaluation.statistics import Estimate, average
 from mcts_core.search.leaves import answers
 from tasks.evaluate import evaluate_set
@@ -73,18 +73,18 @@ def has_right_steps(question: str, response: str) -> bool:
 
 def train_and_evaluate(recipe: str, out: str, overrides: list[str], on: str) -> Figures:
     """The loop without Prefect and MLflow. Only the last round is evaluated, on the one set."""
-    with Run(out, load_config(recipe, overrides)) as run, run.advancing():
+    with Run(out, load_config(recipe, overrides)) as run, run.writer.advancing():
         last = run.config.rounds
         stages = [Stage(name, number) for number in range(1, last + 1) for name in ("search", "pairs", "train")]
         for stage in (Stage("prepare"), Stage("train"), *stages):
             perform(run, stage)
         figures = {on: 100 * evaluate_set(run, last, on, "greedy").summary["accuracy"]}
         for stage_name, figure in (("search", "sampled_tokens"), ("pairs", "tokens"), ("train", "updates")):
-            figures[figure] = sum(run.summary(number, stage_name)[figure] for number in range(1, last + 1))
+            figures[figure] = sum(run.record.summary(number, stage_name)[figure] for number in range(1, last + 1))
         sound = [
             has_right_steps(tree.question, "".join(step.text for step in path))
             for number in range(1, last + 1)
-            for tree in run.trees(number)
+            for tree in run.record.trees(number)
             for path in answers(tree)
             for _ in range(path[-1].count * (path[-1].verdict == "correct"))
         ]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from infra.processor import has_bfloat16
+from infra.machine.processor import has_bfloat16
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BESIDE = Path(__file__).parents[2] / "shared/data/gsm8k/train.jsonl"

@@ -14,8 +14,9 @@ import psutil
 
 from benchmarks.measuring import MODEL, in_own_process
 from benchmarks.table import publish
-from flows.configuring import load_config
-from infra import footprint, models
+from flows.recipes.configuring import load_config
+from infra import models
+from infra.machine import footprint
 from infra.trainer import launch
 from infra.trainer.job import Job
 from mcts_core import records
@@ -65,7 +66,7 @@ def train(model: str, overrides: list[str]) -> dict[str, float]:
 
 def search(model: str) -> dict[str, float]:
     """Enough sequences of the full length to fill the batch and the cache."""
-    from infra.engines.embedded import EmbeddedEngine
+    from infra.engines.embedded.engine import EmbeddedEngine
 
     config, folder, rng = configured(model, SEARCH), models.find_model(model), random.Random(0)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from benchmarks.measuring import in_own_process, run_command
 from benchmarks.scripted import InstantEngine
 from benchmarks.table import publish
-from flows.configuring import load_config
+from flows.recipes.configuring import load_config
 from infra import models
+from infra.run import Run
 from infra.runs.record import RunRecord
-from infra.runs.run import Run
 from mcts_core.problems.generators import word_problem
 from tasks.pairs import make_pairs
 from tasks.prepare import prepare
@@ -46,7 +46,7 @@ def scripted_round(folder: str, problems: int) -> dict[str, float]:
     config = load_config("smoke", [*SCRIPTED, f"search.problems={problems}"])
     models.build_tiny_model(Path(folder, "model"), config.tiny, 0)
     engine = InstantEngine(models.load_prompter(Path(folder, "model"), config.prompt))
-    with Run(f"{folder}/run", config, engine) as run, run.advancing():
+    with Run(f"{folder}/run", config, engine) as run, run.writer.advancing():
         prepare(run)
         train(run, 0)
         _ = run.prompter
@@ -54,13 +54,15 @@ def scripted_round(folder: str, problems: int) -> dict[str, float]:
         search(run, 1)
         searched = time.perf_counter()
         make_pairs(run, 1)
-        assert run.summary(1, "search")["trees"] == problems and run.summary(1, "pairs")["pairs"] >= problems
+        assert (
+            run.record.summary(1, "search")["trees"] == problems and run.record.summary(1, "pairs")["pairs"] >= problems
+        )
     return {"seconds": time.perf_counter() - started, "expansions_per_second": engine.expansions / (searched - started)}
 
 
 def prepared(folder: str, file: str) -> dict[str, float]:
     changes = [f"data.train={file}", "data.validation_size=500", "data.test_size=1000"]
-    with Run(folder, load_config("smoke", changes)) as run, run.advancing():
+    with Run(folder, load_config("smoke", changes)) as run, run.writer.advancing():
         models.build_tiny_model(Path(f"{folder}-warm-up"), run.config.tiny, 0)  # keeps imports out of the timing
         started = time.perf_counter()
         prepare(run)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mcts_core.engine import Probe, Sample, Sampling, Tokens, Usage
-from mcts_core.prompts import Prompter
+from mcts_core.text.prompts import Prompter
 
 
 class InstantEngine:

@@ -12,19 +12,20 @@ import torch
 from benchmarks.baselines import Lockstep, OneAtATime
 from benchmarks.measuring import GSM8K, MODEL, add_precision_option, by_precision
 from benchmarks.table import publish
-from infra import models, sources
-from infra.engines.embedded import EmbeddedEngine
+from infra import models
+from infra.data import sources
+from infra.engines.embedded.engine import EmbeddedEngine
 from mcts_core.config import Config, EngineConfig, Source, validate
 from mcts_core.config.operations import Precision
 from mcts_core.engine import Engine, Sample, Sampling, Tokens, for_each
 from mcts_core.grading.grader import Grader
-from mcts_core.learning.packing import pack
+from mcts_core.modelling.packing import pack
+from mcts_core.modelling.threads import on_passing_thread
 from mcts_core.problems.types import Problem
 from mcts_core.search.judges.own_verdict import SelfJudge
 from mcts_core.search.merging import Merger
 from mcts_core.search.searcher import Searcher
 from mcts_core.search.tree import Tree
-from mcts_core.threads import on_passing_thread
 
 STEPS = {"root_breadth": 2, "breadth": 2, "depth": 3, "step_tokens": 32, "step_slack": 0, "min_step_share": 1}
 CONFIG = validate(

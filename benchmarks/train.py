@@ -13,14 +13,15 @@ import torch
 from benchmarks import search
 from benchmarks.measuring import GSM8K, MODEL, add_precision_option, by_precision, in_own_process
 from benchmarks.table import publish
-from infra import memory, models
-from infra.engines.embedded import EmbeddedEngine
+from infra import models
+from infra.engines.embedded.engine import EmbeddedEngine
+from infra.machine import allocator
 from infra.trainer import launch
 from infra.trainer.job import Job
 from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
 from mcts_core.learning.examples import Bundle
-from mcts_core.pairs import select_pairs
+from mcts_core.learning.pairs import PairRule
 
 RATE = 1e-5
 LOSS_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.03}
@@ -31,7 +32,7 @@ async def search_pairs(folder: Path, data: str, count: int) -> list[Bundle]:
     await engine.load_weights(folder)
     trees, _ = await search.grow(engine, folder, search.load_problems(data, count), count)
     await engine.close()
-    found = [(tree, select_pairs(tree, config.pairs, config.prompt.max_tokens, 0)[0]) for tree in trees]
+    found = [(tree, PairRule(config.pairs, config.prompt.max_tokens)(tree, 0)[0]) for tree in trees]
     return [Bundle(tree.problem, tree.prompt, [pair.as_pair(tree) for pair in pairs]) for tree, pairs in found if pairs]
 
 
@@ -64,7 +65,7 @@ def trl(examples: str, pairs: int, micro_batch: int, precision: str) -> dict[str
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
-    memory.keep_freed_memory()  # as our side does
+    allocator.keep_freed_memory()  # as our side does
 
     class OnTokens(DPOTrainer):
         def _prepare_dataset(self, dataset, *_):  # its own would encode text again, and add EOS to every step

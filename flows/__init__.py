@@ -8,8 +8,9 @@ from pathlib import Path
 import lazy_loader
 
 # Many projects have a tasks.py, which would hide our package from a script beside it, or under PYTHONPATH=.
-if not hasattr(sys.modules.get("tasks"), "MOVED"):
-    _spec = PathFinder.find_spec("tasks", [str(Path(__file__).parent.parent)])
+_ROOT = Path(__file__).parent.parent
+if getattr(sys.modules.get("tasks"), "__path__", None) != [str(_ROOT / "tasks")]:
+    _spec = PathFinder.find_spec("tasks", [str(_ROOT)])
     assert _spec and _spec.loader
     sys.modules["tasks"] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(sys.modules["tasks"])

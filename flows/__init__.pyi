@@ -1,2 +1,2 @@
 from .api import run as run
-from .configuring import load_config as load_config
+from .recipes.configuring import load_config as load_config

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from flows.configuring import config_for_run
-from flows.local import prefect_server, require_api
-from flows.preflight import preflight
+from flows.checks.preflight import preflight
+from flows.recipes.configuring import config_for_run
+from flows.scheduling.local import prefect_server, require_api
 from infra.engines import uses_sglang
-from infra.home import set_default_environment
+from infra.machine.home import set_default_environment
+from infra.run import Run
 from infra.runs.record import RunRecord
 from infra.runs.results import RunResult, open_run
-from infra.runs.run import Run
 from mcts_core.config import Config
 from mcts_core.config.loading import as_overrides
 from mcts_core.errors import UserError
@@ -36,7 +36,7 @@ def started(recipe: str | None, out: str, overrides: Sequence[str], trains: bool
         if trains:
             warm_up_trainer(trial)
     embedded = not (uses_sglang(trial.config.engine) or trial.config.flow.pools.evaluate)
-    with prefect_server(["flows.loop", *["infra.engines.embedded"] * embedded]):
+    with prefect_server(["flows.loop", "infra.engines.embedded.engine"] if embedded else ["flows.loop"]):
         yield
 
 

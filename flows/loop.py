@@ -9,21 +9,20 @@ from typing import Any
 from prefect import flow, get_client, runtime
 from prefect.states import Completed, Failed
 
-from flows.configuring import config_for_run
-from flows.logs import attach_logging
-from flows.mirror import mirror
-from flows.pools import GAVE_UP, REFUSED, STAGE_FLOW
-from flows.preflight import preflight, warn_of_unread
-from flows.reporting import BackgroundReports
-from flows.stages import as_task, run_stage
-from flows.summary import log_warnings
-from flows.work import Stage, StageName, perform
-from infra.processes import redact
+from flows.checks.preflight import preflight, warn_of_unread
+from flows.publishing.mirror import mirror
+from flows.publishing.reporting import BackgroundReports
+from flows.publishing.summary import log_warnings
+from flows.recipes.configuring import config_for_run
+from flows.scheduling.logs import attach_logging
+from flows.scheduling.pools import GAVE_UP, REFUSED, STAGE_FLOW
+from flows.scheduling.stages import as_task, run_stage
+from flows.scheduling.work import Stage, StageName, perform
+from infra.processes.children import redact
+from infra.run import Run
 from infra.runs.record import RunRecord
-from infra.runs.rounds import has_stalled, has_unseen_problems
-from infra.runs.run import Run
-from mcts_core.config import Config, validate
 from mcts_core.errors import FinalError, LeaseError, UserError, may_pass
+from mcts_core.evaluation.promotion import has_stalled
 from tasks.train import retire_old_models, warm_up_trainer
 
 log = logging.getLogger("mcts_dpo")
@@ -40,15 +39,15 @@ def _stages_of(run: Run, number: int) -> list[Stage]:
     if number == 0:
         return [Stage("prepare"), Stage("train"), Stage("evaluate", test=True)]
     stages = [*([Stage("search", number)] if config.searches else []), Stage("pairs", number), Stage("train", number)]
-    due = number % config.eval.every == 0 and not run.get(number + 1, "pairs")
-    due |= number in run.header.get("owed", ()) and number in run.rounds and run.has_model(number)
+    due = number % config.eval.every == 0 and not run.record.get(number + 1, "pairs")
+    due |= number in run.record.header.get("owed", ()) and number in run.record.rounds and run.record.has_model(number)
     return stages + ([Stage("evaluate", number, test=config.eval.test == "always")] if due else [])
 
 
 def _advance(run: Run, one_round: bool) -> int:
     """Run the rounds that are still to do, or only the next one. Returns how many it worked on."""
     advanced = 0
-    with BackgroundReports(run) as reports:
+    with BackgroundReports(run.record) as reports:
         for number in range(run.config.rounds + 1):
             stages = _stages_of(run, number)
             if all(stage.is_done(run) for stage in stages):
@@ -59,25 +58,25 @@ def _advance(run: Run, one_round: bool) -> int:
             for stage in stages:
                 run_stage(run, stage)
                 if stage.name == "prepare":
-                    reports.add(run)
+                    reports.add()
             if run.config.flow.keep_models:
                 as_task(lambda: retire_old_models(run), "tidy", f"round {number} tidy", run.config.flow)
-            log_warnings(run, number)
-            reports.add(run, number)
-            advanced += 0 < number == run.rounds[-1]
+            log_warnings(run.record, number)
+            reports.add(number)
+            advanced += 0 < number == run.record.rounds[-1]
             if one_round and advanced:
                 break
-        run_stage(run, Stage("evaluate", run.rounds[-1]))
-        run_stage(run, Stage("evaluate", run.best() or 0, test=True))
+        run_stage(run, Stage("evaluate", run.record.rounds[-1]))
+        run_stage(run, Stage("evaluate", run.record.best() or 0, test=True))
     return advanced
 
 
 def _reason_to_stop(run: Run, number: int, one_round: bool) -> str | None:
-    if run.get(number, "train"):
+    if run.record.get(number, "train"):
         return None
-    if has_stalled(run):
-        return f"validation has not improved on round {run.best()}"
-    if not has_unseen_problems(run, number):
+    if has_stalled(run.record.validation_scores(), run.record.best() or 0, run.config.flow.patience):
+        return f"validation has not improved on round {run.record.best()}"
+    if not run.plan(number).has_unseen_problems():
         if one_round:
             return "too few unseen problems are left"
         log.info("Round %d comes back to problems that the run has seen", number)
@@ -102,7 +101,7 @@ def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | No
             run = stack.enter_context(Run(out, config))
             preflight(run)
             warn_of_unread(run, recipes)
-            stack.enter_context(run.advancing(recipes))
+            stack.enter_context(run.writer.advancing(recipes))
             warm_up_trainer(run)
             return run
 
@@ -114,7 +113,7 @@ def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | No
             ending = "FAILED"
             raise
         finally:
-            mirror(run, ending)
+            mirror(run.record, ending)
 
 
 @flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
@@ -169,9 +168,14 @@ def up_to_stage(recipe: str, out: str, stage: StageName, round: int | None, over
     with _opened(recipe, out, None, overrides) as run:
         if stage == "search" and not run.config.searches:
             raise UserError("this config trains on given data, so it has no search stage")
-        last = round if round is not None else next(n for n in range(1, len(run.rounds) + 2) if not run.get(n, stage))
-        if last < 1 or last > max(1, len(run.rounds)):
-            raise UserError(f"the next round of {run.address} is {max(1, len(run.rounds))}, so round {last} cannot run")
+        last = (
+            round
+            if round is not None
+            else next(n for n in range(1, len(run.record.rounds) + 2) if not run.record.get(n, stage))
+        )
+        upcoming = max(1, len(run.record.rounds))
+        if not 1 <= last <= upcoming:
+            raise UserError(f"the next round of {run.record.address} is {upcoming}, so round {last} cannot run")
         run_stage(run, Stage("prepare"))
         run_stage(run, Stage("train"))
         for step in _stages_of(run, last):
@@ -196,7 +200,7 @@ def stage_on_pool(
     """
     attach_logging()
     try:
-        with Run(out, validate(Config, RunRecord.existing(out).header["config"])) as run:
+        with Run(out, RunRecord.existing(out).config) as run:
             perform(run, Stage(stage, round, test, shard, shards))
     except LeaseError:
         raise  # for the parent this may pass: it waits for whoever holds the stage now

@@ -4,9 +4,9 @@ from typing import Any
 
 from prefect import flow
 
-from flows.logs import attach_logging
-from flows.stages import as_task
-from infra.runs.run import Run
+from flows.scheduling.logs import attach_logging
+from flows.scheduling.stages import as_task
+from infra.run import Run
 from mcts_core.config import Config, apply_overrides, validate
 from mcts_core.config.practice import PracticeConfig
 from tasks import practice
@@ -32,8 +32,8 @@ def build_practice_set(
     config = validate(PracticeConfig, apply_overrides(given, overrides or []))
     practice.check_build(config, out)
     report: dict[str, Any] = {}
-    with Run(out, Config(model=model, rounds=0)) as run, run.advancing():
-        if not run.get(0, "prepare"):
+    with Run(out, Config(model=model, rounds=0)) as run, run.writer.advancing():
+        if not run.record.get(0, "prepare"):
             retries = run.config.flow
             candidates = as_task(lambda: practice.select(config, report), "select", "select candidates", retries)
             replies = as_task(
@@ -41,4 +41,4 @@ def build_practice_set(
             )
             added = as_task(lambda: practice.verify(config, candidates, replies, report), "verify", "verify", retries)
             as_task(lambda: practice.freeze(run, config, added, report), "freeze", "freeze", retries)
-        return dict(run.summary(0, "prepare")["practice"])
+        return dict(run.record.summary(0, "prepare")["practice"])

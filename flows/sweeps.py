@@ -7,10 +7,10 @@ from typing import Any
 
 from prefect import artifacts, flow
 
-from flows.grid import Variant, variants
-from flows.logs import attach_logging
 from flows.loop import FLOW, check_out, improve_beside
-from flows.summary import markdown_table, sweep_table
+from flows.publishing.summary import markdown_table, sweep_table
+from flows.recipes.grid import Variant, variants
+from flows.scheduling.logs import attach_logging
 from infra.runs.compare import over_seeds
 from infra.runs.record import RunRecord
 from infra.store import open_store

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from mcts_core.config import PromptConfig, TinyModelConfig
 from mcts_core.config.operations import Precision
+from mcts_core.config.section import as_list
 from mcts_core.errors import UserError
-from mcts_core.prompts import Prompter
+from mcts_core.text.prompts import Prompter
 
 if TYPE_CHECKING:
     import torch
@@ -85,7 +86,7 @@ def end_tokens(folder: Path) -> set[int]:
     found: set[int] = set()
     for file in (folder / "config.json", folder / "generation_config.json"):
         listed = json.loads(file.read_text()).get("eos_token_id") if file.exists() else None
-        found.update(listed if isinstance(listed, list) else [] if listed is None else [listed])
+        found.update(as_list(listed))
     return found
 
 

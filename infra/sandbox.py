@@ -19,7 +19,7 @@ from pathlib import Path
 
 from mcts_core.config import SandboxConfig
 from mcts_core.errors import UserError
-from mcts_core.grading.code import Execution
+from mcts_core.grading.code.running import Execution
 
 PYTHON = Path(sys.executable).resolve()
 # The process limit does not bind root, so under root a program becomes a user that nothing else is.
@@ -47,7 +47,8 @@ def _interpreter_view() -> list[str]:
     folders = sorted({str(parent) for path in paths for parent in Path(path).parents})
     view = [part for folder in folders[1:] for part in ("--perms", "0755", "--dir", folder)]
     view += [part for path in sorted(paths) for part in ("--ro-bind", path, path)]
-    if (packages := stdlib / "site-packages").is_dir():
+    packages = stdlib / "site-packages"
+    if packages.is_dir():
         view += ["--tmpfs", str(packages), "--remount-ro", str(packages)]
     return view
 
@@ -67,10 +68,10 @@ class Bubblewrap:
                 return
             if not self.config.unsafe_run_without_sandbox and not shutil.which("bwrap"):
                 cause = "bubblewrap is not installed"
-            elif (trial := self._run("print('ready')", "", 60, subprocess.STDOUT)).output.strip() != "ready":
-                cause = f"bubblewrap does not work here ({trial.output.strip()[-200:]})"
             else:
-                self._checked = True
+                said = self._run("print('ready')", "", 60, subprocess.STDOUT).output.strip()
+                self._checked, cause = said == "ready", f"bubblewrap does not work here ({said[-200:]})"
+            if self._checked:
                 return
         raise UserError(
             f"code is graded in a sandbox, and {cause}. Install it (apt-get install bubblewrap) and allow user "
@@ -101,7 +102,8 @@ class Bubblewrap:
             limits["RLIMIT_NPROC"] = config.processes
         job = {"source": source, "limits": limits, "user": secrets.choice(SPARE_USERS) if self._as_root else 0}
         with tempfile.TemporaryFile("w+") as feed, tempfile.TemporaryDirectory() as folder:
-            feed.write(f"{len(head := json.dumps(job)):12}{head}{stdin}")
+            head = json.dumps(job)
+            feed.write(f"{len(head):12}{head}{stdin}")
             feed.seek(0)
             with subprocess.Popen(
                 self._command(), stdin=feed, stdout=subprocess.PIPE, stderr=errors, cwd=folder, env={}, process_group=0

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from infra import models
-from infra.home import set_default_environment
+from infra.machine.home import set_default_environment
 from infra.runs.export import ranked_anew, rows_of
 from infra.runs.record import resolve_model
 from infra.runs.trust import GRADING, SERVING, config_of

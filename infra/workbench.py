@@ -16,10 +16,10 @@ from infra.sandbox import Bubblewrap
 from mcts_core.config import Config, JudgeConfig
 from mcts_core.engine import Engine, Probe
 from mcts_core.grading.grader import Grader
-from mcts_core.prompts import Prompter
 from mcts_core.search.judges.judge import JudgeContext, Scorer
 from mcts_core.search.merging import Merger
 from mcts_core.search.searcher import Searcher
+from mcts_core.text.prompts import Prompter
 
 Result = TypeVar("Result")
 

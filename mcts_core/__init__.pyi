@@ -4,8 +4,8 @@ from .errors import UserError as UserError
 from .grading.grader import Grader as Grader
 from .learning.objectives.batch import Batch as Batch
 from .learning.objectives.objective import Objective as Objective
-from .pairs import Preference as Preference
-from .pairs import pairs_of as pairs_of
+from .learning.pairs import Preference as Preference
+from .learning.pairs import pairs_of as pairs_of
 from .problems.generators import SourceRequest as SourceRequest
 from .problems.types import Problem as Problem
 from .search.expansion import Expander as Expander

@@ -86,6 +86,14 @@ class Engine(Protocol):
         """Stop whatever the engine started."""
 
 
+def shared_length(first: Tokens, second: Tokens) -> int:
+    """The length of the common prefix."""
+    limit = min(len(first), len(second))
+    if first[:limit] == second[:limit]:
+        return limit
+    return next(i for i in range(limit) if first[i] != second[i])
+
+
 def check_tokens(prefix: Tokens, others: Tokens, vocabulary: int) -> None:
     """An id outside the vocabulary would bring a whole SGLang server down."""
     if not prefix or min(prefix + others) < 0 or max(prefix + others) >= vocabulary:

@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from typing import Any, cast, get_args
 
-from infra.progress import progress
-from infra.runs.manifest import Details
-from infra.runs.record import Manifest, RunRecord, evaluation_stage, find_run, open_round
-from infra.runs.run import Run
-from infra.runs.settings import circumstances, differences, evaluation_settings, same_circumstances
+from infra.machine.progress import progress
+from infra.run import Run
+from infra.runs.manifest import Details, Manifest, evaluation_stage
+from infra.runs.record import RunRecord, find_run, open_round
+from infra.runs.writing.fingerprints import circumstances, differences, evaluation_settings, same_circumstances
+from infra.store.journal import Journal
 from mcts_core import records
 from mcts_core.config import EvalMode, JudgeConfig
 from mcts_core.config.history import as_first_released
@@ -20,8 +21,8 @@ from mcts_core.evaluation.summary import Prediction, change_between, summarise
 from mcts_core.grading.grader import Grader
 from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
-from mcts_core.prompts import with_choices
 from mcts_core.seeds import derive_seed, fingerprint
+from mcts_core.text.prompts import with_choices
 
 log = logging.getLogger("mcts_dpo")
 JUDGED_MODES = ("best_of_n", "search")
@@ -30,12 +31,12 @@ Answerer = Callable[[Problem], Awaitable[Decoded]]
 
 def _wanted(run: Run, test: bool) -> list[tuple[str, EvalMode]]:
     modes: list[EvalMode] = ["greedy", *(mode for mode in run.config.eval.modes if mode != "greedy")]
-    wanted: list[tuple[str, EvalMode]] = [(VALIDATION, "greedy")] if VALIDATION in run.sets else []
-    return wanted + [(name, mode) for name in run.test_sets for mode in modes if test]
+    wanted: list[tuple[str, EvalMode]] = [(VALIDATION, "greedy")] if VALIDATION in run.record.sets else []
+    return wanted + [(name, mode) for name in run.record.test_sets for mode in modes if test]
 
 
 def wanted_stages(run: Run, number: int, test: bool) -> list[str]:
-    if run.weights(number).details.get("reward"):  # a reward model answers nothing
+    if run.record.weights(number).details.get("reward"):  # a reward model answers nothing
         return []
     return [_identify(run, name, mode)[0] for name, mode in _wanted(run, test)]
 
@@ -51,9 +52,12 @@ def _identify(
     run: Run, name: str, mode: EvalMode, problems: Sequence[Problem] | None = None
 ) -> tuple[str, dict[str, Any]]:
     """The stage's name and settings. All but a run's own greedy evaluations carry their settings in the name."""
-    kinds = {problem.kind for problem in problems} if problems else run.summary(0, "prepare")["kinds"][name]
+    kinds = {problem.kind for problem in problems} if problems else run.record.summary(0, "prepare")["kinds"][name]
     judged = mode in JUDGED_MODES or "open" in kinds
-    settings, stage = run.plugins.stamp(evaluation_settings(run.config, mode, judged)), evaluation_stage(name, mode)
+    settings, stage = (
+        run.writer.plugins.stamp(evaluation_settings(run.config, mode, judged)),
+        evaluation_stage(name, mode),
+    )
     if mode == "greedy" and not problems:
         return stage, settings
     judge = settings.get("eval.judge.model")
@@ -71,12 +75,12 @@ def evaluate_set(
     """
     stage, settings = _identify(run, name, mode, problems)
     details: Details = {"set": name, "mode": mode}
-    if exactly and (done := run.get(number, stage)) and not same_circumstances(run, done, run.config):
+    if exactly and (done := run.record.get(number, stage)) and not same_circumstances(run.record, done, run.config):
         variant = fingerprint(stage, settings, circumstances(run.config, number, stage))[:8]
         stage, details["mode"] = f"{evaluation_stage(name, mode)}-{variant}", f"{mode}-{variant}"
-    if done := run.get(number, stage):
+    if done := run.record.get(number, stage):
         return done
-    problems, config = problems or list(run.problems(name)), run.config
+    problems, config = problems or list(run.record.problems(name)), run.config
     judge = _judge_for(config.eval.judge, problems) if "eval.judge.kind" in settings else JudgeConfig()
 
     def answerer() -> Answerer:
@@ -89,7 +93,7 @@ def evaluate_set(
 def regrade(run: Run, parent: RunRecord, old: Manifest) -> bool:
     """Grade a parent's stored answers with this run's grader. False if this run would have answered otherwise."""
     name, mode = old.details["set"], cast(EvalMode, old.details["mode"])
-    if name not in run.sets or mode not in get_args(EvalMode):
+    if name not in run.record.sets or mode not in get_args(EvalMode):
         return False
     if not all(key.startswith("grading.") for key in differences(parent, old, run.config)):
         return False
@@ -99,9 +103,15 @@ def regrade(run: Run, parent: RunRecord, old: Manifest) -> bool:
         return stored[problem.key]
 
     stage, settings = _identify(run, name, mode)
-    if not run.get(old.round, stage):
+    if not run.record.get(old.round, stage):
         _grade_all(
-            run, old.round, stage, settings, {"set": name, "mode": mode}, list(run.problems(name)), lambda: recall
+            run,
+            old.round,
+            stage,
+            settings,
+            {"set": name, "mode": mode},
+            list(run.record.problems(name)),
+            lambda: recall,
         )
     return True
 
@@ -117,8 +127,11 @@ def _grade_all(
 ) -> Manifest:
     """`answerer` is asked for only if there is something left to answer, since it may load a model."""
     label = f"Round {number}: {details['set']}" + (f" ({details['mode']})" if details["mode"] != "greedy" else "")
-    with run.draft(number, stage, [run.require(0, "prepare"), run.require(number, "train")], settings) as draft:
-        journal, finished = draft.journal, draft.journal.finished()
+    with run.writer.draft(
+        number, stage, [run.record.require(0, "prepare"), run.record.require(number, "train")], settings
+    ) as draft:
+        journal = Journal(run.record.store, run.writer.partial_folder(number, stage, draft.settings, draft.inputs))
+        finished = journal.finished()
         if todo := [item for item in enumerate(problems) if str(item[0]) not in finished]:
             grader, answer = run.bench.grader, answerer()
             with progress(label, len(problems), len(finished)) as bar:
@@ -133,7 +146,7 @@ def _grade_all(
         predictions = [records.load(Prediction, record) for record in journal.records(map(str, range(len(problems))))]
         records.write_lines(draft.output / "predictions.jsonl", predictions)
         change = _change(run, number, predictions) if stage == evaluation_stage(VALIDATION) else {}
-        manifest = draft.commit(summarise(predictions) | change, details)
+        manifest = run.writer.commit(draft, summarise(predictions) | change, details)
     log.info("%s: %s on %d problems", label, describe_score(manifest.summary), manifest.summary["n"])
     return manifest
 
@@ -148,11 +161,11 @@ async def _graded(problem: Problem, decoded: Decoded, grader: Grader) -> Predict
 
 def _change(run: Run, number: int, predictions: Sequence[Prediction]) -> dict[str, Any]:
     """Against the best of the earlier rounds, problem by problem, so that a slow decline shows too."""
-    scores = {earlier: score for earlier, score in run.validation_scores().items() if earlier < number}
+    scores = {earlier: score for earlier, score in run.record.validation_scores().items() if earlier < number}
     if not scores:
         return {}
     best = max(scores, key=scores.__getitem__)
-    before = run.predictions(best, evaluation_stage(VALIDATION))
+    before = run.record.predictions(best, evaluation_stage(VALIDATION))
     return {"change": asdict(change_between(before, predictions)) | {"since": best}}
 
 

@@ -5,44 +5,44 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from infra import models, sources
+from infra import models
+from infra.data import sources
+from infra.run import Run
 from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS
 from infra.runs.record import RunRecord, find_run
-from infra.runs.rounds import problems_of
-from infra.runs.run import Run
 from mcts_core import records
 from mcts_core.config import Source
 from mcts_core.errors import UserError
 from mcts_core.learning import given
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.gate import Gate
-from mcts_core.learning.packing import cost
 from mcts_core.learning.preferences import read_pairs, with_or_without_prompts
 from mcts_core.learning.traces import from_trees
+from mcts_core.modelling.packing import cost
 from mcts_core.problems.generators import GENERATORS
-from mcts_core.problems.parsing import SkippedRow
 from mcts_core.problems.selection import take
+from mcts_core.problems.types import SkippedRow
 from mcts_core.seeds import derive_seed
 
 log = logging.getLogger("mcts_dpo")
 
 
 def make_pairs(run: Run, number: int) -> None:
-    if run.get(number, "pairs"):
+    if run.record.get(number, "pairs"):
         return
     config, objective, dropped = run.config, run.config.train.definition, Counter[str]()
     check_given_files(run)
-    inputs = [run.require(number, "search") if config.searches else run.require(0, "prepare")]
+    inputs = [run.record.require(number, "search") if config.searches else run.record.require(0, "prepare")]
     if config.searches:
-        bundles = from_trees(run.trees(number), config, number, dropped)
+        bundles = from_trees(run.record.trees(number), config, number, dropped)
     elif config.train.data:
         bundles = from_sources(run, config.train.data, objective.on_pairs, dropped)
     else:
-        bundles = (given.encode_solution(problem, run.prompter, dropped) for problem in problems_of(run, number))
+        bundles = (given.encode_solution(problem, run.prompter, dropped) for problem in run.plan(number).problems())
 
     counts = dict.fromkeys(("problems", "problems_with_examples", "pairs", "traces", "held_out", "tokens"), 0)
     share = config.train.held_out if objective.head == "reward" else 0
-    with run.draft(number, "pairs", inputs) as draft:
+    with run.writer.draft(number, "pairs", inputs) as draft:
         with (draft.output / EXAMPLES).open("wb") as examples, (draft.output / HELD_OUT).open("wb") as held_out:
             for bundle in bundles:
                 counts["problems"] += 1
@@ -66,7 +66,7 @@ def make_pairs(run: Run, number: int) -> None:
         summary: dict[str, Any] = counts | {"dropped": dict(sorted((+dropped).items()))}
         if config.searches and (kept := counts["traces"] or counts["pairs"]):
             summary["tokens_per_example"] = inputs[0].summary["sampled_tokens"] / kept
-        draft.commit(summary, {"sources": sources.checksums([*config.train.data, *config.train.ptx_data])})
+        run.writer.commit(draft, summary, {"sources": sources.checksums([*config.train.data, *config.train.ptx_data])})
     noun = "pairs" if objective.on_pairs else "traces"
     reasons = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in summary["dropped"].items())
     log.info("Round %d: kept %d %s%s", number, counts[noun], noun, reasons and f"; dropped {reasons}")
@@ -74,21 +74,21 @@ def make_pairs(run: Run, number: int) -> None:
 
 def check_given_files(run: Run) -> None:
     """Given data is read anew in every round, so an edit would change the run unseen."""
-    first = run.header["fork"]["round"] if "fork" in run.header else 0
-    for manifest in run.manifests.values():
+    first = run.record.header["fork"]["round"] if "fork" in run.record.header else 0
+    for manifest in run.record.manifests.values():
         if (
             manifest.stage == "pairs"
             and manifest.round >= first
             and (edited := sources.edited(manifest.details.get("sources", {})))
         ):
             raise UserError(
-                f"{edited[0]} has changed since {run.address} first trained on it; restore it, or go on with the new "
-                f"file in a fork: mcts-dpo fork {run.address}@{manifest.round} --out NEW"
+                f"{edited[0]} has changed since {run.record.address} first trained on it; restore it, or go on with "
+                f"the new file in a fork: mcts-dpo fork {run.record.address}@{manifest.round} --out NEW"
             )
 
 
 def from_sources(run: Run, wanted: Sequence[Source], pairs: bool, dropped: Counter[str]) -> Iterator[Bundle]:
-    gate = Gate(run.held_out(), run.prompter, run.config.data.near_match)
+    gate = Gate(run.record.held_out(), run.prompter, run.config.data.near_match)
     for source in sources.expand(wanted):
         found = find_run(source.source)
         own_view = source not in run.config.train.ptx_data and not run.config.train.definition.imitates

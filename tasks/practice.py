@@ -10,19 +10,20 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from infra import models, sources
-from infra.chat_endpoint import ChatEndpoint
-from infra.progress import progress
+from infra import models
+from infra.data import sources
+from infra.data.chat_endpoint import ChatEndpoint
+from infra.machine.progress import progress
+from infra.run import Run
 from infra.runs.record import RunRecord
-from infra.runs.run import Run
 from infra.sandbox import Bubblewrap
 from infra.store.journal import Journal
 from mcts_core import records
-from mcts_core.config import Config, flatten, validate
+from mcts_core.config import flatten
 from mcts_core.config.practice import PracticeConfig
 from mcts_core.engine import for_each
 from mcts_core.errors import FinalError, UserError
-from mcts_core.grading.code import run_tests
+from mcts_core.grading.code.running import run_tests
 from mcts_core.problems import practice
 from mcts_core.problems.overlap import BATCH, HeldOut
 from mcts_core.problems.selection import in_seeded_order
@@ -72,7 +73,7 @@ def select(config: PracticeConfig, report: dict[str, Any]) -> list[Problem]:
         return len(tokenizer.encode(reference, add_special_tokens=False)) <= config.reference_tokens
 
     pool, wanted = sources.problems(config.pool, skipped=tally), math.ceil(config.count * config.oversample)
-    fresh = _apart(pool, HeldOut(base.held_out(), validate(Config, base.header["config"]).data.near_match), tally)
+    fresh = _apart(pool, HeldOut(base.held_out(), base.config.data.near_match), tally)
     candidates = practice.select_candidates(fresh, taken, wanted, config.seed, fits, tally)
     report |= {"pool": tally.total() + len(candidates), "excluded": dict(tally), "candidates": len(candidates)}
     if len(candidates) < config.count:
@@ -94,7 +95,7 @@ def ask_for_tests(
     run: Run, config: PracticeConfig, candidates: list[Problem], report: dict[str, Any]
 ) -> dict[str, StoredReply]:
     """The accepted reply for each candidate that got one. Nothing that has been answered is asked again."""
-    journal = Journal(run.store, f"replies/{fingerprint(config.model)}")
+    journal = Journal(run.record.store, f"replies/{fingerprint(config.model)}")
     replies = [records.load(StoredReply, record) for record in journal.records(sorted(journal.finished()))]
 
     async def ask_all(batches: list[list[Problem]], tries: Counter[str]) -> None:
@@ -133,7 +134,8 @@ def ask_for_tests(
         batches = [others[start : start + size] for start in range(0, len(others), size)]
         run.bench.wait(ask_all(batches + [[problem] for problem in todo if problem.key in alone], tries))
     report["replies"] = dict(Counter(reply.refused or "accepted" for reply in replies))
-    report["tokens"] = sum(used for reply in replies if isinstance(used := reply.usage.get("total_tokens"), int))
+    used = (reply.usage.get("total_tokens") for reply in replies)
+    report["tokens"] = sum(count for count in used if isinstance(count, int))
     report["answered"] = sum(problem.key in accepted for problem in candidates)
     return accepted
 
@@ -147,7 +149,8 @@ def verify(
         """The problem with its new tests, or why it is left out."""
         if not (reply := accepted.get(problem.key)):
             return "no accepted reply"
-        if len(tests := practice.valid_tests(reply.tests[problem.key], problem)) < config.min_tests:
+        tests = practice.valid_tests(reply.tests[problem.key], problem)
+        if len(tests) < config.min_tests:
             return "too few valid tests"
         for which, suite in (("given", problem.tests), ("new", tests)):
             if run_tests(sandbox, problem.solution, problem.setup, suite) != "correct":
@@ -188,8 +191,9 @@ def verify(
 def freeze(run: Run, config: PracticeConfig, added: list[Problem], report: dict[str, Any]) -> None:
     base = RunRecord.existing(config.base)
     prepared = base.require(0, "prepare")
-    with run.draft(0, "prepare", settings=build_settings(config)) as draft:
-        card = copy_frozen(base, data := draft.output / "data")
+    with run.writer.draft(0, "prepare", settings=build_settings(config)) as draft:
+        data = draft.output / "data"
+        card = copy_frozen(base, data)
         came_from = {"frozen_set": prepared.summary["fingerprint"]}
         old = [
             replace(p, provenance=p.provenance or came_from)
@@ -205,4 +209,4 @@ def freeze(run: Run, config: PracticeConfig, added: list[Problem], report: dict[
             raise FinalError("a held-out set changed while it was copied, so nothing was frozen")
         if "model" not in prepared.details:
             shutil.copytree(base.starting_model(), draft.output / "model")
-        draft.commit(summary | {"practice": card["practice"]}, prepared.details | {"sources": {}})
+        run.writer.commit(draft, summary | {"practice": card["practice"]}, prepared.details | {"sources": {}})

@@ -10,11 +10,12 @@ from itertools import compress, filterfalse, islice
 from pathlib import Path
 from typing import Any
 
-from infra import models, sources
-from infra.memory import collector_paused
+from infra import models
+from infra.data import sources
+from infra.machine.allocator import collector_paused
+from infra.run import Run
 from infra.runs.manifest import Details
 from infra.runs.record import RunRecord, find_run, open_round
-from infra.runs.run import Run
 from infra.store.files import describe
 from mcts_core import records
 from mcts_core.config import TINY_MODEL, Config, Source
@@ -24,8 +25,8 @@ from mcts_core.learning.gate import Gate
 from mcts_core.problems.catalogue import Use
 from mcts_core.problems.splits import TEST, TRAIN, VALIDATION, Loaded, make_splits
 from mcts_core.problems.types import LETTERS, Problem, Question
-from mcts_core.prompts import Prompter
 from mcts_core.seeds import fingerprint
+from mcts_core.text.prompts import Prompter
 
 log = logging.getLogger("mcts_dpo")
 MIN_RESPONSE_TOKENS = 16
@@ -33,10 +34,10 @@ TOKENISED_TOGETHER = 1024
 
 
 def prepare(run: Run) -> None:
-    if run.get(0, "prepare"):
+    if run.record.get(0, "prepare"):
         return
     config, own_grader = run.config, bool(run.config.grading.function)
-    with run.draft(0, "prepare") as draft, collector_paused():
+    with run.writer.draft(0, "prepare") as draft, collector_paused():
         # Data is read first, so that a mistake in it is found before any model is downloaded.
         uses: dict[Use, list[Source]] = {
             "train": config.data.train,
@@ -64,7 +65,9 @@ def prepare(run: Run) -> None:
             }
         _check_examples(config, prompter, draft.output / "data", card["sets"])
         check_kinds(config, card["kinds"], run.bench.sandbox.check)
-        draft.commit(seal_card(card, draft.output / "data"), details | {"sources": source_checksums(config)})
+        run.writer.commit(
+            draft, seal_card(card, draft.output / "data"), details | {"sources": source_checksums(config)}
+        )
     log.info("Prepared %s", ", ".join(f"{size} {name}" for name, size in card["sets"].items()) or "the model")
     for source in card["sources"]:
         if removed := {why: count for why, count in source["removed"].items() if not why.startswith("set aside")}:

@@ -9,24 +9,16 @@ from collections import Counter
 from dataclasses import asdict
 from itertools import islice
 
-from infra.progress import progress
-from infra.runs.live import LiveFeed
-from infra.runs.manifest import Details
-from infra.runs.record import Manifest
-from infra.runs.rounds import (
-    BACKLOG,
-    backlog_after,
-    carries_over,
-    problems_of,
-    round_size,
-    sampling_round,
-    starting_round,
-)
-from infra.runs.run import Run
+from infra.machine.progress import progress
+from infra.run import Run
+from infra.runs.manifest import Details, Manifest
+from infra.runs.rounds import BACKLOG
 from infra.store.journal import Journal
+from infra.tracking.live import LiveFeed
 from mcts_core import records
 from mcts_core.engine import for_each
 from mcts_core.evaluation.health import SearchTally
+from mcts_core.problems.splits import TRAIN
 from mcts_core.problems.types import Problem
 from mcts_core.search.budget import problems_within
 from mcts_core.search.tree import Tree
@@ -37,17 +29,17 @@ log = logging.getLogger("mcts_dpo")
 
 def _inputs(run: Run, number: int) -> list[Manifest]:
     inputs, last = (
-        [run.require(0, "prepare"), run.require(sampling_round(run, number), "train")],
-        run.get(number - 1, "search"),
+        [run.record.require(0, "prepare"), run.record.require(run.plan(number).sampled_by, "train")],
+        run.record.get(number - 1, "search"),
     )
-    return [*inputs, last] if last and carries_over(run) else inputs
+    return [*inputs, last] if last and run.plan(number).carries_over else inputs
 
 
 def _journals(run: Run, number: int) -> tuple[Journal, Journal]:
     """One for trees, and one for what each attempt and shard spent."""
     inputs = {manifest.name: manifest.fingerprint for manifest in _inputs(run, number)}
-    folder = run.partial_folder(number, "search", run.settings(number, "search"), inputs)
-    return Journal(run.store, f"{folder}/trees"), Journal(run.store, f"{folder}/costs")
+    folder = run.writer.partial_folder(number, "search", run.writer.settings(number, "search"), inputs)
+    return Journal(run.record.store, f"{folder}/trees"), Journal(run.record.store, f"{folder}/costs")
 
 
 def _finished(run: Run, trees: Journal) -> dict[int, int]:
@@ -58,44 +50,47 @@ def _finished(run: Run, trees: Journal) -> dict[int, int]:
     return {int(n): json.loads(tree)["sampled_tokens"] for n, tree in zip(names, trees.records(names), strict=True)}
 
 
-def _planned(run: Run, finished: dict[int, int]) -> int:
-    budget, most = run.config.search.tokens, round_size(run)
+def _planned(run: Run, number: int, finished: dict[int, int]) -> int:
+    budget, most = run.config.search.tokens, run.plan(number).size
     return problems_within(budget, run.config.prompt.response_tokens, most, finished) if budget else most
 
 
 def needs_another_wave(run: Run, number: int) -> bool:
     """Under a budget, shards search one wave and return, since the next is sized from all their trees."""
-    if not run.config.search.tokens or run.get(number, "search"):
+    if not run.config.search.tokens or run.record.get(number, "search"):
         return False
     finished = _finished(run, _journals(run, number)[0])
-    return any(place not in finished for place in range(_planned(run, finished)))
+    return any(place not in finished for place in range(_planned(run, number, finished)))
 
 
 def search(run: Run, number: int) -> None:
-    if not run.get(number, "search"):
+    if not run.record.get(number, "search"):
         search_shard(run, number)
         collect_trees(run, number)
 
 
 def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None:
     """Search every `shards`-th problem that has no tree yet. Seeds come from the problem, not from the split."""
-    if run.get(number, "search"):
+    if run.record.get(number, "search"):
         return
     config, started = run.config, time.monotonic()
     trees, costs = _journals(run, number)
     finished = _finished(run, trees)
 
     def mine() -> range:
-        return range(shard, _planned(run, finished), shards)
+        return range(shard, _planned(run, number, finished), shards)
 
     if set(mine()) <= finished.keys():
         return
-    engine = run.engine(sampling_round(run, number))
+    engine = run.engine(run.plan(number).sampled_by)
     searcher = run.bench.searcher(engine, run.prompter, config.search.judge)
     grader, seed, before = run.bench.grader, derive_seed(config.seed, number), asdict(engine.usage)
 
-    counts, live = Counter[str](), LiveFeed(run, config.tracking, number, "search", shard if shards > 1 else None)
-    earlier = sum(run.summary(each, "search").get("trees", 0) for each in range(number))
+    counts, live = (
+        Counter[str](),
+        LiveFeed(run.record, config.tracking, number, "search", shard if shards > 1 else None),
+    )
+    earlier = sum(run.record.summary(each, "search").get("trees", 0) for each in range(number))
     with live, progress(f"Round {number}: search", len(mine()), len(finished.keys() & mine())) as bar:
 
         async def grow(item: tuple[int, Problem]) -> None:
@@ -108,9 +103,10 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
             figures["tokens_per_second"] = counts["tokens"] / (time.monotonic() - started)
             live.add(earlier + bar.done, bar.done, len(wave), figures)
 
-        while missing := set(wave := mine()) - finished.keys():
+        while missing := set(mine()) - finished.keys():
+            wave = mine()
             bar.move(len(wave) - len(missing), len(wave))
-            todo = (item for item in enumerate(islice(problems_of(run, number), wave.stop)) if item[0] in missing)
+            todo = (item for item in enumerate(islice(run.plan(number).problems(), wave.stop)) if item[0] in missing)
             run.bench.wait(for_each(todo, grow, config.engine.problems_in_flight))
     spent = {
         f"{name}_tokens": count - before[name] for name, count in asdict(engine.usage).items() if name != "sampled"
@@ -120,24 +116,27 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
 
 def collect_trees(run: Run, number: int) -> None:
     """Join the shards' trees into one file, in the order of the problems, and commit."""
-    if run.get(number, "search"):
+    if run.record.get(number, "search"):
         return
     trees, costs = _journals(run, number)
     tally, spent, solved = SearchTally(), Counter[str](), []
-    count = _planned(run, _finished(run, trees) if run.config.search.tokens else {})
-    with run.draft(number, "search", _inputs(run, number)) as draft:
+    plan = run.plan(number)
+    count = _planned(run, number, _finished(run, trees) if run.config.search.tokens else {})
+    with run.writer.draft(number, "search", _inputs(run, number)) as draft:
         with (draft.output / "trees.jsonl").open("wb") as lines:
             for record in trees.records(map(str, range(count))):
-                tally.add(tree := records.load(Tree, record))
+                tree = records.load(Tree, record)
+                tally.add(tree)
                 solved.append(tree.solved or not tree.outcomes(tree.root))
                 lines.write(record + b"\n")
-        if carries_over(run):
-            (draft.output / BACKLOG).write_bytes(records.dump(backlog_after(run, number, solved)))
+        if plan.carries_over:
+            left = plan.backlog().after(solved, run.record.sets[TRAIN], run.config.search.revisit_share)
+            (draft.output / BACKLOG).write_bytes(records.dump(left))
         for record in costs.records(costs.finished()):
             spent.update(json.loads(record))
         seconds = spent.pop("seconds", 0) / run.config.flow.search_shards
-        details: Details = {"start": starting_round(run, number), "sampled_by": sampling_round(run, number)}
-        summary = draft.commit(tally.summary() | dict(spent), details, earlier=seconds).summary
+        details: Details = {"start": plan.start, "sampled_by": plan.sampled_by}
+        summary = run.writer.commit(draft, tally.summary() | dict(spent), details, earlier=seconds).summary
     log.info("Round %d: searched %d problems, and the model solved %d", number, summary["trees"], summary["solved"])
-    if (budget := run.config.search.tokens) and count == round_size(run) and summary["sampled_tokens"] < 0.95 * budget:
+    if count == plan.size and summary["sampled_tokens"] < 0.95 * (run.config.search.tokens or 0):
         log.warning("Round %d ran out of problems before it had spent search.tokens; raise search.problems", number)

@@ -11,16 +11,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from infra import processor
-from infra.progress import progress
-from infra.runs.draft import Draft
-from infra.runs.live import LiveFeed
-from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS, Details
-from infra.runs.record import Manifest
-from infra.runs.rounds import starting_round
-from infra.runs.run import Run
+from infra.machine import processor
+from infra.machine.progress import progress
+from infra.run import Run
+from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS, Details, Manifest
+from infra.runs.writing.writer import Draft
 from infra.store.files import StoredFile, patiently
 from infra.store.sealed import read_sealed, seal
+from infra.tracking.live import LiveFeed
 from infra.trainer import launch
 from infra.trainer.job import ADAPTER, CRITIC, STATE, Goal, Job
 from mcts_core import records
@@ -36,19 +34,19 @@ LAST_SHARE = 0.25  # the part of a round's updates that its closing figures are 
 
 
 def train(run: Run, number: int) -> None:
-    if run.get(number, "train"):
+    if run.record.get(number, "train"):
         return
     if number == 0:
         _warm_start(run)
         return
-    start = starting_round(run, number)
-    pairs, previous = run.require(number, "pairs"), run.require(start, "train")
-    with run.draft(number, "train", [pairs, previous]) as draft:
+    start = run.plan(number).start
+    pairs, previous = run.record.require(number, "pairs"), run.record.require(start, "train")
+    with run.writer.draft(number, "train", [pairs, previous]) as draft:
         details: Details = {"start": start, "first_update": previous.details.get("next_update", 0)}
         if pairs.summary["pairs"] + pairs.summary["traces"]:
             _execute(run, draft, _job(run, draft, pairs, start, details["first_update"]), details)
         else:
-            draft.commit({"updates": 0}, details | {"next_update": details["first_update"]})
+            run.writer.commit(draft, {"updates": 0}, details | {"next_update": details["first_update"]})
             log.warning("Round %d has nothing to train on, so it keeps the weights of round %d", number, start)
 
 
@@ -56,17 +54,19 @@ def warm_up_trainer(run: Run) -> None:
     """Let the trainer's imports begin, if this process has training ahead of it."""
     config = run.config
     first = 0 if config.warm_start.problems else 1
-    if not config.flow.pools.train and not all(run.get(number, "train") for number in range(first, config.rounds + 1)):
+    if not config.flow.pools.train and not all(
+        run.record.get(number, "train") for number in range(first, config.rounds + 1)
+    ):
         launch.warm_up(config.trainer)
 
 
 def _trainer(run: Run) -> TrainerConfig:
     trainer = run.config.trainer
-    return trainer if trainer.hostfile else processor.with_cpu_precision(trainer, run.starting_model())
+    return trainer if trainer.hostfile else processor.with_cpu_precision(trainer, run.record.starting_model())
 
 
 def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int) -> Job:
-    config, weights = run.config, run.weights(start)
+    config, weights = run.config, run.record.weights(start)
     same_loss = weights.settings.get("train.objective") == config.train.objective
     last = weights.summary if same_loss else {}
 
@@ -74,10 +74,12 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
         present = weights.round and any(file == name or file.startswith(f"{name}/") for file in weights.files)
         if name != ADAPTER and not same_loss:
             return None  # a fork has changed the loss, so the optimizer and the critic start afresh
-        return run.fetch(weights, name) if present else None
+        return run.record.fetch(weights, name) if present else None
 
     def model(number: int) -> Path:
-        return run.scratch.shared(run.model(number)) if config.trainer.hostfile else run.model(number)
+        return (
+            run.writer.scratch.shared(run.record.model(number)) if config.trainer.hostfile else run.record.model(number)
+        )
 
     state = None
     if config.train.keep_optimizer and weights.round:
@@ -88,16 +90,17 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
                 "The trainer's layout was %s and has changed, so AdamW's moments start afresh",
                 weights.details["layout"],
             )
+    reference = 0 if config.train.reference == "fixed" else start
     return Job(
         train=config.train,
         trainer=_trainer(run),
         seed=derive_seed(config.seed, "train", draft.round),
         work=draft.scratch,
         model=model(0 if config.train.lora.rank else start),
-        examples=run.fetch(pairs, EXAMPLES),
-        reference=model(0 if config.train.reference == "fixed" else start) if config.train.needs_reference else None,
-        lessons=run.fetch(pairs, LESSONS) if LESSONS in pairs.files else None,
-        held_out=run.fetch(pairs, HELD_OUT) if pairs.summary["held_out"] else None,
+        examples=run.record.fetch(pairs, EXAMPLES),
+        reference=model(reference) if config.train.needs_reference else None,
+        lessons=run.record.fetch(pairs, LESSONS) if LESSONS in pairs.files else None,
+        held_out=run.record.fetch(pairs, HELD_OUT) if pairs.summary["held_out"] else None,
         adapter=carried(ADAPTER),
         critic=carried(CRITIC),
         state=state,
@@ -109,16 +112,17 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
 
 def _warm_start(run: Run) -> None:
     config, warm = run.config, run.config.warm_start
-    with run.draft(0, "train", [run.require(0, "prepare")]) as draft:
+    with run.writer.draft(0, "train", [run.record.require(0, "prepare")]) as draft:
         if not warm.problems:
-            draft.commit({"updates": 0})
+            run.writer.commit(draft, {"updates": 0})
             return
-        taken = _write_solutions(run, examples := draft.scratch / EXAMPLES)
+        examples = draft.scratch / EXAMPLES
+        taken = _write_solutions(run, examples)
         if not (count := len(taken)):
             raise UserError(
                 "the warm start needs reference solutions, and none fits or exists; set warm_start.problems=0"
             )
-        if count < min(warm.problems, run.sets[TRAIN]):
+        if count < min(warm.problems, run.record.sets[TRAIN]):
             log.warning("Only %d training problems have a solution that fits, so the warm start takes those", count)
         updates = math.ceil(count / warm.batch_size) * warm.epochs
         settings = TrainConfig(
@@ -130,7 +134,11 @@ def _warm_start(run: Run) -> None:
             **warm.model_dump(include={"epochs", "batch_size", "learning_rate"}),
             **config.train.model_dump(include={"adam_betas", "weight_decay", "max_grad_norm"}),
         )
-        model = run.scratch.shared(run.starting_model()) if config.trainer.hostfile else run.starting_model()
+        model = (
+            run.writer.scratch.shared(run.record.starting_model())
+            if config.trainer.hostfile
+            else run.record.starting_model()
+        )
         job = Job(settings, _trainer(run), derive_seed(config.seed, "warm"), draft.scratch, model, examples)
         stopping = warm.model_dump(include={"stop_loss", "stop_window", "average_updates"})
         _execute(run, draft, replace(job, goal=_goal(run), **stopping), {"taken": taken} if taken[-1] >= count else {})
@@ -140,8 +148,9 @@ def _write_solutions(run: Run, file: Path) -> list[int]:
     """Those of the first problems that have one. Returns their places."""
     taken: list[int] = []
     with file.open("wb") as lines:
-        for place, problem in enumerate(run.problems(TRAIN) if TRAIN in run.sets else ()):
-            if (bundle := encode_solution(problem, run.prompter, Counter())).size:
+        for place, problem in enumerate(run.record.problems(TRAIN) if TRAIN in run.record.sets else ()):
+            bundle = encode_solution(problem, run.prompter, Counter())
+            if bundle.size:
                 lines.write(records.dump(bundle) + b"\n")
                 taken.append(place)
             if len(taken) == run.config.warm_start.problems:
@@ -153,21 +162,21 @@ def _goal(run: Run) -> Goal | None:
     config, warm = run.config, run.config.warm_start
     if warm.stop_accuracy is None:
         return None
-    if VALIDATION not in run.sets or "open" in run.summary(0, "prepare")["kinds"][VALIDATION]:
+    if VALIDATION not in run.record.sets or "open" in run.record.summary(0, "prepare")["kinds"][VALIDATION]:
         raise UserError("warm_start.stop_accuracy needs validation problems that have answers")
-    problems = run.fetch(run.require(0, "prepare"), f"data/{VALIDATION}.jsonl")
+    problems = run.record.fetch(run.record.require(0, "prepare"), f"data/{VALIDATION}.jsonl")
     return Goal(warm.stop_accuracy, warm.check_every, problems, config.prompt, config.grading, config.engine)
 
 
 def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
     layout, label = launch.state_layout(job.trainer), f"Round {draft.round}" if draft.round else "Warm start"
-    checkpoints = _Checkpoints(draft, layout)
+    checkpoints = _Checkpoints(run, draft, layout)
     if state := checkpoints.latest():
         job = replace(job, state=state, resume=True)
         log.info("%s: resuming from a checkpoint", label)
-    job = replace(job, plugins=run.plugins.restore())
+    job = replace(job, plugins=run.writer.plugins.restore())
     run.bench.release()
-    with LiveFeed(run, run.config.tracking, draft.round, "train") as live, progress(f"{label}: train") as bar:
+    with LiveFeed(run.record, run.config.tracking, draft.round, "train") as live, progress(f"{label}: train") as bar:
 
         def follow(event: dict[str, Any]) -> None:
             bar.move(event["done"], event["total"])
@@ -195,7 +204,7 @@ def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
     details = details | {"layout": layout, "packed": result.packed, "reward": job.train.definition.makes_judge}
     details["probe"] = asdict(result.probe) if result.probe else None
     details["next_update"] = job.first_update + len(result.curve) if draft.round else 0
-    draft.commit(summary, details)
+    run.writer.commit(draft, summary, details)
     log.info("%s: trained for %d updates, to a loss of %.3f", label, len(result.curve), summary["last"]["loss"])  # type: ignore[index]
     if result.movement is not None:
         log.info("%s: a rate of %.2g moved the model by %.3f nats a token", label, result.peak_rate, result.movement)
@@ -208,50 +217,56 @@ def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
 class _Checkpoints:
     """The newest checkpoint from within a round. A pointer names it once all its files are in the store."""
 
-    def __init__(self, draft: Draft, layout: dict[str, Any]) -> None:
-        self.run, self.folder, self.layout = draft.run, draft.partial, layout
+    def __init__(self, run: Run, draft: Draft, layout: dict[str, Any]) -> None:
+        self.run, self.layout = run, layout
+        self.folder = run.writer.partial_folder(draft.round, draft.stage, draft.settings, draft.inputs)
         self.pointer = f"{self.folder}/checkpoint.json"
         self.current: str | None = None
 
     def latest(self) -> Path | None:
         with suppress(FileNotFoundError):
             try:
-                saved = json.loads(read_sealed(self.run.store, self.pointer))
+                saved = json.loads(read_sealed(self.run.record.store, self.pointer))
                 self.current = saved["folder"]
                 if saved["layout"] == self.layout:
-                    return self.run.files.get(saved["folder"], {n: StoredFile(**f) for n, f in saved["files"].items()})
+                    return self.run.record.files.get(
+                        saved["folder"], {n: StoredFile(**f) for n, f in saved["files"].items()}
+                    )
             except DamagedFileError:
                 log.warning("The checkpoint in %s is damaged, so the round's training starts over", self.folder)
         return None
 
     def add(self, local: Path) -> None:
         folder = f"{self.folder}/{local.name}-{secrets.token_hex(4)}"
-        files = {name: asdict(file) for name, file in self.run.files.put(local, folder).items()}
+        files = {name: asdict(file) for name, file in self.run.record.files.put(local, folder).items()}
         shutil.rmtree(local)
-        self.run.files.cache.let_go(f"{self.run.address}/{folder}")
+        self.run.record.files.cache.let_go(f"{self.run.record.address}/{folder}")
         pointer = seal(json.dumps({"folder": folder, "files": files, "layout": self.layout}).encode())
-        patiently(self.run.confirm_leases)
-        patiently(lambda: self.run.store.write(self.pointer, pointer))
+        patiently(self.run.writer.leases.confirm)
+        patiently(lambda: self.run.record.store.write(self.pointer, pointer))
         if self.current:
             with suppress(StoreError):  # the round's commit removes it too
-                self.run.store.delete(self.current)
+                self.run.record.store.delete(self.current)
         self.current = folder
 
 
 def retire_old_models(run: Run) -> None:
     """Remove the weights and optimizer state of rounds that `flow.keep_models` does not keep."""
     keep = run.config.flow.keep_models
-    if keep is None or not run.rounds:
+    if keep is None or not run.record.rounds:
         return
     # To redo the last round takes the weights that it began from, and gives the lead back to the best before it.
-    last = run.rounds[-1]
-    for_a_redo = run.require(last, "train").details.get("start", 0), run.best(up_to=last - 1) or 0
-    kept = {run.weights(number).round for number in (0, run.best() or 0, *for_a_redo, *run.rounds[-keep:])}
-    for number in run.rounds:
-        trained = run.require(number, "train")
+    last = run.record.rounds[-1]
+    for_a_redo = run.record.require(last, "train").details.get("start", 0), run.record.best(up_to=last - 1) or 0
+    kept = {
+        run.record.weights(number).round
+        for number in (0, run.record.best() or 0, *for_a_redo, *run.record.rounds[-keep:])
+    }
+    for number in run.record.rounds:
+        trained = run.record.require(number, "train")
         if number not in kept and trained.files:
-            if not run.get(number, "retired"):
-                with run.draft(number, "retired") as draft:
-                    draft.commit({})
+            if not run.record.get(number, "retired"):
+                with run.writer.draft(number, "retired") as draft:
+                    run.writer.commit(draft, {})
             for name in {file.partition("/")[0] for file in trained.files if "/" in file}:
-                run.store.delete(f"{trained.folder}/{name}")
+                run.record.store.delete(f"{trained.folder}/{name}")

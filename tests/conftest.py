@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-from infra.home import set_default_environment
+from infra.machine.home import set_default_environment
 from tests.support.needs import DATA, require
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -11,13 +11,17 @@ from pathlib import Path
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from infra.home import set_default_environment
+from infra.machine.home import set_default_environment
 from mcts_core.errors import MctsDpoError, UserError
 
 # By group: each command's function, which is imported only when it is used, and what it does.
 COMMANDS = {
-    "learn": {
+    "choose": {
+        "recipes": ("recipes:recipes", "List the shipped recipes."),
+        "config": ("recipes:config", "Print the settings that a recipe reads. A * marks those that are no default."),
         "preview": ("preview:preview", "Sample a few problems, and say whether there is enough to learn from."),
+    },
+    "learn": {
         "run": ("learn:run", "Run a recipe round by round. The same command resumes; more rounds extend."),
         "search": ("learn:search", "Run one round's search, and whatever it needs first."),
         "pairs": ("learn:pairs", "Run one round up to its pairs."),
@@ -110,7 +114,7 @@ def _dispatch(argv: list[str]) -> int:
         sys.exit(0 if {"--help", "-h", "--version"} & {*words} else 2)
     if settings and "settings" not in unparsed:
         raise UserError(f"`{words[0]}` takes no settings, but was given {settings[0].partition('=')[0]}")
-    from infra.progress import log_to_console
+    from infra.machine.progress import log_to_console
     from mcts_core.plugins.loading import blaming
 
     log_to_console()
@@ -125,7 +129,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except MctsDpoError as error:
-        from infra.processes import redact
+        from infra.processes.children import redact
 
         print(f"mcts-dpo: {redact(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from flows.configuring import recipe_names
+from flows.recipes.configuring import recipe_names
 
 Settings = Annotated[list[str], Parameter(parse=False)]
 Recipe = Annotated[

@@ -12,7 +12,7 @@ from typing import Any, cast, get_args
 from cyclopts import App
 
 from flows.cli.arguments import Settings
-from infra import sources
+from infra.data import sources
 from infra.sandbox import Bubblewrap
 from mcts_core.config import FlowConfig, GradingConfig, Source, apply_overrides, flatten, validate
 from mcts_core.config.data import Kind
@@ -25,8 +25,8 @@ from mcts_core.problems import gym
 from mcts_core.problems.files import Row, column_key
 from mcts_core.problems.files.rows import make_row
 from mcts_core.problems.generators import GENERATORS
-from mcts_core.problems.parsing import SkippedRow, columns_used, to_problem
-from mcts_core.problems.types import LETTERS, Problem
+from mcts_core.problems.parsing import columns_used, to_problem
+from mcts_core.problems.types import LETTERS, Problem, SkippedRow
 
 log = logging.getLogger("mcts_dpo")
 SURVEYED_ROWS = 100  # for the columns that are named, since rows of JSON may differ in theirs
@@ -105,7 +105,7 @@ def build(pool: str, /, *, base: str, out: str, endpoint: str, model: str, count
         model: The model that writes the tests.
         count: How many problems to add.
     """
-    from flows.local import prefect_server
+    from flows.scheduling.local import prefect_server
     from tasks.practice import check_build
 
     given: dict[str, Any] = {"pool": pool, "base": base, "endpoint": endpoint, "model": model, "count": count}
@@ -149,7 +149,8 @@ def _case(row: Row) -> tuple[Problem, str]:
 def _for_own_grader(row: Row) -> tuple[Problem, str]:
     """Such a grader needs no answer, and sees every column."""
     names = {column_key(name): name for name in row.original}
-    if not isinstance(response := row.values.get("response", row.values.get("completion")), str):
+    response = row.values.get("response", row.values.get("completion"))
+    if not isinstance(response, str):
         raise row.error("a row needs a `response` that is text")
     rest = {name: row.original[name] for key, name in names.items() if key not in ("response", "completion")}
     asked = {} if names.keys() & {"question", "problem", "prompt", "text"} else {"question": "(not given)"}

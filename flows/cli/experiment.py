@@ -1,21 +1,22 @@
 """`fork` and `sweep`."""
 
+import functools
 import logging
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from flows import api
+from flows.checks.preflight import check_plugins
 from flows.cli.arguments import Out, Settings
 from flows.cli.learn import run
-from flows.configuring import config_for_run
-from flows.grid import variants
-from flows.preflight import check_plugins
-from flows.summary import print_table, sweep_table
-from infra.runs import fork as forking
+from flows.publishing.summary import print_table, sweep_table
+from flows.recipes.configuring import config_for_run
+from flows.recipes.grid import variants
+from infra.run import Run
 from infra.runs.plugins import KeptPlugins
 from infra.runs.record import RunRecord, split_round
-from infra.runs.run import Run
+from infra.runs.writing import fork as forking
 from tasks.evaluate import regrade
 
 log = logging.getLogger("mcts_dpo")
@@ -31,12 +32,14 @@ def fork(
     place, number = split_round(origin)
     made = RunRecord(out).header.get("fork")
     if not (made and made["copied"] and not RunRecord(place).header):  # else its parent is gone, and is not needed
-        KeptPlugins(parent := RunRecord.existing(place)).restore()
-        number = (made["round"] if made else max(parent.rounds, default=0)) if number is None else number
+        parent = RunRecord.existing(place)
+        KeptPlugins(parent).restore()
+        if number is None:
+            number = made["round"] if made else max(parent.rounds, default=0)
         with Run(out, config_for_run(parent.header, None, settings)[0]) as forked:
             check_plugins(forked.config)
-            forking.fork(parent, number, forked, regrade)
-            kept = [manifest.stage for manifest in forked.manifests.values() if manifest.round == number]
+            forking.fork(parent, number, forked.writer, functools.partial(regrade, forked, parent))
+            kept = [manifest.stage for manifest in forked.record.manifests.values() if manifest.round == number]
         log.info("Round %d has: %s", number, ", ".join(kept) or "nothing that still holds")
     run(out=out, settings=settings)
 

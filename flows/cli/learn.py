@@ -8,11 +8,11 @@ from cyclopts import Parameter
 
 from flows import api
 from flows.cli.arguments import Out, Recipe, Settings
-from flows.summary import print_status
-from flows.work import StageName
+from flows.publishing.summary import print_status
+from flows.scheduling.work import StageName
 from infra.runs.record import RunRecord
 from infra.runs.status import status
-from infra.tracking import CHAMPION, local_uri, tracking_uri
+from infra.tracking.client import CHAMPION, local_uri, tracking_uri
 
 log = logging.getLogger("mcts_dpo")
 RoundNumber = Annotated[int | None, Parameter(name="--round", help="By default, the first that lacks this stage.")]
@@ -20,7 +20,7 @@ RoundNumber = Annotated[int | None, Parameter(name="--round", help="By default, 
 
 def run(recipe: Recipe = None, /, *, out: Out, settings: Settings) -> None:
     tracking = api.run(recipe, out=out, overrides=settings).config.tracking
-    from flows import mirror  # only now, since it imports Prefect
+    from flows.publishing import mirror  # only now, since it imports Prefect
 
     record = RunRecord(out)
     print_status(status(record))

@@ -12,24 +12,26 @@ from typing import Annotated, Any, TextIO
 from cyclopts import Parameter
 
 from flows.cli.arguments import AsJson, Model, Overwrite, RoundAddress, RunAddress, Settings, Trust
-from flows.summary import describe_live, print_status, print_table
-from infra import models, sources
-from infra.home import home
+from flows.publishing.summary import describe_live, print_status, print_table
+from infra import models
+from infra.data import sources
+from infra.machine.home import home
+from infra.run import Run
 from infra.runs.compare import compare as compare_rounds
 from infra.runs.export import export_pairs
-from infra.runs.judge_check import judge_auc
-from infra.runs.live import INTERVAL_SECONDS, is_running, live_figures
-from infra.runs.record import RunRecord, find_run, open_round, stage_name
-from infra.runs.run import Run
-from infra.runs.settings import refuse_changes
+from infra.runs.manifest import stage_name
+from infra.runs.record import RunRecord, find_run, open_round
+from infra.runs.status import INTERVAL_SECONDS, is_running, live_figures
 from infra.runs.status import status as run_status
 from infra.runs.trust import GRADING, SERVING, config_of
+from infra.runs.writing.fingerprints import refuse_changes
 from infra.store import disk
 from mcts_core.config import Config, EvalMode, Source
 from mcts_core.errors import UserError
 from mcts_core.problems.splits import TEST, VALIDATION
 from mcts_core.seeds import fingerprint
 from tasks.evaluate import describe_score, evaluate_set
+from tasks.judge_check import judge_auc
 from tasks.prepare import prepare
 from tasks.train import train
 
@@ -74,14 +76,15 @@ def _evaluating(target: str, out: str | None, config: Config, trust: bool) -> It
         if out:
             raise UserError("a run stores its own predictions; --out is for other models")
         record, number = open_round(target)
-        with Run(record.address, config, trusted=trust) as run, run.holding(stage_name(number, "evaluate")):
-            refuse_changes(run, config, lambda manifest: manifest.stage == "prepare" or manifest.is_evaluation)
+        with Run(record.address, config, trusted=trust) as run, run.writer.holding(stage_name(number, "evaluate")):
+            refuse_changes(run.record, config, lambda manifest: manifest.stage == "prepare" or manifest.is_evaluation)
             yield run, number
         return
     # A folder's weights may be replaced, and predictions of the old ones must not be taken for the new ones'.
-    weights = (folder := models.local_model(config.model)) and models.weights_fingerprint(folder)
+    folder = models.local_model(config.model)
+    weights = folder and models.weights_fingerprint(folder)
     identity = fingerprint(config.model_dump(mode="json", include={"model", "prompt", "data", "tiny"}), weights)
-    with Run(out or str(home() / "evals" / identity), config) as run, run.advancing():
+    with Run(out or str(home() / "evals" / identity), config) as run, run.writer.advancing():
         prepare(run)
         train(run, 0)
         yield run, 0
@@ -122,7 +125,11 @@ def evaluate(
             text = "AUC {mean:.3f} ({low:.3f} to {high:.3f}) on {n} solutions; {unjudged} were too long".format(**area)
             print(json.dumps(area) if as_json else text)
             return
-        own = [name for name in sets if name in frozen] if sets else run.test_sets or [*{VALIDATION} & {*run.sets}]
+        own = (
+            [name for name in sets if name in frozen]
+            if sets
+            else run.record.test_sets or [*{VALIDATION} & {*run.record.sets}]
+        )
         # A file that happens to be called test.jsonl is not the run's test set.
         wanted = [(name, None) for name in own] + [
             (f"given-{n}" if n.startswith((TEST, VALIDATION)) else n, p) for n, p in extra
@@ -134,7 +141,7 @@ def evaluate(
             for name, problems in wanted
             for mode in modes or ["greedy"]
         }
-    log.info("Predictions are in %s/rounds/%04d", run.address, number)
+    log.info("Predictions are in %s/rounds/%04d", run.record.address, number)
     if as_json:
         print(json.dumps(results, indent=1))
     else:

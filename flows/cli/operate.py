@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from flows.api import config_for
+from flows.checks.doctor import Doctor
 from flows.cli.arguments import Recipe, Settings, Trust
-from flows.configuring import config_for_run
-from flows.doctor import Doctor
-from flows.local import prefect_server, require_api
-from flows.summary import print_table
-from infra import services
-from infra.processes import redact
+from flows.publishing.summary import print_table
+from flows.recipes.configuring import config_for_run
+from flows.scheduling.local import prefect_server, require_api
+from infra.processes import services
+from infra.processes.children import redact
+from infra.run import Run
 from infra.runs.record import RunRecord
-from infra.runs.run import Run
 from infra.runs.trust import config_to_read
 from infra.store import open_store
-from infra.tracking import Tracker
+from infra.tracking.client import Tracker
 from mcts_core.config import Config, TrackingConfig
 from mcts_core.config.readers import all_settings
 from mcts_core.errors import MctsDpoError, UserError
@@ -55,7 +55,7 @@ def up(*, pool: Sequence[str] = ("cpu", "gpu"), prefect_port: int = 4200, mlflow
         mlflow, tracking = services.start_mlflow(mlflow_port)
         children["MLflow"] = stack.enter_context(mlflow)
         os.environ["PREFECT_API_URL"], runs = api, Tracker(TrackingConfig(uri=tracking)).link()
-        from flows import deployments
+        from flows.scheduling import deployments
 
         deployments.deploy(pools, {})
         for served in pools:  # the first runs parent flows, which wait for stages; the others have a GPU to share
@@ -97,7 +97,7 @@ def deploy(
     if scheduled != bool(out) or (settings and not (recipe or out)):
         raise UserError("a schedule needs --out, and --cron or --interval; settings need a recipe or a schedule")
     with prefect_server():
-        from flows import deployments
+        from flows.scheduling import deployments
 
         schedule, parameters = deployments.make_schedule(cron, interval), dict[str, Any]()
         if out:
@@ -120,7 +120,7 @@ def _settle(recipe: str | None, out: str, settings: list[str]) -> Config:
         log.info("%s goes on with its own config, and not with %s. Change it with key=value", out, recipe)
     config, recipes = config_for_run(header, None if header else recipe, settings)
     if settings or not header:
-        with Run(out, config) as run, run.advancing(recipes):
+        with Run(out, config) as run, run.writer.advancing(recipes):
             pass
     return config
 
@@ -132,7 +132,7 @@ def schedules(*, remove: str | None = None) -> None:
     """
     require_api()
     with prefect_server():
-        from flows import deployments
+        from flows.scheduling import deployments
 
         if remove:
             deployments.remove_schedule(open_store(remove).address)
@@ -149,7 +149,8 @@ def doctor(recipe: Recipe = None, /, *, out: str | None = None, trust: Trust = F
         out: Where the run lives or will live. By default, a new folder in this one. Nothing is left there.
     """
     failed, place = False, out or f"run-{secrets.token_hex(4)}"
-    if not recipe and (stored := RunRecord(place)).header:
+    stored = RunRecord(place)
+    if stored.header and not recipe:
         config_to_read(stored, settings, all_settings(), trust)
     with Run(place, config_for(recipe, place, settings), trusted=trust) as run:
         for name, check in Doctor(run).checks():

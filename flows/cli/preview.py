@@ -4,13 +4,13 @@ import json
 from dataclasses import asdict
 from itertools import islice
 
+from flows.checks.preflight import preflight, warn_of_unread
 from flows.cli.arguments import AsJson, Out, Recipe, Settings
-from flows.configuring import config_for_run
-from flows.preflight import preflight, warn_of_unread
-from flows.summary import print_table
-from flows.work import Stage, perform
+from flows.publishing.summary import print_table
+from flows.recipes.configuring import config_for_run
+from flows.scheduling.work import Stage, perform
+from infra.run import Run
 from infra.runs.record import RunRecord
-from infra.runs.run import Run
 from mcts_core.errors import UserError
 from mcts_core.evaluation.prospects import prospects
 from mcts_core.problems.splits import TRAIN
@@ -30,15 +30,15 @@ def preview(
     with Run(out, config) as run:
         preflight(run)
         warn_of_unread(run, recipes)
-        with run.advancing(recipes):
+        with run.writer.advancing(recipes):
             perform(run, Stage("prepare"))
-            graded = [p for p in run.problems(TRAIN) if p.kind != "open"] if TRAIN in run.sets else []
+            graded = [p for p in run.record.problems(TRAIN) if p.kind != "open"] if TRAIN in run.record.sets else []
             if not graded:
                 raise UserError("a preview needs data.train, with problems whose answers can be checked")
             perform(run, Stage("train"))
             # From the end, since the warm start has learned from the beginning.
             stage = evaluate_set(run, 0, "preview", "sample", list(islice(reversed(graded), problems))).stage
-            found = prospects(run.predictions(0, stage))
+            found = prospects(run.record.predictions(0, stage))
     if as_json:
         print(json.dumps(asdict(found) | {"promising": found.promising, "advice": found.advice}, indent=1))
     else:

@@ -32,7 +32,7 @@ def draw(tree: Tree) -> Drawing:
     def add(branch: Drawing, node: Node) -> Drawing:
         for child in tree.children(node):
             taken = child.id in committed
-            figures = f"{'* ' * taken}N={child.visits} Q={child.q:+.2f} V={child.v:+.2f} P={child.prior:.2f} "
+            figures = f"{'* ' if taken else ''}N={child.visits} Q={child.q:+.2f} V={child.v:+.2f} P={child.prior:.2f} "
             text = _printable(child.text) or "(end)"
             add(
                 branch.add(Text.assemble((figures, "green" if taken else "dim"), (text, "bold" if taken else ""))),

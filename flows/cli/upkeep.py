@@ -7,7 +7,7 @@ from cyclopts import Parameter
 from flows.cli.arguments import RunAddress
 from infra.runs.manifest import stage_name
 from infra.runs.record import split_round
-from infra.runs.upkeep import FIRST_STAGE, Survey
+from infra.runs.writing.upkeep import FIRST_STAGE, Survey
 from mcts_core.errors import UserError
 
 Yes = Annotated[bool, Parameter(help="Delete. Without it, only list what would go.")]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from infra.devices import gpu_count
+from infra.machine.devices import gpu_count
 from mcts_core.engine import Engine
 
 if TYPE_CHECKING:  # so that `benchmarks.gpu` runs on a machine that has only PyTorch and Transformers
@@ -21,9 +21,9 @@ def uses_sglang(config: EngineConfig) -> bool:
 def create_engine(config: EngineConfig) -> Engine:
     """An engine with no weights yet."""
     if uses_sglang(config):
-        from infra.engines.sglang import SGLangEngine
+        from infra.engines.sglang.client import SGLangEngine
 
         return SGLangEngine(config)
-    from infra.engines.embedded import EmbeddedEngine
+    from infra.engines.embedded.engine import EmbeddedEngine
 
     return EmbeddedEngine(config)

@@ -12,11 +12,11 @@ from mcts_core.config.train import NormaliserConfig
 from mcts_core.errors import UserError
 from mcts_core.learning.losses import log_odds
 from mcts_core.learning.normaliser import CONFIG_KEY, Normaliser
-from mcts_core.learning.packing import Completion
-from mcts_core.learning.scoring import Scorer
-from mcts_core.prompts import Prompter
+from mcts_core.modelling.packing import Completion
+from mcts_core.modelling.scoring import Scorer
+from mcts_core.modelling.threads import on_passing_thread
 from mcts_core.search.judges.judge import Attempt
-from mcts_core.threads import on_passing_thread
+from mcts_core.text.prompts import Prompter
 
 
 def _load(folder: Path, config: EngineConfig, value_head: dict[str, Any] | None) -> Scorer:

@@ -14,8 +14,8 @@ from mcts_core.errors import UserError
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.text_pairs import text_pairs, whole_answers
 from mcts_core.learning.traces import pairs_from_trees
-from mcts_core.prompts import Prompter
 from mcts_core.search.tree import Tree
+from mcts_core.text.prompts import Prompter
 
 log = logging.getLogger("mcts_dpo")
 Found = Iterable[tuple[Bundle, Tree | None]]

@@ -1,5 +1,6 @@
 """The finished stages of a run, and their files. Reading needs no lease, no config and no model."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from infra.store.base import Store
 from infra.store.files import Files
 from infra.store.sealed import REMEDY, read_sealed, seal
 from mcts_core import records
-from mcts_core.config import flatten
+from mcts_core.config import Config, flatten, validate
 from mcts_core.config.history import ADDED_SETTINGS, FORMER_DEFAULTS, fill_in
 from mcts_core.config.secrets import without_secrets
 from mcts_core.errors import DamagedFileError, UserError
@@ -43,7 +44,8 @@ class Ledger:
 
     @classmethod
     def existing(cls, address: str) -> Self:
-        if not (record := cls(address)).header:
+        record = cls(address)
+        if not record.header:
             raise UserError(f"there is no run in {record.address}")
         return record.require_whole()
 
@@ -87,8 +89,19 @@ class Ledger:
         return self.address.rstrip("/").rpartition("/")[2]
 
     @property
+    def config(self) -> Config:
+        """What the run last ran with."""
+        return validate(Config, self.header["config"])
+
+    def snapshot(self) -> Self:
+        """The run as it stands now, for another thread."""
+        view = copy.copy(self)
+        view.files = Files(self.store)
+        return view
+
+    @property
     def shown_config(self) -> dict[str, Any]:
-        """What the run last ran with, for publishing."""
+        """The same, for publishing."""
         return dict(without_secrets(self.header["config"]))
 
     def get(self, number: int, stage: str) -> Manifest | None:
@@ -100,7 +113,8 @@ class Ledger:
         raise UserError(f"{self.address} has no finished {stage} stage in round {number}")
 
     def summary(self, number: int, stage: str) -> dict[str, Any]:
-        return manifest.summary if (manifest := self.get(number, stage)) else {}
+        manifest = self.get(number, stage)
+        return manifest.summary if manifest else {}
 
     def fetch(self, manifest: Manifest, name: str) -> Path:
         """A verified local path for one of a stage's files or folders."""

@@ -146,4 +146,5 @@ def manifest_key(name: str) -> str:
 
 def stage_of(key: str) -> str | None:
     """The name of the stage whose manifest has this key. None for a stray file."""
-    return found[1] if (found := _MANIFEST_KEY.fullmatch(key)) else None
+    found = _MANIFEST_KEY.fullmatch(key)
+    return found[1] if found else None

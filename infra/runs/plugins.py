@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from infra.home import home
+from infra.machine.home import home
 from infra.runs.ledger import Ledger
 from infra.runs.manifest import Header, KeptPlugin
 from mcts_core.config import Config
@@ -53,7 +53,8 @@ class KeptPlugins:
         """Let this process find each plug-in where it first was, or else in the run. Returns those places."""
         places = {}
         for address, kept in self._kept.items():
-            copy = (in_place := self.run.store.local(_key(kept))) or home() / _key(kept)
+            in_place = self.run.store.local(_key(kept))
+            copy = in_place or home() / _key(kept)
             if not (in_place or copy.exists()):
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileNotFoundError):  # the next start stores it again

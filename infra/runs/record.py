@@ -6,24 +6,14 @@ from pathlib import Path
 
 from infra import models
 from infra.runs.ledger import Ledger
-from infra.runs.manifest import FORMAT, HEADER, HEADER_COPY, Manifest, evaluation_stage, stage_name
+from infra.runs.manifest import HEADER, HEADER_COPY, Manifest, evaluation_stage
 from infra.store.files import StoredFile
 from mcts_core.errors import UserError
 from mcts_core.evaluation.summary import Prediction, headlines
 from mcts_core.problems.splits import TEST, TRAIN, VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.search.tree import Tree
-
-__all__ = [
-    "FORMAT",
-    "Manifest",
-    "RunRecord",
-    "evaluation_stage",
-    "find_run",
-    "open_round",
-    "resolve_model",
-    "stage_name",
-]
+from mcts_core.text.prompts import Prompter
 
 
 class RunRecord(Ledger):
@@ -75,17 +65,14 @@ class RunRecord(Ledger):
     def weights(self, number: int) -> Manifest:
         """The stage that made a round's weights: an earlier one, if the round had nothing to train on."""
         trained = self.require(number, "train")
-        return (
-            trained
-            if trained.files
-            else self.weights(trained.details["start"])
-            if number
-            else self.require(0, "prepare")
-        )
+        if trained.files:
+            return trained
+        return self.weights(trained.details["start"]) if number else self.require(0, "prepare")
 
     def has_model(self, number: int) -> bool:
         """False if `flow.keep_models` has removed the round's weights."""
-        return not (made := self.weights(number).round) or not self.get(made, "retired")
+        made = self.weights(number).round
+        return not made or not self.get(made, "retired")
 
     def stored_files(self, manifest: Manifest) -> dict[str, StoredFile]:
         """Those of a stage's files that have not been removed on purpose."""
@@ -102,6 +89,9 @@ class RunRecord(Ledger):
             raise UserError(f"the weights of round {number} were removed under flow.keep_models")
         return self.starting_model() if manifest.stage == "prepare" else self.fetch(manifest, "model")
 
+    def prompter(self) -> Prompter:
+        return models.load_prompter(self.starting_model(), self.config.prompt)
+
     def starting_model(self) -> Path:
         prepared = self.require(0, "prepare")
         if name := prepared.details.get("model"):
@@ -116,7 +106,8 @@ def find_run(address: str) -> tuple[RunRecord, int | None] | None:
     """The run and round that `RUN` or `RUN@ROUND` names, or None if it names no run."""
     place, number = split_round(address)
     if place.startswith("s3://"):
-        return (record.require_whole(), number) if (record := RunRecord(place)).header else None
+        record = RunRecord(place)
+        return (record.require_whole(), number) if record.header else None
     is_run = any(Path(place, name).expanduser().is_file() for name in (HEADER, HEADER_COPY))
     return (RunRecord(place).require_whole(), number) if is_run else None
 

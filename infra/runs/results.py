@@ -7,7 +7,7 @@ from typing import Any
 from infra.runs.export import export_pairs
 from infra.runs.record import RunRecord
 from infra.runs.status import round_status
-from mcts_core.config import Config, validate
+from mcts_core.config import Config
 from mcts_core.search.tree import Tree
 
 
@@ -52,4 +52,4 @@ def open_run(address: str | Path) -> RunResult:
         accuracy = {name: found["accuracy"] for name, found in figures["eval"].items() if "accuracy" in found}
         rounds.append(Round(number, accuracy, figures["search"].get("sampled_tokens", 0), figures, record))
     best = next((entry for entry in rounds if entry.number == record.best()), None)
-    return RunResult(record.address, validate(Config, record.header["config"]), rounds, best)
+    return RunResult(record.address, record.config, rounds, best)

@@ -1,11 +1,32 @@
 """The state of a run, as one JSON-like document."""
 
+import json
+import re
+from contextlib import suppress
 from typing import Any
 
-from infra.runs.live import live_figures
-from infra.runs.record import RunRecord, evaluation_stage
+from infra.runs.manifest import evaluation_stage
+from infra.runs.record import RunRecord
+from infra.store.lease import Lease
 from mcts_core.evaluation import health
 from mcts_core.problems.splits import VALIDATION
+
+LIVE, INTERVAL_SECONDS = "live", 2  # where a running stage keeps its latest figures, and how often it writes them
+
+
+def is_running(run: RunRecord) -> bool:
+    return Lease(run.store, "leases/run.json", 0).is_held()
+
+
+def live_figures(run: RunRecord) -> list[dict[str, Any]]:
+    """One entry for each running stage or shard. What a killed one left behind is passed over."""
+    found = []
+    for key in sorted(key for key in run.store.keys(LIVE) if re.fullmatch(rf"{LIVE}/[\w-]+\.json", key)):
+        leases = {key, re.sub(r"-search\.json", "-search-0.json", key)}
+        with suppress(FileNotFoundError, ValueError):
+            if any(Lease(run.store, name.replace(LIVE, "leases", 1), 0).is_held() for name in leases):
+                found.append(json.loads(run.store.read(key)))
+    return found
 
 
 def round_status(record: RunRecord, number: int) -> dict[str, Any]:

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import yaml
 
-from infra.runs.run import Run
+from infra.runs.record import RunRecord
 from mcts_core.problems.types import Question
 
 WEIGHTS = "data/weights"  # where the loader looks first, before it goes to the store
 _LOADER, _SLOT = Path(__file__).with_name("mcts_dpo_model.py"), "\ue000"
 
 
-def write_model_folder(run: Run, number: int, folder: Path) -> None:
+def write_model_folder(run: RunRecord, number: int, folder: Path) -> None:
     """All but the weights. The prompt is that of the run's commonest kind of problem."""
-    prompter, kinds = run.prompter, run.summary(0, "prepare")["kinds"].get("train") or {"open": 1}
+    prompter, kinds = run.prompter(), run.summary(0, "prepare")["kinds"].get("train") or {"open": 1}
     settings = run.config.prompt.model_dump(include={"stop", "response_tokens", "max_tokens"}) | {
         "address": run.model_address(number),
         "revision": run.weights(number).details.get("revision"),

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from infra.home import home
+from infra.machine.home import home
 from mcts_core.seeds import fingerprint
 
 DISK_SHARE = 0.25  # of the space that is free or cached

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import tenacity
 
-from infra.home import home
+from infra.machine.home import home
 from infra.store.base import Store
 from infra.store.cache import Cache
 from infra.store.sealed import REMEDY

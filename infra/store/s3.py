@@ -11,7 +11,7 @@ from boto3.exceptions import Boto3Error, S3UploadFailedError
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
-from infra.processes import redact
+from infra.processes.children import redact
 from infra.store.base import ConflictError
 from mcts_core.errors import StoreError, UserError
 

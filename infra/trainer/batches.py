@@ -8,8 +8,8 @@ from pathlib import Path
 from infra.trainer.job import Job
 from mcts_core import records
 from mcts_core.learning.examples import Bundle
-from mcts_core.learning.packing import cost, plan_rows, split
 from mcts_core.learning.row_loss import example_count
+from mcts_core.modelling.packing import cost, plan_rows, split
 from mcts_core.seeds import derive_seed
 
 

@@ -16,7 +16,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from infra import models
 from infra.trainer.job import Job
-from mcts_core.learning.scoring import Scorer
+from mcts_core.modelling.scoring import Scorer
 
 RENDEZVOUS = "MCTS_DPO_RENDEZVOUS"
 GATHERED = {"cpu": 10_000_000, "cuda": 200_000_000}
@@ -30,7 +30,8 @@ def join() -> torch.device:
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     device = torch.device("cpu")
     if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     deepspeed.init_distributed(init_method=os.environ.get(RENDEZVOUS), rank=rank, world_size=ranks, verbose=False)
     return device

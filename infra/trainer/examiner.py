@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from infra import models
-from infra.engines.embedded import EmbeddedEngine
+from infra.engines.embedded.engine import EmbeddedEngine
 from infra.sandbox import Bubblewrap
 from infra.trainer.job import Goal
 from mcts_core import records
@@ -15,8 +15,8 @@ from mcts_core.engine import Sampling, together
 from mcts_core.evaluation.statistics import proportion
 from mcts_core.grading.grader import Grader
 from mcts_core.problems.types import Problem
-from mcts_core.prompts import Prompter
 from mcts_core.search.steps import cut_at_new_question, sample_response
+from mcts_core.text.prompts import Prompter
 
 FIRST_LOOK = 32  # problems; each further look takes four times as many
 

@@ -14,10 +14,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from infra.devices import gpu_count
-from infra.forks import ForkServer
-from infra.home import home
-from infra.processes import Child, Command, child_environment, free_port, python_module
+from infra.machine.devices import gpu_count
+from infra.machine.home import home
+from infra.processes.children import Child, Command, child_environment, free_port, python_module
+from infra.processes.fork_server import ForkServer
 from infra.trainer.job import Job, Result
 from mcts_core import records
 from mcts_core.config import TrainerConfig
@@ -43,12 +43,12 @@ def rank_count(config: TrainerConfig) -> int:
 
 def state_layout(config: TrainerConfig) -> dict[str, Any]:
     """A DeepSpeed checkpoint loads only into the layout that wrote it."""
-    precision = config.precision if config.precision != "auto" else "bfloat16" if gpu_count() else "float32"
+    automatic = "bfloat16" if gpu_count() else "float32"
     return {
         "ranks": rank_count(config),
         "zero": config.zero,
         "offload": config.offload_optimizer,
-        "precision": precision,
+        "precision": automatic if config.precision == "auto" else config.precision,
     }
 
 
@@ -62,7 +62,8 @@ def warm_up(config: TrainerConfig) -> None:
 def shut_down() -> None:
     """Free the memory of idle trainers. They end with this process anyway, however it ends."""
     while _idle:
-        (server := _idle.pop()).stop()
+        server = _idle.pop()
+        server.stop()
         server.child.log.unlink(missing_ok=True)
 
 
@@ -72,7 +73,8 @@ def _log(name: str) -> Path:
 
 def _take_server() -> ForkServer:
     while _idle:
-        if (server := _idle.pop()).child.exit_code is None:
+        server = _idle.pop()
+        if server.child.exit_code is None:
             return server
         server.stop()
     # The usual check for a GPU starts the CUDA driver, which a fork could then not use.

@@ -10,10 +10,10 @@ import torch
 from infra import models
 from infra.trainer import distributed
 from infra.trainer.job import ADAPTER, CRITIC, MODEL, Job
-from mcts_core import onednn
 from mcts_core.learning.normaliser import CONFIG_KEY
-from mcts_core.learning.rounding import unbiased_bfloat16
-from mcts_core.learning.scoring import Scorer
+from mcts_core.modelling import onednn
+from mcts_core.modelling.rounding import unbiased_bfloat16
+from mcts_core.modelling.scoring import Scorer
 
 _TOKENIZER_FILES = (
     "token*",
@@ -34,7 +34,8 @@ def _load(job: Job, folder: Path) -> Any:
 
 
 def _adapted(job: Job, model: Any) -> Any:
-    if not (lora := job.train.lora).rank:
+    lora = job.train.lora
+    if not lora.rank:
         return model
     import peft
 

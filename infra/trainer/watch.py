@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from infra.trainer.batches import BundleFile
-from mcts_core.learning.packing import Completion, completions
 from mcts_core.learning.schedule import movement
+from mcts_core.modelling.packing import Completion, completions
 
 TOKENS, FEWEST, MOST = 400, 4, 32  # tokens to watch, in about this many problems
 

@@ -17,8 +17,9 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from infra import memory, models, processor
-from infra.processes import python_module
+from infra import models
+from infra.machine import allocator, processor
+from infra.processes.children import python_module
 from infra.trainer import distributed, examiner, policy
 from infra.trainer.batches import Batch, Batches
 from infra.trainer.job import MODEL, STATE, Job, Result
@@ -31,11 +32,11 @@ from mcts_core.learning.examples import Bundle
 from mcts_core.learning.normaliser import Normaliser
 from mcts_core.learning.objectives import ppo
 from mcts_core.learning.objectives.batch import Baseline
-from mcts_core.learning.packing import Completion, completions
-from mcts_core.learning.rounding import unbiased_bfloat16
 from mcts_core.learning.row_loss import RowLoss
 from mcts_core.learning.schedule import TOO_FAR, first_peak, learning_rate, next_peak
-from mcts_core.learning.scoring import FILLER, Scorer, Scores
+from mcts_core.modelling.packing import Completion, completions
+from mcts_core.modelling.rounding import unbiased_bfloat16
+from mcts_core.modelling.scoring import FILLER, Scorer, Scores
 from mcts_core.moments import Moments
 from mcts_core.plugins import finding, loading
 
@@ -123,7 +124,7 @@ class Trainer:
         if job.reference and not is_own_reference:
             self._score_with_reference()
             gc.collect()
-            memory.return_freed_memory()
+            allocator.return_freed_memory()
         scorer = policy.build_scorer(job, self.device)
         engine = distributed.start_engine(job, scorer, self.device)
         if job.trainer.zero == 3:
@@ -280,9 +281,9 @@ def main() -> None:
         _restart_if_cuda_is_lost()
     job = records.load(Job, Path(sys.argv[-1]).read_bytes())  # DeepSpeed's launcher puts its own arguments first
     if job.trainer.zero == 3:
-        memory.keep_no_freed_tensors()
+        allocator.keep_no_freed_tensors()
     else:
-        memory.keep_freed_memory()
+        allocator.keep_freed_memory()
     torch.set_num_threads(processor.thread_count(job.model, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     for address, files in job.plugins.items():
         finding.look_also_at(address, files)

@@ -12,7 +12,7 @@ JUDGES = {
     "graded": "mcts_core.search.judges.graded:graded",
     "reward_model": "mcts_core.search.judges.reward_model:reward_model",
 }
-PAIR_RULES = {"ranked": "mcts_core.pairs:ranked"}
+PAIR_RULES = {"ranked": "mcts_core.learning.pairs:ranked"}
 OBJECTIVES = {
     "tree": "mcts_core.learning.objectives.tree:tree",
     "sft": "mcts_core.learning.objectives.sft:sft",

@@ -59,8 +59,8 @@ def fill_in(values: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str, 
         name, dot, rest = key.partition(".")
         if not dot:
             filled.setdefault(name, value)
-        elif isinstance(section := filled.get(name, {}), Mapping):
-            filled[name] = fill_in(section, {rest: value})
+        elif isinstance(filled.setdefault(name, {}), Mapping):
+            filled[name] = fill_in(filled[name], {rest: value})
     return filled
 
 

@@ -20,8 +20,10 @@ class Section(BaseModel):
     )
 
 
-def _as_list(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+def as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _without_password(url: str) -> str:
@@ -30,7 +32,7 @@ def _without_password(url: str) -> str:
     return url
 
 
-OneOrMany = BeforeValidator(_as_list)
+OneOrMany = BeforeValidator(as_list)
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, AfterValidator(_without_password)]
 Options = dict[str, JsonValue]

@@ -11,17 +11,17 @@ from typing import Self
 from mcts_core.config import GradingConfig
 from mcts_core.engine import Tokens
 from mcts_core.errors import UserError
-from mcts_core.grading import notation
-from mcts_core.grading.choice import chosen_options
-from mcts_core.grading.code import Sandbox, run_tests
-from mcts_core.grading.extraction import final_answer, whole_statement
-from mcts_core.grading.maths import canonical, compare_plainly, without_labels
+from mcts_core.grading.answers import notation
+from mcts_core.grading.answers.choice import chosen_options
+from mcts_core.grading.answers.extraction import final_answer, whole_statement
+from mcts_core.grading.answers.maths import canonical, compare_plainly, without_labels
+from mcts_core.grading.answers.words import plain_words, same_words, stated_words
+from mcts_core.grading.code.running import Sandbox, run_tests
 from mcts_core.grading.pool import WorkerPool
 from mcts_core.grading.verdict import Grade, Verdict, verdict_of
-from mcts_core.grading.words import plain_words, same_words, stated_words
 from mcts_core.problems.python_code import canonical_code, extract_code
 from mcts_core.problems.types import Problem, Question
-from mcts_core.thinking import after_thinking
+from mcts_core.text.thinking import after_thinking
 
 CACHED_RESULTS = 1 << 16
 TESTS_A_TIME_LIMIT = 200
@@ -118,13 +118,15 @@ class Grader:
         if problem.kind == "math":
             return self._plan_maths(response, problem.answer)
         if problem.kind == "text":
-            return verdict_of(same_words(stated, problem.answer)) if (stated := stated_words(response)) else "no_answer"
+            stated = stated_words(response)
+            return verdict_of(same_words(stated, problem.answer)) if stated else "no_answer"
         if problem.kind == "gym":
             stated = whole_statement(response)
             return functools.partial(self._ask_gym, problem, stated) if stated else "no_answer"
         if problem.kind in ("open", "custom"):
             raise UserError("a problem without an answer can be graded only by your own grading.function")
-        if not (program := extract_code(response, script=True)).strip():
+        program = extract_code(response, script=True)
+        if not program.strip():
             return "no_answer"
         if problem.kind == "code":
             return lambda: self._by_tests(extract_code(response), program, problem.setup, problem.tests)

@@ -39,7 +39,8 @@ class _Worker:
             env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"},
             start_new_session=True,
         )
-        files = [str(file)] if function and (file := source_file(function)) else []
+        file = function and source_file(function)
+        files = [str(file)] if file else []
         if self.ask({"function": function, "options": options, "files": files, "gym": gym}, START_SECONDS) is None:
             raise MctsDpoError(f"a grader process did not start in {START_SECONDS} s")
 
@@ -105,7 +106,8 @@ class WorkerPool:
 
     def ask(self, request: dict[str, Any]) -> bool | None:
         """None if the time ran out."""
-        return None if (reply := self.reply(request)) is None else bool(reply["right"])
+        reply = self.reply(request)
+        return None if reply is None else bool(reply["right"])
 
     def reply(self, request: dict[str, Any]) -> dict[str, Any] | None:
         """The whole reply, whose `right` may be a user's reward."""

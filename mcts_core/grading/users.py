@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from mcts_core.errors import PluginError
 from mcts_core.plugins import loading
 from mcts_core.problems.types import Problem
-from mcts_core.thinking import after_thinking
+from mcts_core.text.thinking import after_thinking
 
 _PLAIN = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 

@@ -46,11 +46,3 @@ class Bundle:
     @property
     def size(self) -> int:
         return len(self.traces) or len(self.pairs)
-
-
-def shared_length(first: Tokens, second: Tokens) -> int:
-    """The length of the common prefix."""
-    limit = min(len(first), len(second))
-    if first[:limit] == second[:limit]:
-        return limit
-    return next(i for i in range(limit) if first[i] != second[i])

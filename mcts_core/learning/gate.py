@@ -11,7 +11,7 @@ from itertools import islice
 from mcts_core.learning.examples import Bundle
 from mcts_core.problems.overlap import BATCH, HeldOut
 from mcts_core.problems.types import Problem, Question, normalise
-from mcts_core.prompts import Prompter, with_choices
+from mcts_core.text.prompts import Prompter, with_choices
 
 REASON = "held_out_problem"
 _SLOT = "\ue000"
@@ -62,5 +62,6 @@ def _parts(text: str) -> Iterator[str]:
         clauses = _CLAUSE_END.split(line)
         for start in range(len(clauses)):
             for end in range(start + 1, min(start + MOST_CLAUSES, len(clauses)) + 1):
-                yield (part := " ".join(clauses[start:end]))
+                part = " ".join(clauses[start:end])
+                yield part
                 yield part.rstrip(".?!= ")

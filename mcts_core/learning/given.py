@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mcts_core.config import Source
-from mcts_core.engine import Tokens
-from mcts_core.learning.examples import Bundle, Pair, Trace, shared_length
+from mcts_core.engine import Tokens, shared_length
+from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.learning.preferences import STEP_BREAK, TextPair, user_turn, with_system
 from mcts_core.problems.dialogues import parse_dialogue
 from mcts_core.problems.files import Row
 from mcts_core.problems.parsing import to_problem
 from mcts_core.problems.types import Problem
-from mcts_core.prompts import Prompter
 from mcts_core.seeds import fingerprint
-from mcts_core.thinking import fit_to
+from mcts_core.text.prompts import Prompter
+from mcts_core.text.thinking import fit_to
 
 GIVEN_COLUMNS = frozenset({"chosen", "rejected", "response0", "response1", "completion", "messages", "plaintext"})
 MAX_BUNDLE_PAIRS = 16  # a bundle is never split between rows, so this bounds a row's size
@@ -55,7 +55,8 @@ def encode_instruction(row: Row, source: Source, prompter: Prompter, dropped: Co
         if isinstance(values.get("completion"), list):
             turns = (parse_dialogue(values.get("prompt")) or []) + (parse_dialogue(values["completion"]) or [])
         elif values.get("prompt") and isinstance(values.get("completion"), str):
-            completion = fit_to(prompt := str(values["prompt"]), values["completion"], close=False)
+            prompt = str(values["prompt"])
+            completion = fit_to(prompt, values["completion"], close=False)
             reply = (prompter.begin(prompt), prompter.response(completion))
             return _supervised([reply], prompter, dropped)
         for asked, answered in (("instruction", "output"), ("instruction", "response"), ("input", "target")):

@@ -95,7 +95,8 @@ class _Weighing:
         members = []
         for fork, steps in candidates:
             rewards = tree.rewards(steps[-1])
-            reward = steps[-1].score if by_judge else fmean(rewards) if rewards else None
+            earned = fmean(rewards) if rewards else None
+            reward = steps[-1].score if by_judge else earned
             if not self.imitates and any(step.injected for step in steps):
                 dropped["injected"] += 1  # the policy did not sample it
             elif reward is None:

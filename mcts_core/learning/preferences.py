@@ -54,7 +54,8 @@ def with_system(values: dict[str, Any], turns: Turns) -> Turns:
         for role, text in zip(("user", "assistant"), e, strict=True)
     ]
     has_own = turns[0]["role"] == "system"
-    return [{"role": "system", "content": str(system)}] * bool(system and not has_own) + earlier + turns
+    opening = [{"role": "system", "content": str(system)}] if system and not has_own else []
+    return opening + earlier + turns
 
 
 def holds_pairs(row: Row) -> bool:
@@ -65,7 +66,8 @@ def with_or_without_prompts(rows: Iterable[Row]) -> Iterator[Row]:
     """A pair's prompt may be implicit in its two texts, but not in a file whose other pairs state theirs."""
     first: dict[bool, Row] = {}
     for row in rows:
-        if isinstance(chosen := row.values.get("chosen"), str) and not parse_dialogue(chosen):
+        chosen = row.values.get("chosen")
+        if isinstance(chosen, str) and not parse_dialogue(chosen):
             first.setdefault(any(ROLES.get(name) == "prompt" for name in row.values), row)
         if len(first) == 2:
             raise first[False].error("the pair's question is missing, though other rows have one")
@@ -93,7 +95,8 @@ def read_pairs(row: Row, source: Source) -> list[TextPair]:
 
 def _smoothing(row: Row) -> float:
     with suppress(ValueError, TypeError):
-        if 0 <= (smoothing := float(row.values.get("labelsmoothing") or 0)) <= 0.5:
+        smoothing = float(row.values.get("labelsmoothing") or 0)
+        if 0 <= smoothing <= 0.5:
             return smoothing
     raise row.error("label_smoothing must be a number from 0 to 0.5")
 
@@ -170,7 +173,9 @@ def _rated_steps(problem: str, steps: list[dict[str, Any]]) -> Iterator[TextPair
         good = [c["text"] for c in [*filter(None, [taken]), *rated] if c["rating"] == "1"] + [*filter(None, [written])]
         for bad in (c["text"] for c in rated if c["rating"] == "-1" and good):
             ended = ("# Answer" in good[0], "# Answer" in bad)
-            chosen, rejected = (text + STEP_BREAK * (not end) for text, end in zip((good[0], bad), ended, strict=True))
+            chosen, rejected = (
+                text if end else text + STEP_BREAK for text, end in zip((good[0], bad), ended, strict=True)
+            )
             yield TextPair(user_turn(problem), chosen, rejected, before, ended)
         if not (text := taken["text"] if taken else written):
             return

@@ -10,7 +10,7 @@ from mcts_core.learning.objectives.batch import Baseline, Batch, Figures
 from mcts_core.plugins import loading
 
 if TYPE_CHECKING:
-    from mcts_core.learning.scoring import Scores
+    from mcts_core.modelling.scoring import Scores
 
 
 def example_count(bundle: Bundle) -> int:

@@ -6,9 +6,9 @@ from typing import Any
 
 from mcts_core.engine import Tokens
 from mcts_core.learning.examples import Bundle, Pair
-from mcts_core.prompts import Prompter
 from mcts_core.search.leaves import answers
 from mcts_core.search.tree import Tree
+from mcts_core.text.prompts import Prompter
 
 
 def whole_answers(bundle: Bundle, tree: Tree | None, prompter: Prompter) -> Bundle:

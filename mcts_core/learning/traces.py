@@ -7,7 +7,7 @@ from itertools import islice
 from mcts_core.config import Config, TrainConfig
 from mcts_core.learning import groups
 from mcts_core.learning.examples import Bundle
-from mcts_core.pairs import PairRule
+from mcts_core.learning.pairs import PairRule
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
 

@@ -31,7 +31,7 @@ def step_advantages(searched: Tree) -> Bundle:
     for step in tree.nodes[1:]:
         fork = _parent(tree, step)
         if not tree.copied(step) and (advantage := _mean(tree.rewards(step)) - _mean(tree.rewards(fork))):
-            count, forced = len(tree.outcomes(step)), [0] * step.forced
+            count, forced = len(tree.outcomes(step)), [0] if step.forced else []
             traces.append(Trace(tree.response(fork), step.tokens, advantage, count, step.logprobs, forced))
     return Bundle(tree.problem, tree.prompt, traces=traces)
 

@@ -74,6 +74,6 @@ def literal(cell: str) -> Any:
     elif re.fullmatch(r"\[[-\d.e\s]*\]", cell.strip()):
         return cell.strip("[] \n").split()
     with suppress(ValueError, TypeError, RecursionError, IndexError):
-        if (tree := python_code.parse(cell.strip())) and isinstance(statement := tree.body[0], ast.Expr):
-            return ast.literal_eval(statement.value)
+        if (tree := python_code.parse(cell.strip())) and isinstance(tree.body[0], ast.Expr):
+            return ast.literal_eval(tree.body[0].value)
     raise UserError(f"cannot read `{cell[:60]}` as a list; write it as JSON")

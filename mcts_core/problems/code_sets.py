@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from mcts_core.errors import UserError
-from mcts_core.grading.suite import Case, Needs, asks_for_something, cases_in, checks_something, foreign_packages
+from mcts_core.grading.code.suite import Case, Needs, asks_for_something, cases_in, checks_something, foreign_packages
 from mcts_core.problems import python_code
 from mcts_core.problems.cells import Cells, literal, texts
 from mcts_core.problems.files.rows import MAX_BULKY_ROW_CHARS

@@ -8,7 +8,7 @@ from mcts_core.errors import UserError
 from mcts_core.problems.cells import literal
 from mcts_core.problems.files.rows import make_row
 from mcts_core.problems.types import SkippedRow
-from mcts_core.thinking import answer_start
+from mcts_core.text.thinking import answer_start
 
 Turns = list[dict[str, str]]
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "moss": "assistant"}

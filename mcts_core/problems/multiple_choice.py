@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from mcts_core.errors import UserError
-from mcts_core.grading.quantities import tidy
+from mcts_core.grading.answers.quantities import tidy
 from mcts_core.problems.cells import Cells, literal, texts
 from mcts_core.problems.types import LETTERS, MAX_CHOICES, Problem, normalise
 from mcts_core.seeds import derive_seed
@@ -43,7 +43,8 @@ def with_options(problem: Problem, cells: Cells, index_from: int | None, seed: i
         return from_question(problem)
     _check(problem, choices)
     # A table that holds a list in one cell was exported from typed data, and no longer says what was a number.
-    exported = isinstance(cell := cells.raw("choices"), str) and cell.lstrip().startswith("[")
+    cell = cells.raw("choices")
+    exported = isinstance(cell, str) and cell.lstrip().startswith("[")
     index = _index(problem.answer, labels, choices, index_from, isinstance(cells.original("answer"), int) or exported)
     return replace(problem, kind="choice", choices=tuple(choices), answer=LETTERS[index])
 
@@ -108,7 +109,8 @@ def _run(found: list[re.Match[str]]) -> list[re.Match[str]]:
     """The marks among these that go A, B, C and so on."""
     marks: list[re.Match[str]] = []
     for mark in found:
-        marks += [mark] * (mark[1] == LETTERS[len(marks) : len(marks) + 1])
+        if mark[1] == LETTERS[len(marks) : len(marks) + 1]:
+            marks.append(mark)
     return marks
 
 

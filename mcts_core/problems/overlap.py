@@ -76,10 +76,10 @@ class HeldOut:
         self._texts, self._cores = [_words(p.question) for p in self._problems], _without_frames(self._problems)
         self._anchors: dict[int, list[int]] = defaultdict(list)
         for place, core in enumerate(self._cores):
-            if _is_telling(core) and len(words := core.split()) > 2:
-                self._anchors[min(map(self._ranks.__getitem__, zip(words, words[1:], words[2:], strict=False)))].append(
-                    place
-                )
+            words = core.split()
+            if _is_telling(core) and len(words) > 2:
+                trigrams = zip(words, words[1:], words[2:], strict=False)
+                self._anchors[min(map(self._ranks.__getitem__, trigrams))].append(place)
         self._is_anchor = numpy.isin(numpy.arange(len(self._ranks)), list(self._anchors))
 
     def _matrices(self, sets: Sequence[set[Trigram]]) -> tuple[numpy.ndarray, csr_array, csr_array]:

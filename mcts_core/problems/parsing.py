@@ -10,8 +10,8 @@ from pydantic_core import to_jsonable_python
 from mcts_core.config import Source
 from mcts_core.config.data import Kind
 from mcts_core.errors import UserError
-from mcts_core.grading.extraction import ANSWER_PHRASE, final_answer, last_box, without_calculator_notes
-from mcts_core.grading.words import is_words
+from mcts_core.grading.answers.extraction import ANSWER_PHRASE, final_answer, last_box, without_calculator_notes
+from mcts_core.grading.answers.words import is_words
 from mcts_core.problems.cells import Cells, literal
 from mcts_core.problems.code_sets import code_problem, tests_in
 from mcts_core.problems.dialogues import from_cell, parse_dialogue
@@ -19,9 +19,8 @@ from mcts_core.problems.files import Row
 from mcts_core.problems.multiple_choice import from_question, has_options, may_have_options, with_options
 from mcts_core.problems.schemas import DIALOGUES
 from mcts_core.problems.types import Problem, SkippedRow
-from mcts_core.thinking import after_thinking
+from mcts_core.text.thinking import after_thinking
 
-__all__ = ["SkippedRow", "columns_used", "to_problem"]
 _KINDS = [kind for kind in get_args(Kind) if kind != "gym"]  # such problems come from their source, not from rows
 _MISSING = ("#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "NaN")
 _PLACEHOLDER = re.compile(
@@ -53,7 +52,8 @@ def columns_used(row: Row, source: Source) -> dict[str, str]:
     """The role of each column that `to_problem` reads, by its key."""
     used: dict[str, str] = {}
     with suppress(UserError, SkippedRow):
-        used = (cells := Cells(row, source)).used
+        cells = Cells(row, source)
+        used = cells.used
         _Reading(cells, source, 0, "").problem()
     return used
 

@@ -53,13 +53,15 @@ def select_candidates(
 
     for problem in pool:
         rank = derive_seed(seed, problem.key, problem.solution)
+        marks = identities(problem)
+        rivals = {owner[mark] for mark in marks & owner.keys()}
         if problem.kind != "code" or not single_function(problem.solution):
             tally["not a single function"] += 1
         elif not fits(problem.solution):
             tally["reference too long"] += 1
-        elif (marks := identities(problem)) & taken:
+        elif marks & taken:
             tally["in the existing set"] += 1
-        elif min(rivals := {owner[mark] for mark in marks & owner.keys()}, default=rank + 1) <= rank:
+        elif min(rivals, default=rank + 1) <= rank:
             tally["duplicate"] += 1
         else:
             for rival in rivals:
@@ -94,7 +96,8 @@ class RefusedReply(Exception):
 def read_reply(content: str, expected: Sequence[str]) -> dict[str, list[str]]:
     """Each problem's proposed tests."""
     try:
-        entries = json.loads(fenced[1] if (fenced := _FENCE.search(content)) else content)["problems"]
+        fenced = _FENCE.search(content)
+        entries = json.loads(fenced[1] if fenced else content)["problems"]
         tests = {entry["id"]: entry["tests"] for entry in entries}
     except (ValueError, TypeError, KeyError, RecursionError):
         raise RefusedReply("malformed") from None
@@ -120,7 +123,8 @@ def _pins_result(test: ast.expr) -> bool:
 def _tested_call(test: str, function: str) -> str | None:
     """The call that a valid test makes; None if it is not a valid test."""
     tree = parse(test.strip())
-    if not tree or len(tree.body) != 1 or not isinstance(statement := tree.body[0], ast.Assert) or statement.msg:
+    statement = tree.body[0] if tree and len(tree.body) == 1 else None
+    if not isinstance(statement, ast.Assert) or statement.msg:
         return None
     nodes = list(ast.walk(statement.test))
     names = [node.id for node in nodes if isinstance(node, ast.Name)]

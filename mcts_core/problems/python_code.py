@@ -59,7 +59,8 @@ def extract_code(response: str, script: bool = False) -> str:
 
 
 def _is_program(block: str) -> bool:
-    runs = (tree := parse(block)) and not all(isinstance(node, _DECLARATIONS + _ASSIGNMENTS) for node in tree.body)
+    tree = parse(block)
+    runs = tree and not all(isinstance(node, _DECLARATIONS + _ASSIGNMENTS) for node in tree.body)
     return bool(runs and _PRINTS.search(block))
 
 
@@ -70,7 +71,8 @@ def _declarations(block: str, calls: bool) -> list[str]:
         is_plain = calls or not any(isinstance(part, ast.Call) for part in ast.walk(node))
         return isinstance(node, _ASSIGNMENTS) and is_plain and not reads
 
-    reads, body = _READS.search(block), tree.body if (tree := parse(block)) else []
+    tree = parse(block)
+    reads, body = _READS.search(block), tree.body if tree else []
     with suppress(RecursionError):
         return [ast.unparse(node) for node in body if isinstance(node, _DECLARATIONS) or is_constant(node)]
     return []

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from mcts_core.config import Source
 from mcts_core.errors import UserError
-from mcts_core.grading.maths import canonical
+from mcts_core.grading.answers.maths import canonical
 from mcts_core.problems.types import Problem, normalise
 from mcts_core.seeds import derive_seed
 
@@ -27,7 +27,8 @@ def merge_duplicates(problems: Iterable[Problem], removed: Counter[str]) -> list
     conflicting: Counter[str] = Counter()
     repeats: Counter[str] = Counter()
     for problem in problems:
-        other = kept.setdefault(key := problem.key, problem)
+        key = problem.key
+        other = kept.setdefault(key, problem)
         if other is not problem:
             repeats[key] += 1
             conflicting[key] += _gold(other) != _gold(problem)

@@ -10,12 +10,12 @@ from mcts_core.config.search import StepSettings
 from mcts_core.engine import Alternative, Engine, Sample, Sampling, Tokens, together
 from mcts_core.grading.verdict import UNGRADED
 from mcts_core.problems.types import Question
-from mcts_core.prompts import Prompter
 from mcts_core.search.judges.judge import Attempt, Judge, Labels
 from mcts_core.search.merging import Merger
 from mcts_core.search.steps import Splitter, cut_at_new_question, sample_response
 from mcts_core.search.tree import Ending, Node, Tree
 from mcts_core.seeds import derive_seed
+from mcts_core.text.prompts import Prompter
 
 
 @dataclass
@@ -82,7 +82,8 @@ class Expander:
         config, before = self.config, tree.response(node)
         lead = [] if forced is None else [forced[0]]
         # Counted before anything is awaited, so that calls side by side draw what calls in turn would.
-        self._finished[beginning := derive_seed(self.seed, "finish", str(before + lead))] += 1
+        beginning = derive_seed(self.seed, "finish", str(before + lead))
+        self._finished[beginning] += 1
         seed, room = derive_seed(beginning, self._finished[beginning]), self.room - len(before) - len(lead)
         stop = tuple(self.prompter.config.stop)
         draws = [

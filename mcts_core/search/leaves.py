@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from mcts_core.learning.examples import shared_length
+from mcts_core.engine import shared_length
 from mcts_core.search.tree import Commit, Node, Tree
 
 
@@ -66,6 +66,5 @@ def _follow(tree: Tree, node: Node, depth: int, step: Node) -> Node:
             node.injected &= step.injected and step.count == 1
         else:
             injected, forced = step.injected and step.count == 1, step.forced and not done
-            tree.attach(node, node := Node(rest, step.logprobs[done:], injected=injected, forced=forced))
-            break
+            return tree.attach(node, Node(rest, step.logprobs[done:], injected=injected, forced=forced))
     return node

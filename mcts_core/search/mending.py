@@ -5,10 +5,9 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from typing import NamedTuple
 
-from mcts_core.engine import Tokens
-from mcts_core.grading.extraction import final_answer
-from mcts_core.learning.examples import shared_length
-from mcts_core.prompts import Prompter
+from mcts_core.engine import Tokens, shared_length
+from mcts_core.grading.answers.extraction import final_answer
+from mcts_core.text.prompts import Prompter
 
 MENTIONS = 4  # only the last few are looked at, since a small number also turns up by chance
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from mcts_core.config import MergeConfig
 from mcts_core.config.data import Kind
+from mcts_core.modelling.threads import on_passing_thread
 from mcts_core.search.tree import Node
-from mcts_core.threads import on_passing_thread
 
 Similarity = Callable[[str, str], float]
 _WORDS = (

@@ -12,7 +12,6 @@ from mcts_core.errors import UserError
 from mcts_core.grading.grader import Grader
 from mcts_core.plugins import loading
 from mcts_core.problems.types import Problem, Question
-from mcts_core.prompts import Prompter, with_choices
 from mcts_core.search.expansion import Expander
 from mcts_core.search.judges.judge import Judge, Labels
 from mcts_core.search.leaves import back_up
@@ -20,6 +19,7 @@ from mcts_core.search.merging import Merger
 from mcts_core.search.strategies.strategy import Strategy
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
+from mcts_core.text.prompts import Prompter, with_choices
 
 Grow = Callable[[Tree, Expander], Awaitable[None]]
 

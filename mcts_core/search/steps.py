@@ -8,11 +8,11 @@ from itertools import accumulate, pairwise
 from mcts_core.config.data import Kind
 from mcts_core.config.search import StepSettings
 from mcts_core.engine import Engine, Sample, Sampling, Tokens, together
-from mcts_core.grading.extraction import states_answer
+from mcts_core.grading.answers.extraction import states_answer
 from mcts_core.problems.python_code import ends_statement
-from mcts_core.prompts import Prompter
 from mcts_core.seeds import derive_seed
-from mcts_core.thinking import after_thinking, answer_start
+from mcts_core.text.prompts import Prompter
+from mcts_core.text.thinking import after_thinking, answer_start
 
 SENTENCE_END = re.compile(r"[.!?]\s*$")
 

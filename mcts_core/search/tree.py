@@ -98,17 +98,19 @@ class Tree:
         """Whether the model itself reached a right answer anywhere."""
         return any(any(node.rollouts) or (node.verdict == "correct" and not self.copied(node)) for node in self.nodes)
 
-    def attach(self, parent: Node, child: Node) -> None:
+    def attach(self, parent: Node, child: Node) -> Node:
         child.id, child.parent, child.depth = len(self.nodes), parent.id, parent.depth + 1
         parent.children.append(child.id)
         self.nodes.append(child)
+        return child
 
     def split(self, node: Node, length: int, decode: Callable[[Tokens], str]) -> Node:
         """The node that ends after `length` tokens of the response through `node`, made by a cut if there is none."""
         steps = [self.root, *self.path(node)]
         while length > len(steps[0].tokens):
             length -= len(steps.pop(0).tokens)
-        if length == len((tail := steps[0]).tokens):
+        tail = steps[0]
+        if length == len(tail.tokens):
             return tail
         # The tail stays the same node, so that whoever holds a leaf still holds it.
         assert tail.parent is not None
@@ -148,7 +150,8 @@ class Tree:
     def subtree(self, node: Node) -> Iterator[Node]:
         stack = [node]
         while stack:
-            yield (node := stack.pop())
+            node = stack.pop()
+            yield node
             stack.extend(self.children(node))
 
     def outcomes(self, node: Node) -> list[bool]:
@@ -179,4 +182,4 @@ class Tree:
     def leads_right(self, node: Node) -> bool | None:
         """Whether a right answer is known to follow `node`; None if no answer is."""
         outcomes = self.outcomes(node)
-        return True if node.injected else any(outcomes) if outcomes else None
+        return node.injected or (any(outcomes) if outcomes else None)

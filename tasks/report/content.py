@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from infra.runs.manifest import EXAMPLES
 from infra.runs.record import RunRecord
 from infra.runs.status import round_status
-from mcts_core.config import Config, flatten, validate
+from mcts_core.config import flatten
 from mcts_core.evaluation.summary import Prediction
 from mcts_core.learning.examples import Bundle, Pair
 from mcts_core.problems.splits import VALIDATION
@@ -37,7 +37,8 @@ def _within(items: Iterable[Item], budget: int) -> Iterator[Item]:
 
 
 def _shown_rounds(record: RunRecord) -> list[int]:
-    return sorted({*_spread(record.rounds, MAX_ROUNDS), *([] if (best := record.best()) is None else [best])})
+    best = record.best()
+    return sorted({*_spread(record.rounds, MAX_ROUNDS), *([] if best is None else [best])})
 
 
 def overview(record: RunRecord) -> dict[str, Any]:
@@ -61,13 +62,15 @@ def report_content(record: RunRecord) -> dict[str, Any]:
 
 
 def _about(record: RunRecord) -> str:
-    config, origin = validate(Config, record.header["config"]), record.header.get("fork")
+    config, origin = record.config, record.header.get("fork")
     data = (
         ", ".join(source.name or source.source for source in config.data.train + config.train.data)
         or config.data.frozen
     )
     sizes = ", ".join(f"{size:,} {name}" for name, size in record.sets.items())
-    method = f"{config.search.strategy} search, " * (not config.train.data) + config.train.objective
+    method = (
+        config.train.objective if config.train.data else f"{config.search.strategy} search, {config.train.objective}"
+    )
     parts = (
         config.model,
         method,
@@ -90,7 +93,7 @@ def _round(record: RunRecord, number: int) -> dict[str, Any]:
 def _curve(record: RunRecord, rounds: list[int]) -> list[dict[str, float]]:
     """Means over runs of updates. The warm start is shown only if nothing has followed it."""
     points = []
-    trained = [m for number in rounds if (m := record.require(number, "train")).files]
+    trained = [m for m in (record.require(number, "train") for number in rounds) if m.files]
     for manifest in [m for m in trained if m.round] or trained:
         curve = json.loads(record.fetch(manifest, "curve.json").read_text())
         width = math.ceil(len(curve) * len(trained) / MAX_POINTS)

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from latex2mathml.converter import convert_to_element
 
-from mcts_core.grading.extraction import MATHS
+from mcts_core.grading.answers.extraction import MATHS
 
 MAX_CHARS = 3000
 _BOX = re.compile(r"\\boxed\{(?:[^{}]|\{[^{}]{0,200}\}){1,200}\}")

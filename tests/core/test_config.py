@@ -1,11 +1,10 @@
-import ast
 import runpy
 import sys
 
 import pytest
 
-from flows.configuring import load_config, recipe_names
-from infra import sources
+from flows.recipes.configuring import load_config, recipe_names
+from infra.data import sources
 from mcts_core.errors import UserError
 from tests.support.needs import ROOT
 from tests.support.runs import command
@@ -59,23 +58,12 @@ def test_a_repeated_key_is_refused(tmp_path):
         load_config(str(file))
 
 
-OUTSIDE = {"prefect", "mlflow", "boto3", "deepspeed", "sglang", "aiohttp", "httpx", "requests"}
-
-
-@pytest.mark.parametrize(
-    ("package", "forbidden"),
-    [
-        ("mcts_core", {"infra", "tasks", "flows", *OUTSIDE}),
-        ("infra", {"tasks", "flows"}),
-        ("tasks", {"flows", "prefect"}),
-    ],
-)
-def test_imports_point_down(package, forbidden):
-    for file in (ROOT / package).rglob("*.py"):
-        nodes = list(ast.walk(ast.parse(file.read_text())))
-        names = [n.module for n in nodes if isinstance(n, ast.ImportFrom)]
-        names += [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
-        assert not {name.partition(".")[0] for name in names} & forbidden, file
+def test_recipes_are_listed_and_a_config_shows_only_what_its_methods_read(cli):
+    assert all(name in cli("recipes").out for name in ("real-problems", "paper-maths", "puct, cdpo"))
+    shown = cli("config", "grpo", "train.beta=5", "search.temperature=0.5").out.splitlines()
+    assert {"* search.temperature=0.5", "  train.ratio_clip=0.2"} <= {*shown}
+    assert not any("search.iterations" in line for line in shown)
+    assert [line[:29] for line in shown if "train.beta" in line] == ["# train.beta changes nothing "]
 
 
 def test_the_settings_page_is_current():

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infra import sources
+from infra.data import sources
 from mcts_core.config import Source
 from mcts_core.errors import UserError
 from tests.support.needs import DATA, needs_data

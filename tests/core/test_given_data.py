@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from infra import sources
+from infra.data import sources
 from mcts_core.config import Source
 from mcts_core.learning.given import encode_instruction, encode_pairs
 from mcts_core.learning.preferences import read_pairs

@@ -9,9 +9,9 @@ from collections import Counter
 import pytest
 
 from mcts_core.config import PairsConfig, SearchConfig
-from mcts_core.pairs import select_pairs
 from mcts_core.search.strategies import puct
 from mcts_core.search.tree import Node, Tree
+from tests.support.learning import select_pairs
 from tests.support.needs import ROOT
 
 CASES = json.loads((ROOT / "tests/data/search-golden.json").read_text())["cases"]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infra import sources
+from infra.data import sources
 from mcts_core.config import GradingConfig, Source
 from mcts_core.errors import UserError
 from mcts_core.grading.grader import Grader

@@ -2,7 +2,8 @@
 
 import pytest
 
-from infra import read_problems, sources
+from infra import read_problems
+from infra.data import sources
 from mcts_core import Grader, Problem, UserError, records
 from mcts_core.config import Source
 

@@ -18,7 +18,7 @@ from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.learning.objectives.ppo import estimate_advantages
 from mcts_core.learning.row_loss import RowLoss
 from mcts_core.learning.schedule import first_peak, learning_rate, movement, next_peak
-from mcts_core.learning.scoring import Scores
+from mcts_core.modelling.scoring import Scores
 from tests.support.learning import row_loss
 
 T = torch.tensor

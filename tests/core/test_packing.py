@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from mcts_core.config import TrainConfig
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.learning.objectives.batch import Baseline
-from mcts_core.learning.packing import Completion, completions, cost, pack, plan_rows
-from mcts_core.learning.scoring import Scorer
+from mcts_core.modelling.packing import Completion, completions, cost, pack, plan_rows
+from mcts_core.modelling.scoring import Scorer
 from tests.support.learning import row_loss
 from tests.support.models import architecture, plain_logprobs
 

@@ -9,8 +9,8 @@ from mcts_core.engine import Sample
 from mcts_core.learning.given import encode_pairs, encode_solution
 from mcts_core.learning.preferences import TextPair
 from mcts_core.problems.types import Problem, Question
-from mcts_core.prompts import Prompter
 from mcts_core.search.steps import cut_at_new_question
+from mcts_core.text.prompts import Prompter
 from tests.support.scripted import ScriptedEngine, search
 
 TURNS = (

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcts_core.learning.rounding import unbiased_bfloat16
+from mcts_core.modelling.rounding import unbiased_bfloat16
 
 
 @given(st.floats(-4, 4, width=32).filter(lambda weight: abs(weight) > 1e-6))

@@ -7,12 +7,12 @@ import pytest
 from mcts_core import records
 from mcts_core.config import MergeConfig, PairsConfig, SearchConfig, TrainConfig
 from mcts_core.learning.traces import weigh_traces
-from mcts_core.pairs import select_pairs
 from mcts_core.problems.types import Problem
-from mcts_core.prompts import Prompter
 from mcts_core.search.merging import BertSimilarity, Merger
 from mcts_core.search.steps import Splitter
 from mcts_core.search.tree import Node, Tree
+from mcts_core.text.prompts import Prompter
+from tests.support.learning import select_pairs
 from tests.support.scripted import ScriptedEngine, search, searcher_for
 
 SUM = Problem("sum", "math", "3+4+5", "12", solution="3+4=7\n7+5=12")

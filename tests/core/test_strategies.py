@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from mcts_core import records
 from mcts_core.config import PairsConfig, TrainConfig
 from mcts_core.learning.traces import weigh_traces
-from mcts_core.pairs import select_pairs
 from mcts_core.problems.types import Problem
-from mcts_core.prompts import Prompter
 from mcts_core.search.budget import problems_within
 from mcts_core.search.leaves import answers, by_token
 from mcts_core.search.tree import Tree
+from mcts_core.text.prompts import Prompter
+from tests.support.learning import select_pairs
 from tests.support.scripted import WeightedEngine, search, searcher_for
 
 SUM = Problem("sum", "math", "3+4+1", "8", solution="3+4=7\n7+1=8")

@@ -9,7 +9,7 @@ from transformers.utils import chat_template_utils
 from mcts_core import UserError
 from mcts_core.config import PromptConfig
 from mcts_core.problems.types import Question
-from mcts_core.prompts import Prompter
+from mcts_core.text.prompts import Prompter
 from tests.core.test_prompts import merging_tokenizer
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"

@@ -1,7 +1,7 @@
 import pytest
 
-from mcts_core.prompts import Prompter
-from mcts_core.thinking import after_thinking, fit_to
+from mcts_core.text.prompts import Prompter
+from mcts_core.text.thinking import after_thinking, fit_to
 from tests.support.thinker import thinking_prompter
 
 

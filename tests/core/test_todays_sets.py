@@ -10,8 +10,8 @@ from collections import Counter
 
 import pytest
 
-from flows.configuring import load_config
-from infra import sources
+from flows.recipes.configuring import load_config
+from infra.data import sources
 from mcts_core import Problem, UserError
 from mcts_core.config import Source
 from mcts_core.learning.given import encode_pairs

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from infra import sources
+from infra.data import sources
 from mcts_core import Grader, Problem, UserError
 from mcts_core.config import GradingConfig, Source
 from tests.support.runs import lines

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from infra import sources
+from infra.data import sources
 from infra.sandbox import Bubblewrap
 from mcts_core import Grader, Problem
 from mcts_core.config import SandboxConfig, Source

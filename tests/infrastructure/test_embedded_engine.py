@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infra.engines.embedded import EmbeddedEngine
-from infra.engines.prefix_cache import PrefixCache
+from infra.engines.embedded.engine import EmbeddedEngine
+from infra.engines.embedded.prefix_cache import PrefixCache
 from mcts_core.config import EngineConfig
 from mcts_core.engine import Sampling, together
 from tests.support.models import architecture, plain_logprobs, saved

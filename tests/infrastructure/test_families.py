@@ -10,13 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from infra import models
-from infra.engines.embedded import EmbeddedEngine
-from mcts_core import attention
+from infra.engines.embedded.engine import EmbeddedEngine
 from mcts_core.config import EngineConfig
 from mcts_core.engine import Sampling, together
-from mcts_core.families import FAST_FAMILIES
-from mcts_core.learning.packing import Completion
-from mcts_core.learning.scoring import Scorer
+from mcts_core.modelling import attention
+from mcts_core.modelling.families import FAST_FAMILIES
+from mcts_core.modelling.packing import Completion
+from mcts_core.modelling.scoring import Scorer
 from tests.support.families import FAMILIES, WINDOW, family
 from tests.support.models import architecture, plain_logprobs, saved
 

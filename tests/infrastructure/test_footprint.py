@@ -3,10 +3,10 @@
 import pytest
 import transformers
 
-from flows import doctor
-from flows.configuring import RECIPES, load_config, recipe_names
-from infra import footprint
-from infra.runs.run import Run
+from flows.checks import doctor
+from flows.recipes.configuring import RECIPES, load_config, recipe_names
+from infra.machine import footprint
+from infra.run import Run
 from mcts_core.errors import UserError
 
 GIGABYTE = 10**9

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infra import processor
-from infra.engines.last_token import PaddedAttention, SparseAttention
-from mcts_core import onednn
+from infra.engines.embedded.last_token import PaddedAttention, SparseAttention
+from infra.machine import processor
 from mcts_core.config import EngineConfig
+from mcts_core.modelling import onednn
 from tests.support.models import architecture, saved
 
 
@@ -22,7 +22,7 @@ def wide(tiny, tmp_path_factory):
 def test_threads_fit_our_cores_and_the_model(tiny, wide, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); os.cpu_count = lambda: 64\n"
-    code += "from infra.processor import core_count; print(core_count())"
+    code += "from infra.machine.processor import core_count; print(core_count())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ).stdout == "1\n"
     monkeypatch.setattr(processor, "core_count", lambda: 8)
     assert [processor.thread_count(*given) for given in ((wide,), (wide, 3), (wide, 16), (tiny,))] == [8, 2, 1, 1]

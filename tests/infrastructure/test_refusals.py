@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from infra.chat_endpoint import ChatEndpoint
-from infra.processes import answers
+from infra.data.chat_endpoint import ChatEndpoint
+from infra.processes.children import answers
 from infra.store import check_conditional_writes, open_store
 from mcts_core import Problem, UserError
 from mcts_core.config.practice import PracticeConfig
@@ -111,7 +111,7 @@ def test_a_folder_made_in_a_console_is_an_empty_place(s3):
     store.client.put_object(Bucket="runs", Key="made-by-hand/", Body=b"")
     check_conditional_writes(store)
     with opened(store.address) as run:
-        assert run.header["id"]
+        assert run.record.header["id"]
 
 
 def test_a_port_that_speaks_no_http_does_not_answer():

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from infra import sources
+from infra.data import sources
 from infra.sandbox import Bubblewrap
 from mcts_core.config import GradingConfig, SandboxConfig, Source
 from mcts_core.errors import UserError

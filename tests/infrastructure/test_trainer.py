@@ -137,7 +137,9 @@ def test_lora_is_merged_for_serving_and_continues_next_round(train):
 def fork_servers():
     children = psutil.Process().children()
     return [
-        child.children()[0] for child in children if child.status() != "zombie" and "infra.forks" in child.cmdline()
+        child.children()[0]
+        for child in children
+        if child.status() != "zombie" and "infra.processes.fork_server" in child.cmdline()
     ]
 
 
@@ -181,7 +183,7 @@ def short_of_memory(tmp_path, monkeypatch):
     (tmp_path / "cramped.py").write_text(
         "import pathlib, torch\n"
         "from infra.trainer import worker\n"
-        "from mcts_core.learning.packing import cost\n"
+        "from mcts_core.modelling.packing import cost\n"
         "update = worker.Trainer._update\n"
         "def limited(self, engine, number, batch):\n"
         f"    limit = int(pathlib.Path({str(tmp_path / 'limit')!r}).read_text())\n"

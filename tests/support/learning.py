@@ -6,6 +6,7 @@ import torch
 
 from infra import models
 from mcts_core.learning.examples import Bundle
+from mcts_core.learning.pairs import PairRule
 from mcts_core.learning.row_loss import RowLoss
 from tests.support.models import plain_logprobs
 
@@ -51,3 +52,7 @@ def assert_learned(record, number=1, most=MOST_BUNDLES):
 
 def row_loss(bundles, scores, baseline, config):
     return RowLoss(config)(bundles, scores, baseline)
+
+
+def select_pairs(tree, config, max_tokens, seed):
+    return PairRule(config, max_tokens)(tree, seed)

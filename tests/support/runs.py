@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from flows.cli import main
-from flows.configuring import load_config
-from flows.stages import Stage, perform
+from flows.recipes.configuring import load_config
+from flows.scheduling.stages import Stage, perform
+from infra.run import Run
 from infra.runs.record import RunRecord
-from infra.runs.run import Run
 
 BIN = Path(sys.executable).parent
 MARK = "MCTS_DPO_TEST_MARK"
@@ -56,7 +56,7 @@ def lines(text):
 
 @contextmanager
 def opened(out, *overrides, recipe="smoke"):
-    with Run(str(out), load_config(recipe, [str(item) for item in overrides])) as run, run.advancing():
+    with Run(str(out), load_config(recipe, [str(item) for item in overrides])) as run, run.writer.advancing():
         yield run
 
 

@@ -10,9 +10,9 @@ import boto3
 import psutil
 import pytest
 
-from infra import services
-from infra.home import home
-from infra.processes import Child, answers, free_port
+from infra.machine.home import home
+from infra.processes import services
+from infra.processes.children import Child, answers, free_port
 from tests.support.needs import ROOT, require
 
 ADMIN_KEY = "planted-admin-key-0815"

@@ -2,7 +2,7 @@
 
 from infra import models
 from mcts_core.config import PromptConfig
-from mcts_core.prompts import Prompter
+from mcts_core.text.prompts import Prompter
 
 TEMPLATE = (
     "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}</s>{% endfor %}"

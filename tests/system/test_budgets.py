@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flows.stages import Stage, perform
+from flows.scheduling.stages import Stage, perform
 from infra.runs.rounds import Backlog
 from infra.store.journal import Journal
 from tasks import search
@@ -32,8 +32,8 @@ def test_rounds_keep_to_their_budgets_and_unsolved_problems_come_back(warmed, cl
             do(run, number, "search")
             decoded = run.engine(number - 1).usage.sampled - before
             do(run, number, "pairs", "train")
-        first, second = ({tree.problem: tree for tree in run.trees(number)} for number in (1, 2))
-        order = [problem.key for problem in run.problems("train")][run.config.warm_start.problems :]
+        first, second = ({tree.problem: tree for tree in run.record.trees(number)} for number in (1, 2))
+        order = [problem.key for problem in run.record.problems("train")][run.config.warm_start.problems :]
     last = json.loads(cli("status", warmed, "--json").out)["rounds"][2]
     forced = sum(node.forced for tree in second.values() for node in tree.nodes)
     assert last["search"]["sampled_tokens"] == decoded + forced == pytest.approx(6000, rel=0.05)
@@ -77,7 +77,7 @@ def test_a_warm_start_stops_at_the_first_check_that_its_averaged_weights_pass(tm
     def warm(name, *settings):
         with opened(tmp_path / name, *task, *settings) as run:
             do(run, 0, "prepare", "train", "evaluate")
-            return run.summary(0, "train")["updates"], run.validation_scores()[0], run.model(0)
+            return run.record.summary(0, "train")["updates"], run.record.validation_scores()[0], run.record.model(0)
 
     updates, accuracy, averaged = warm("averaged", "warm_start.stop_accuracy=0.5", "warm_start.average_updates=10")
     assert updates < 200 and accuracy >= 0.5

@@ -12,10 +12,10 @@ import psutil
 import pytest
 import urllib3
 
-from flows import pools
-from infra import services
-from infra.home import home
-from infra.processes import answers, free_port
+from flows.scheduling import pools
+from infra.machine.home import home
+from infra.processes import services
+from infra.processes.children import answers, free_port
 from infra.runs.record import RunRecord
 from infra.store import open_store
 from infra.store.sealed import seal

@@ -21,10 +21,10 @@ HOSTILE += " $\\href{javascript:1}{x}$ {{script}}"
 @pytest.mark.parametrize("mode", ["greedy", "sample", "best_of_n", "search"])
 def test_changing_the_gold_answers_changes_no_prediction(finished, mode):
     with opened(finished, "eval.samples=4") as run:
-        honest = list(run.problems("test"))[: 64 if mode == "greedy" else 24]  # so that some are right
+        honest = list(run.record.problems("test"))[: 64 if mode == "greedy" else 24]  # so that some are right
         altered = [replace(problem, answer="-1", solution="The answer is -1.") for problem in honest]
         first, second = (
-            run.predictions(2, evaluate_set(run, 2, "x", mode, problems).stage) for problems in (honest, altered)
+            run.record.predictions(2, evaluate_set(run, 2, "x", mode, problems).stage) for problems in (honest, altered)
         )
     assert [[r.text for r in p.decoded.responses] for p in first] == [
         [r.text for r in p.decoded.responses] for p in second

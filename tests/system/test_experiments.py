@@ -8,9 +8,9 @@ import sys
 import mlflow
 import pytest
 
-from flows.grid import variants
+from flows.recipes.grid import variants
 from infra.runs.record import RunRecord
-from infra.tracking import local_uri
+from infra.tracking.client import local_uri
 from tests.support.browser import browser_page
 from tests.support.models import weight_gap
 from tests.support.needs import ROOT
@@ -190,7 +190,7 @@ def test_a_model_that_mlflow_never_got_is_not_announced(finished, flow):
 
 STALLED_PREFECT = """
 import logging, os, signal, psutil
-from flows.local import prefect_server
+from flows.scheduling.local import prefect_server
 with prefect_server():
     from prefect import flow
     from prefect.events import emit_event
@@ -212,11 +212,11 @@ def test_logs_and_events_that_prefect_cannot_take_neither_alarm_nor_hold_up_the_
 
 LOGGING_ON_A_THREAD = """
 import logging, threading, psutil
-from flows.local import prefect_server
+from flows.scheduling.local import prefect_server
 with prefect_server():
     from prefect import flow, get_client
     from prefect.logging.handlers import APILogHandler
-    from flows.logs import attach_logging
+    from flows.scheduling.logs import attach_logging
 
     @flow
     def speak():

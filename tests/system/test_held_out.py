@@ -40,8 +40,8 @@ def test_given_data_loses_its_held_out_problems_and_no_others(tmp_path, settings
     with opened(tmp_path / "run", *settings, f"train.data={given}", f"train.objective={objective}") as run:
         do(run, 0, "prepare", "train")
         do(run, 1, "pairs")
-    assert run.summary(1, "pairs")["problems_with_examples"] == len(SUMS) - 4
-    assert run.summary(1, "pairs")["dropped"] == {"held_out_problem": 8 if form == "chat" else 4}
+    assert run.record.summary(1, "pairs")["problems_with_examples"] == len(SUMS) - 4
+    assert run.record.summary(1, "pairs")["dropped"] == {"held_out_problem": 8 if form == "chat" else 4}
 
 
 def test_lessons_and_the_trees_of_a_run_with_other_splits_pass_the_same_gate(tmp_path, settings):
@@ -50,19 +50,19 @@ def test_lessons_and_the_trees_of_a_run_with_other_splits_pass_the_same_gate(tmp
     ) as other:
         do(other, 0, "prepare", "train")
         do(other, 1, "search")
-    given = [f"train.data={other.address}", f"train.ptx_data={tmp_path / 'problems.jsonl'}"]
+    given = [f"train.data={other.record.address}", f"train.ptx_data={tmp_path / 'problems.jsonl'}"]
     with opened(tmp_path / "run", *settings, *given) as run:
         do(run, 0, "prepare", "train")
         do(run, 1, "pairs")
-    lessons = run.fetch(run.require(1, "pairs"), "lessons.jsonl").read_text().splitlines()
-    assert len(lessons) == run.summary(1, "pairs")["problems"] == len(SUMS) - 4
+    lessons = run.record.fetch(run.record.require(1, "pairs"), "lessons.jsonl").read_text().splitlines()
+    assert len(lessons) == run.record.summary(1, "pairs")["problems"] == len(SUMS) - 4
 
 
 def test_a_prompts_example_is_never_set_aside_and_is_refused_in_a_given_set(tmp_path, settings):
     def prepare(name, *more):
         with opened(tmp_path / name, *settings, *more) as run:
             do(run, 0, "prepare")
-        return [problem.question for problem in RunRecord(run.address).problems("test")]
+        return [problem.question for problem in RunRecord(run.record.address).problems("test")]
 
     shown = prepare("plain")[0]
     example = f"prompt.examples=[{{question: '{shown}', solution: s}}]"

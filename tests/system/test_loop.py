@@ -7,11 +7,11 @@ import mlflow
 import pytest
 import transformers
 
-from flows.configuring import load_config
+from flows.recipes.configuring import load_config
+from infra.run import Run
 from infra.runs.record import RunRecord
-from infra.runs.run import Run
 from infra.store.lease import Lease
-from infra.tracking import local_uri
+from infra.tracking.client import local_uri
 from mcts_core.errors import DamagedFileError, LeaseError
 from mcts_core.learning.examples import Bundle
 from tasks import rounds
@@ -131,16 +131,23 @@ def test_pitfall_13_an_empty_round_is_recorded_and_skipped(warmed):
     with opened(warmed, "pairs.min_margin=99", "search.problems=4") as run:
         for number in (1, 2):
             do(run, number, "search", "pairs", "train", "evaluate")
-        assert run.summary(2, "train") == {"updates": 0} and run.model(2) == run.model(0) and run.best() == 0
+        assert (
+            run.record.summary(2, "train") == {"updates": 0}
+            and run.record.model(2) == run.record.model(0)
+            and run.record.best() == 0
+        )
 
 
 def test_offline_sampling_and_a_moving_reference(warmed):
     with opened(warmed, "search.sampling=offline", "train.reference=moving", "search.problems=16") as run:
         for number in (1, 2):
             do(run, number, "search", "pairs", "train")
-        tree, curve = next(run.trees(2)), json.loads(run.fetch(run.require(2, "train"), "curve.json").read_text())
+        tree, curve = (
+            next(run.record.trees(2)),
+            json.loads(run.record.fetch(run.record.require(2, "train"), "curve.json").read_text()),
+        )
         assert tree.nodes[1].logprobs == pytest.approx(
-            plain_logprobs(run.model(0), tree.prompt, tree.nodes[1].tokens), abs=1e-4
+            plain_logprobs(run.record.model(0), tree.prompt, tree.nodes[1].tokens), abs=1e-4
         )
         assert curve[0]["margin"] == pytest.approx(0, abs=1e-4)
 
@@ -149,9 +156,9 @@ def test_a_significantly_worse_round_is_not_built_on_and_patience_runs_out(warme
     with opened(warmed, "train.learning_rate=0.3", "train.promotion=best_if_worse", "flow.patience=1") as run:
         assert not rounds.has_stalled(run)
         do(run, 1, "search", "pairs", "train", "evaluate")
-        assert rounds.starting_round(run, 2) == 0 and rounds.has_stalled(run)
+        assert rounds.run.plan(2).start == 0 and rounds.has_stalled(run)
     with Run(str(warmed), load_config("smoke")) as run:
-        assert rounds.starting_round(run, 2) == 1
+        assert rounds.run.plan(2).start == 1
 
 
 def test_export(smoke, cli, tmp_path):
@@ -188,6 +195,6 @@ def test_a_stage_that_outlived_its_parent_does_not_commit_under_old_settings(war
 def test_a_holder_that_lost_its_lease_commits_nothing(warmed):
     with opened(warmed, "search.problems=2") as run:
         (warmed / "leases/run.json").unlink()
-        with Lease(run.store, "leases/run.json", 60), pytest.raises(LeaseError, match="lost its lease"):
+        with Lease(run.record.store, "leases/run.json", 60), pytest.raises(LeaseError, match="lost its lease"):
             do(run, 1, "search")
     assert RunRecord(str(warmed)).get(1, "search") is None

@@ -1,7 +1,6 @@
 """Users' own code in a run, and the Python interface."""
 
 import asyncio
-import importlib
 import shutil
 import sys
 
@@ -9,8 +8,7 @@ import pytest
 
 import flows
 import infra
-import tasks
-from flows.stages import as_task
+from flows.scheduling.stages import as_task
 from infra.runs.record import RunRecord
 from mcts_core import Problem, UserError, pairs_of
 from mcts_core.config import FlowConfig
@@ -25,11 +23,6 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
     return tmp_path
-
-
-def test_old_addresses_give_the_moved_modules():
-    for old, new in tasks.MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
 
 
 def test_importing_the_packages_and_reading_a_config_imports_nothing_heavy():

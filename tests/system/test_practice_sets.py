@@ -8,9 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from infra.chat_endpoint import ChatEndpoint, RateLimiter
+from infra.data.chat_endpoint import ChatEndpoint, RateLimiter
 from infra.runs.record import RunRecord
-from infra.runs.rounds import problems_of
 from mcts_core.config.practice import PracticeConfig
 from mcts_core.errors import FinalError
 from mcts_core.problems import practice
@@ -108,7 +107,7 @@ def test_the_builder_end_to_end(tmp_path, flow, server):
     with opened(tmp_path / "base", f"data.train={tmp_path}/old.jsonl", "warm_start.problems=0") as base:
         do(base, 0, "prepare")
     out = tmp_path / "new"
-    words = ["data", "build", tmp_path / "pool.jsonl", "--base", base.address, "--out", out, "--model", "writer"]
+    words = ["data", "build", tmp_path / "pool.jsonl", "--base", base.record.address, "--out", out, "--model", "writer"]
     words += [
         "--endpoint",
         server.url,
@@ -133,7 +132,7 @@ def test_the_builder_end_to_end(tmp_path, flow, server):
     assert report["mutants"] == report["mutants_caught"] == 22
     built = RunRecord(str(out))
     for name in ("data/validation.jsonl", "data/test.jsonl"):
-        assert built.require(0, "prepare").files[name] == base.require(0, "prepare").files[name]
+        assert built.require(0, "prepare").files[name] == base.record.require(0, "prepare").files[name]
     added = [problem for problem in built.problems("train") if problem.origin == "practice"]
     assert len(added) == 11 and all(
         len(p.tests) == 6 and p.provenance["response_id"].startswith("reply-") for p in added
@@ -142,7 +141,7 @@ def test_the_builder_end_to_end(tmp_path, flow, server):
 
     with opened(tmp_path / "next", f"data.frozen={out}", "search.balance_origins=true", "search.problems=10") as run:
         do(run, 0, "prepare")
-        assert Counter(problem.origin for problem in problems_of(run, 1)) == {"old": 5, "practice": 5}
+        assert Counter(problem.origin for problem in run.plan(1).problems()) == {"old": 5, "practice": 5}
 
 
 @pytest.mark.slow

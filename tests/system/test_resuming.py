@@ -6,11 +6,10 @@ import shutil
 import pytest
 
 import infra
-from flows import configuring
-from flows.configuring import config_for_run, load_config
-from infra.runs.draft import partial_folder
+from flows.recipes import configuring
+from flows.recipes.configuring import config_for_run, load_config
+from infra.run import Run
 from infra.runs.record import RunRecord
-from infra.runs.run import Run
 from infra.store.sealed import seal
 from mcts_core.config import Config, history
 from mcts_core.errors import UserError
@@ -69,11 +68,12 @@ def test_a_setting_that_a_manifest_lacks_counts_as_its_old_value(old_run, monkey
         (old_run / name).write_bytes(seal(json.dumps(content).encode()))
     for name in ("pairs", "train", "eval-validation-greedy"):
         (old_run / f"commits/0001/{name}.json").unlink()
-    Run(str(old_run), load_config("smoke", LEAST)).check()
+    Run(str(old_run), load_config("smoke", LEAST)).writer.check()
     with pytest.raises(UserError, match=r"search.exploration \(was 1.0, now 2.0\)"):
-        Run(str(old_run), load_config("smoke", [*LEAST, "search.exploration=2"])).check()
+        Run(str(old_run), load_config("smoke", [*LEAST, "search.exploration=2"])).writer.check()
     # Trees that were finished before the upgrade are found again, but only under the old value.
-    folders = [partial_folder(2, "search", {"seed": 0, "search.exploration": value}, {}) for value in (1.0, 2.0)]
+    writer = Run(str(old_run), load_config("smoke", LEAST)).writer
+    folders = [writer.partial_folder(2, "search", {"seed": 0, "search.exploration": value}, {}) for value in (1.0, 2.0)]
     assert folders[0] == f"partial/0002/search/{fingerprint({'seed': 0}, {})}" != folders[1]
 
 
@@ -130,7 +130,7 @@ def test_an_edited_grader_is_noticed(tmp_path, monkeypatch, cli, function):
     file.write_text(GRADER.format(True), "utf-8-sig", newline="\r\n")
     with opened("run", *settings) as run:
         do(run, 1, "search")
-        assert run.require(1, "search").settings["grading.function_checksum"] == checksum
+        assert run.record.require(1, "search").settings["grading.function_checksum"] == checksum
 
 
 @pytest.mark.slow
@@ -141,7 +141,7 @@ def test_given_data_that_is_edited_between_rounds_is_refused(tmp_path, cli):
         do(run, 0, "prepare", "train")
         do(run, 1, "pairs")
     file.write_text("question,chosen,rejected\n1+1,3,2\n")
-    assert "pairs.csv has changed since" in cli("run", "smoke", "--out", run.address, *settings, code=2).err
+    assert "pairs.csv has changed since" in cli("run", "smoke", "--out", run.record.address, *settings, code=2).err
 
 
 def test_a_question_that_looks_like_a_setting_is_solved(old_run, cli):

@@ -3,6 +3,7 @@
 The engine and the trainer are scripted. What they give follows from all that they are asked, and from the weights.
 """
 
+import functools
 import os
 import random
 import shutil
@@ -12,13 +13,14 @@ import pytest
 import torch
 from pydantic import ValidationError
 
-from flows import loop, stages
-from flows.configuring import load_config
+from flows import loop
+from flows.recipes.configuring import load_config
+from flows.scheduling import stages
 from infra import models, workbench
-from infra.runs import fork
+from infra.run import Run
 from infra.runs.record import RunRecord
-from infra.runs.run import Run
-from infra.runs.settings import work_of
+from infra.runs.writing import fork
+from infra.runs.writing.fingerprints import work_of
 from infra.trainer import launch
 from infra.trainer.job import Result
 from mcts_core import Config, UserError
@@ -30,7 +32,7 @@ from mcts_core.engine import Sample, Usage
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.learning.schedule import learning_rate
-from mcts_core.learning.scoring import Scores
+from mcts_core.modelling.scoring import Scores
 from mcts_core.seeds import derive_seed, fingerprint
 from tasks.evaluate import regrade
 from tests.support.learning import row_loss
@@ -205,8 +207,8 @@ def advance(out, config, siblings=(), parent=None, number=0):
     config = Config.model_validate(config.model_dump(mode="json"))  # a default of 1 becomes 1.0, as in a changed one
     with Run(str(out), config) as run:
         if parent:
-            fork.fork(parent, number, run, regrade)
-        with run.advancing():
+            fork.fork(parent, number, run.writer, functools.partial(regrade, run, parent))
+        with run.writer.advancing():
             run.siblings = list(siblings)
             loop._advance(run, one_round=False)
     return RunRecord(str(out))

@@ -10,16 +10,15 @@ from urllib.request import urlopen
 import psutil
 import pytest
 
-from flows.configuring import load_config
+from flows.recipes.configuring import load_config
 from infra import models
-from infra.engines.sglang import SGLangEngine
+from infra.engines.sglang.client import SGLangEngine
 from infra.runs.record import RunRecord
 from infra.workbench import Workbench
 from mcts_core.config import EngineConfig, GradingConfig, JudgeConfig, TinyModelConfig
-from mcts_core.engine import for_each
+from mcts_core.engine import for_each, shared_length
 from mcts_core.errors import EngineError
 from mcts_core.grading.grader import Grader
-from mcts_core.learning.examples import shared_length
 from mcts_core.problems.generators import generate
 from mcts_core.problems.types import Question
 from mcts_core.search.judges.judge import Attempt
@@ -154,6 +153,6 @@ def test_a_checkpoint_with_a_vision_tower_trains_on_text_and_reloads(tiny, tmp_p
         do(run, 0, "prepare", "train", "evaluate")
         do(run, 1, "pairs", "train", "evaluate")
         served = run.bench.wait(run.engine(1).score([0, 20], [21, 22, 23]))
-        assert served == pytest.approx(plain_logprobs(run.model(1), [0, 20], [21, 22, 23]), abs=1e-3)
+        assert served == pytest.approx(plain_logprobs(run.record.model(1), [0, 20], [21, 22, 23]), abs=1e-3)
         assert served != pytest.approx(plain_logprobs(start, [0, 20], [21, 22, 23]), abs=1e-2)
         assert_learned(run)

@@ -45,7 +45,7 @@ def test_the_right_text_is_at_each_point(thinker, tmp_path, cli, monkeypatch, st
         monkeypatch.setattr(run, "engine", lambda _: WeightedEngine(thinker, prompt, ANSWERS))
         do(run, 0, "prepare", "train")
         do(run, 1, "search", "pairs", "train")
-        [tree] = run.trees(1)
+        [tree] = run.record.trees(1)
         verdicts = {thinker.decode(tree.response(node)).strip(): node.verdict for node in tree.nodes if node.verdict}
         assert verdicts == {RIGHT: "correct", WRONG: "wrong", UNCLOSED: "no_answer"}
         [bundle] = examples(run, 1)

@@ -10,10 +10,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import mlflow
 import pytest
 
-from flows.mirror import mirror
-from flows.registry import model_name
-from infra.runs.live import live_figures
-from infra.tracking import Tracker
+from flows.publishing.mirror import mirror
+from flows.publishing.registry import model_name
+from infra.runs.status import live_figures
+from infra.tracking.client import Tracker
 from mcts_core.config import TrackingConfig
 from tasks.train import retire_old_models
 from tests.support.browser import browser_page
@@ -43,8 +43,8 @@ def test_training_figures_are_there_before_the_stage_has_ended(warmed, tracked, 
         def follow(event):
             on_event(event)
             if not seen:  # the stage cannot end while this waits
-                found = wait_for(lambda: tracker.parent_of(run.header).data.metrics.get("live/train/loss"), 60)
-                seen.update(tracker.parent_of(run.header).data.metrics, sent=event["loss"], loss=found)
+                found = wait_for(lambda: tracker.parent_of(run.record.header).data.metrics.get("live/train/loss"), 60)
+                seen.update(tracker.parent_of(run.record.header).data.metrics, sent=event["loss"], loss=found)
                 seen["stored"] = wait_for(lambda: live_figures(run))
 
         return train(job, follow, *rest)
@@ -66,7 +66,7 @@ def test_the_champion_answers_in_a_fresh_process_after_the_run_is_gone(finished,
     with opened(finished, *tracked, "flow.keep_models=1") as run:
         retire_old_models(run)
         mirror(run, "FINISHED")
-        expected = run.predictions(run.best(), "eval-validation-greedy")[:5]
+        expected = run.record.predictions(run.record.best(), "eval-validation-greedy")[:5]
     shutil.rmtree(finished)
     words = ["-c", LOAD, f"models:/{model_name(run)}@champion", *(prediction.question for prediction in expected)]
     done = command(*words, program=sys.executable, env={"MLFLOW_TRACKING_URI": mlflow_server.url}, cwd=tmp_path)
@@ -80,23 +80,26 @@ def test_the_link_shows_the_runs_and_they_can_be_ranked(finished, tracked, cli):
     with opened(finished, *tracked) as run:
         mirror(run, "FINISHED")
     tracker = Tracker(run.config.tracking)
-    assert len(tracker.runs(run.header["id"])) == 2 and tracker.parent_of(run.header).data.metrics["best/round"] == 0
+    assert (
+        len(tracker.runs(run.record.header["id"])) == 2
+        and tracker.parent_of(run.record.header).data.metrics["best/round"] == 0
+    )
     with browser_page(1600) as page:
         page.goto(tracker.link())
         page.get_by_role("link", name="run", exact=True).wait_for(timeout=120_000)
         page.get_by_test_id("sort-select-dropdown").click()
         page.get_by_placeholder("Search", exact=True).fill("best/validation/accuracy")
         page.get_by_role("menuitemcheckbox", name="best/validation/accuracy").click()
-        page.get_by_text(f"{run.validation_scores()[0]:.3f}"[:4]).first.wait_for()
+        page.get_by_text(f"{run.record.validation_scores()[0]:.3f}"[:4]).first.wait_for()
 
 
 def test_an_experiment_made_through_the_server_takes_a_plain_run_with_any_subject(finished, tracked, caplog):
     Tracker(TrackingConfig(uri=tracked[0].partition("=")[2], experiment="through the server"))
     subjects = ["Misc.", ".NET", "..", "a/b", "代数", "几何", "गणित"]
     with opened(finished, "tracking.experiment=through the server") as run:
-        run.summary(1, "eval-validation-greedy")["by_subject"] = {name: {"accuracy": 0.5} for name in subjects}
+        run.record.summary(1, "eval-validation-greedy")["by_subject"] = {name: {"accuracy": 0.5} for name in subjects}
         mirror(run, "FINISHED")
-    parent = Tracker(run.config.tracking).parent_of(run.header)
+    parent = Tracker(run.config.tracking).parent_of(run.record.header)
     names = [name for name in parent.data.metrics if "by_subject" in name]
     assert (
         len(names) == len(subjects) and "validation/by_subject/代数/accuracy" in names and "MLflow" not in caplog.text
@@ -117,7 +120,7 @@ def test_a_refusal_is_shown_with_its_cause_and_not_tried_each_round(finished, cl
     asked, said = [], []
     with HTTPServer(("127.0.0.1", 0), Refusing) as server, pytest.MonkeyPatch.context() as patch:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        patch.setattr("flows.mirror.log.warning", lambda text, *values: said.append(text % values))
+        patch.setattr("flows.publishing.mirror.log.warning", lambda text, *values: said.append(text % values))
         with opened(finished, f"tracking.uri=http://127.0.0.1:{server.server_port}") as run:
             mirror(run)
             before = len(asked)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import infra
-from flows.configuring import config_for_run, load_config
+from flows.recipes.configuring import config_for_run, load_config
 from mcts_core import UserError
 from tests.support.runs import LEAST, do, opened
 
@@ -106,12 +106,12 @@ def test_what_only_sounds_like_a_secret_is_taken():
 
 
 def test_a_secret_that_a_run_has_stored_lets_it_go_on_and_is_not_published(tmp_path, cli):
-    from infra.runs.run import Run
+    from infra.run import Run
 
     stored = load_config("smoke", LEAST).model_dump(mode="json")
     stored["engine"]["arguments"] = ["--api-key", SECRET]
-    with Run(str(tmp_path / "run"), load_config(None, [], stored)) as run, run.advancing():
+    with Run(str(tmp_path / "run"), load_config(None, [], stored)) as run, run.writer.advancing():
         do(run, 0, "prepare", "train")
-    assert config_for_run(run.header, None, ["rounds=5"])[0].engine.arguments == ["--api-key", SECRET]
-    cli("report", run.address, "--out", tmp_path / "page.html")
+    assert config_for_run(run.record.header, None, ["rounds=5"])[0].engine.arguments == ["--api-key", SECRET]
+    cli("report", run.record.address, "--out", tmp_path / "page.html")
     assert "--api-key" in (page := (tmp_path / "page.html").read_text()) and SECRET not in page

@@ -12,7 +12,7 @@ import pytest
 
 from infra.runs.record import RunRecord
 from infra.store.folder import FolderStore
-from infra.tracking import local_uri
+from infra.tracking.client import local_uri
 from tests.support.needs import ROOT
 from tests.support.runs import LEAST, command, lines, outcome
 

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from mcts_core.engine import shared_length
 from mcts_core.errors import PluginError
 from mcts_core.learning import losses
-from mcts_core.learning.examples import Bundle, shared_length
+from mcts_core.learning.examples import Bundle
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from mcts_core.learning.scoring import Scores
+    from mcts_core.modelling.scoring import Scores
 
 Figures = dict[str, "Tensor"]
 

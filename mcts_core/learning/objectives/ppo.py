@@ -14,7 +14,7 @@ from mcts_core.learning.objectives.objective import Objective
 from mcts_core.learning.objectives.policy_gradient import ClipSettings, surrogate
 
 if TYPE_CHECKING:
-    from mcts_core.learning.scoring import Scores
+    from mcts_core.modelling.scoring import Scores
 
 KL_WEIGHT = 0.02
 

@@ -43,7 +43,8 @@ def _is_bulky(name: object) -> bool:
 
 
 def _size(value: Any, depth: int = 0) -> int:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    value = list(value.values()) if isinstance(value, dict) else value
+    parts = value if isinstance(value, list | tuple) else ()
     inner = sum(_size(part, depth + 1) for part in parts) if depth < MAX_NESTING else 0
     return inner + (len(value) if isinstance(value, str) else 1)
 
@@ -75,7 +76,9 @@ class _Cleaner:
             return [self.clean(item, depth + 1) for item in value]
         if isinstance(value, bytes):
             return value.decode(errors="replace")
-        return value if value is None or isinstance(value, bool) else None if value != value else str(value)
+        if value is None or isinstance(value, bool):
+            return value
+        return None if value != value else str(value)
 
 
 def make_row(place: str, values: Any, decimal_comma: bool = False) -> Row:

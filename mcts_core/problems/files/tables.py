@@ -95,7 +95,13 @@ def delimited_rows(text: IO[str], name: str, known: Collection[str]) -> Iterator
                 raise UserError(f"{place}: {cause}") from None
             if cells == ["```"]:  # the end of a table that was pasted from a chat
                 continue
-            yield place, [match[1] if (match := _EXCEL_TEXT.fullmatch(cell)) else cell for cell in cells]
+            yield (
+                place,
+                [
+                    match[1] if match else cell
+                    for cell, match in zip(cells, map(_EXCEL_TEXT.fullmatch, cells), strict=True)
+                ],
+            )
 
     yield from _under_header(split[mark][index], records(), comma=mark == ";")
 
@@ -155,13 +161,15 @@ def _as_shown(cell: Any, place: str) -> Any:
     if "?/" in pattern:
         from fractions import Fraction
 
-        if abs((fraction := Fraction(value).limit_denominator(999)) - value) < 1e-12:
+        fraction = Fraction(value).limit_denominator(999)
+        if abs(fraction - value) < 1e-12:
             return str(fraction)
     number, percent = Decimal(f"{value:.15g}" if isinstance(value, float) else value), pattern.endswith("%")
     whole, _, decimals = f"{abs(number * 100 if percent else number).normalize():f}".partition(".")
     if zeros := re.fullmatch(r"(?:#,##)?(0+)(?:\.(0+))?%?", pattern):
         whole, decimals = whole.zfill(len(zeros[1])), decimals.ljust(len(zeros[2] or ""), "0")
-    return "-" * (number < 0) + whole + (decimals and "." + decimals) + "%" * percent
+    sign, unit = "-" if number < 0 else "", "%" if percent else ""
+    return sign + whole + (decimals and "." + decimals) + unit
 
 
 def parquet_rows(stream: IO[bytes], name: str) -> Iterator[Row]:
@@ -189,4 +197,5 @@ def _class_labels(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
 def with_labels(values: dict[str, Any], labels: dict[str, list[str]]) -> dict[str, Any]:
     """Names that are numbers say no more than the index does."""
     known = {name: names for name, names in labels.items() if values.get(name) in range(len(names))}
-    return values | {name: label for name, names in known.items() if not (label := str(names[values[name]])).isdigit()}
+    named = {name: str(names[values[name]]) for name, names in known.items()}
+    return values | {name: label for name, label in named.items() if not label.isdigit()}

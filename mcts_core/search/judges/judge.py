@@ -13,8 +13,8 @@ from mcts_core.errors import PluginError
 from mcts_core.grading.verdict import Grade
 from mcts_core.plugins import loading
 from mcts_core.problems.types import Question
-from mcts_core.prompts import Prompter
 from mcts_core.search.tree import Node
+from mcts_core.text.prompts import Prompter
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ from typing import cast
 from mcts_core.config.effects import Judges
 from mcts_core.config.search import JudgeSettings
 from mcts_core.engine import Tokens
-from mcts_core.prompts import with_choices
 from mcts_core.search.judges.judge import Assessment, Attempt, JudgeContext, JudgeKind
+from mcts_core.text.prompts import with_choices
 
 INSTRUCTION = "Check the proposed solution, which may be unfinished. Reply Yes if it is correct so far, else No."
 

@@ -7,11 +7,11 @@ from pydantic import PositiveInt
 from mcts_core.config.effects import Judges
 from mcts_core.config.search import JudgeSettings, StepSettings
 from mcts_core.engine import Engine, Sampling, together
-from mcts_core.prompts import Prompter
 from mcts_core.search.judges.judge import Assessment, Attempt, JudgeKind
 from mcts_core.search.steps import cut_at_new_question, sample_response
 from mcts_core.search.tree import Node
 from mcts_core.seeds import derive_seed
+from mcts_core.text.prompts import Prompter
 
 
 class Settings(JudgeSettings):

@@ -48,7 +48,8 @@ async def grow(tree: Tree, expand: Expand, config: Settings, seed: int) -> None:
         for _ in range(iterations):
             root.visits += 1
             path = [root]
-            while (node := path[-1]).ending is None and len(path) <= config.depth:
+            while path[-1].ending is None and len(path) <= config.depth:
+                node = path[-1]
                 if not node.children:
                     adopt(tree, node, await expand(tree, node), config.prior_length_exponent)
                 path.append(select(tree, node, config.exploration))

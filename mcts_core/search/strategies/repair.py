@@ -66,7 +66,7 @@ async def search(tree: Tree, expander: Expander) -> None:
         node = tree.split(fork.leaf, fork.position, expander.prompter.decode)
         *lead, last = fork.tokens
         for token, logprob in lead:
-            tree.attach(node, node := Node([token], [logprob], expander.prompter.decode([token]), forced=True))
+            node = tree.attach(node, Node([token], [logprob], expander.prompter.decode([token]), forced=True))
         leaves = await expander.finish(tree, node, forced=last, alternatives=wanted)
         for leaf in leaves:
             leaf.promise, leaf.mended = _promise(fork, first), fork.mends

@@ -1,0 +1,1 @@
+"""Finding mistakes before a run pays for them."""

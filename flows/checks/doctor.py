@@ -1,0 +1,188 @@
+"""Checking a config against the real services, devices and disk. Each check returns what it found, or raises."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from flows.checks.preflight import preflight
+from flows.scheduling.local import configured_api
+from infra import models
+from infra.data import sources
+from infra.engines import uses_sglang
+from infra.engines.sglang.server import launch_command
+from infra.machine import footprint, processor
+from infra.machine.devices import gpu_count, memory_bytes
+from infra.machine.home import home
+from infra.processes.children import answers
+from infra.run import Run
+from infra.runs.record import resolve_model
+from infra.store import check_conditional_writes, open_store
+from infra.tracking.client import check_tracking
+from infra.trainer.launch import rank_count
+from mcts_core.config import TINY_MODEL
+from mcts_core.errors import UserError
+from mcts_core.problems.catalogue import Use
+
+# Per parameter and round: the served weights, the checkpoint's copy, float32 master weights and two Adam moments.
+BYTES_PER_PARAMETER = 16
+GIGABYTE = 1 << 30
+
+
+def _nearest_folder(place: Path) -> Path:
+    return next(folder for folder in (place, *place.absolute().parents) if folder.exists())
+
+
+class Doctor:
+    def __init__(self, run: Run) -> None:
+        self.run, self.config, self.parameters = run, run.config, 0
+
+    def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
+        for name in ("settings", "store", "data", "model", "disk", "devices", "memory", "engine", "prefect", "mlflow"):
+            yield name, getattr(self, name)
+
+    def settings(self) -> str:
+        preflight(self.run)
+        return (
+            f"they continue a run with rounds {self.run.record.rounds}"
+            if self.run.record.header
+            else "valid, for a new run"
+        )
+
+    def store(self) -> str:
+        """A folder is tried in a passing one beside it, on the same disk, so that nothing is left behind."""
+        if local := self.run.record.store.local(""):
+            with tempfile.TemporaryDirectory(prefix=".doctor-", dir=_nearest_folder(local)) as passing:
+                check_conditional_writes(open_store(passing))
+        else:
+            check_conditional_writes(self.run.record.store)
+        return f"{self.run.record.address} takes conditional writes"
+
+    def data(self) -> str:
+        data, kinds, own_grader = self.config.data, set[str](), bool(self.config.grading.function)
+        uses: list[Use] = ["train", "validation", "test"]
+        for use in uses:
+            for source in sources.expand(getattr(data, use)):
+                kinds.update(
+                    problem.kind for problem in islice(sources.problems(source, use, own_grader=own_grader), 1000)
+                )
+        if kinds & {"code", "program"} and not own_grader:
+            self.run.bench.sandbox.check()
+        return f"the sources' first rows read as {', '.join(sorted(kinds))}" if kinds else "no sources to read"
+
+    def model(self) -> str:
+        if self.config.model == TINY_MODEL:
+            return "built on the spot"
+        from safetensors import safe_open
+
+        folder = resolve_model(self.config.model)
+        models.load_prompter(folder, self.config.prompt)
+        for file in folder.glob("*.safetensors"):
+            with safe_open(file, "numpy") as tensors:
+                self.parameters += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+        for judge in (self.config.search.judge, self.config.eval.judge):
+            if (name := getattr(judge, "model", None)) and not models.is_judge(resolve_model(name)):
+                raise UserError(f"{name} is not a reward model")
+        return f"{self.parameters / 1e6:,.0f}M parameters"
+
+    def disk(self) -> str:
+        config, local = self.config, self.run.record.store.local("")
+        place = local or Path(config.flow.scratch_dir or home())
+        kept = min(config.rounds, (config.flow.keep_models or config.rounds) + 3) if local else 3
+        needed = self.parameters * kept * (4 if config.train.lora.rank else BYTES_PER_PARAMETER) / GIGABYTE
+        free = shutil.disk_usage(_nearest_folder(place)).free / GIGABYTE
+        if needed > free:
+            raise UserError(
+                f"the models need about {needed:.0f} GB, and {place} has {free:.0f} GB; set flow.keep_models"
+            )
+        return f"{free:.0f} GB are free" + (f", and the models need about {needed:.1f} GB" if needed else "")
+
+    def devices(self) -> str:
+        trainer, gpus = self.config.trainer, gpu_count()
+        ranks = rank_count(trainer)
+        if self.config.flow.pools.train or trainer.hostfile:
+            return "training runs elsewhere; run doctor there too"
+        if gpus and ranks > gpus:
+            raise UserError(f"trainer.ranks is {ranks}, and this machine has {gpus} GPUs")
+        if not gpus and self.parameters > 1e9:
+            raise UserError("this machine has no GPU, and a model of this size would take days a round on a CPU")
+        return f"{ranks} training rank(s) on {f'{gpus} GPU(s)' if gpus else 'the CPU'}"
+
+    def memory(self) -> str:
+        config, device = self.config, "cuda" if gpu_count() else "cpu"
+        if config.model == TINY_MODEL:
+            return "next to none is needed"
+        folder, ranks = resolve_model(config.model), rank_count(config.trainer)
+        shape, available, pools = footprint.Shape.of(folder), memory_bytes(), config.flow.pools
+
+        def place(settings: Any, elsewhere: object) -> tuple[str, bool]:
+            """A pool, a server or a hostfile is taken to have GPUs."""
+            where = "cuda" if elsewhere else device
+            precision = (settings if elsewhere else processor.with_cpu_precision(settings, folder)).precision
+            return where, precision == "bfloat16" or (precision == "auto" and where == "cuda")
+
+        away = {"search": pools.search or config.engine.urls, "training": pools.train or config.trainer.hostfile}
+        where, half = place(config.trainer, away["training"])
+        needs = {
+            "search": footprint.searching(
+                shape, config, *place(config.engine, away["search"]), uses_sglang(config.engine)
+            ),
+            "training": footprint.training(shape, config, where, ranks, half),
+        }
+        for stage, parts in needs.items():
+            needed = footprint.total(parts) * (ranks if stage == "training" and device == "cpu" else 1)
+            if needed > available and not away[stage]:
+                largest = max((part for part in parts if part.remedy), key=lambda part: part.size)
+                raise UserError(
+                    f"{stage} needs about {needed / GIGABYTE:.1f} GB, and there are {available / GIGABYTE:.1f} GB. "
+                    f"The most goes to {largest.name} ({largest.size / GIGABYTE:.1f} GB): {largest.remedy}"
+                )
+        search, training = (footprint.total(parts) / GIGABYTE for parts in needs.values())
+        here = f"{available / GIGABYTE:.0f} GB {'a GPU here' if device == 'cuda' else 'here'}"
+        return f"search needs about {search:.1f} GB, and training {training:.1f} GB a rank; there are {here}"
+
+    def engine(self) -> str:
+        engine, pools = self.config.engine, self.config.flow.pools
+        if not uses_sglang(engine):
+            return "embedded"
+        if silent := [url for url in engine.urls if not answers(f"{url.rstrip('/')}/ready")]:
+            raise UserError(f"SGLang does not answer at {', '.join(silent)}")
+        if engine.urls or (pools.search and pools.evaluate):
+            return f"SGLang answers at {len(engine.urls)} address(es)" if engine.urls else "SGLang starts on the pools"
+        program = launch_command(engine)[0]
+        if not shutil.which(program):
+            raise UserError(f"{program}, which should start SGLang, is not a program")
+        return f"SGLang starts from {program}"
+
+    def prefect(self) -> str:
+        pools = {stage: pool for stage, pool in self.config.flow.pools.model_dump().items() if pool}
+        if not (url := configured_api()):
+            if pools:
+                raise UserError("flow.pools needs a Prefect server; run `mcts-dpo up`, or set PREFECT_API_URL")
+            return "a local server will be started"
+        from prefect.client.orchestration import get_client
+        from prefect.exceptions import ObjectNotFound
+
+        from flows.scheduling.pools import STAGE_FLOW, deployment_name
+
+        with get_client(sync_client=True) as client:
+            if client.api_healthcheck():
+                raise UserError(f"{url} does not answer")
+            for stage, pool in pools.items():
+                try:
+                    client.read_deployment_by_name(f"{STAGE_FLOW}/{deployment_name(stage, pool)}")
+                except ObjectNotFound:
+                    raise UserError(f"{stage} is not deployed on {pool}; run `mcts-dpo deploy --pool {pool}`") from None
+                if not any(worker.status == "ONLINE" for worker in client.read_workers_for_work_pool(pool)):
+                    raise UserError(
+                        f"the pool {pool} has no worker; start one with `prefect worker start --pool {pool}`"
+                    )
+        return f"{url} answers, and every pool has a worker" if pools else f"{url} answers"
+
+    def mlflow(self) -> str:
+        if not self.config.tracking.enabled:
+            return "switched off"
+        return f"{check_tracking(self.config.tracking)} can be reached"

@@ -1,0 +1,87 @@
+"""How a run's rounds are shown: in the terminal, and in Prefect's UI."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from infra.runs.record import RunRecord
+from infra.runs.status import round_status
+from tasks.evaluate import describe_score
+
+log = logging.getLogger("mcts_dpo")
+
+
+def rounds_table(state: dict[str, Any]) -> list[list[str]]:
+    """A header and one row a round."""
+    rounds = state["rounds"]
+    sets = sorted({name for entry in rounds for name in entry["eval"]}, key=lambda name: (name != "validation", name))
+    noun = "traces" if any(entry["traces"] for entry in rounds) else "pairs"
+    rewards = any("held_out" in entry["train"] for entry in rounds)
+    rows = [["round", "trees", noun, *sets, *(["held-out pairs"] if rewards else []), "time"]]
+    for entry in rounds:
+        scores = [describe_score(entry["eval"][name]) if name in entry["eval"] else "" for name in sets]
+        if rewards:
+            held = entry["train"].get("held_out")
+            scores.append(describe_score(held | {"accuracy": held["mean"]}) if held else "")
+        minutes, seconds = divmod(round(sum(entry["seconds"].values())), 60)
+        label = f"{entry['round']} (best)" if entry["round"] == state["best"] else str(entry["round"])
+        rows.append([label, str(entry["trees"]), str(entry[noun]), *scores, f"{minutes}:{seconds:02}"])
+    return rows
+
+
+def sweep_table(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
+    """Each setting's best rounds, as means over seeds, in points."""
+
+    def describe(found: dict[str, float] | None) -> str:
+        interval = f" ({100 * found['low']:.1f} to {100 * found['high']:.1f})" if found and "low" in found else ""
+        return f"{100 * found['mean']:.1f}{interval}" if found else ""
+
+    sets = list(dict.fromkeys(name for row in rows for name in row["best"]))
+    return [["settings", "seeds", "sampled tokens", *sets]] + [
+        [
+            row["settings"],
+            str(len(row["runs"])),
+            f"{row['sampled_tokens']:,.0f}",
+            *map(describe, map(row["best"].get, sets)),
+        ]
+        for row in rows
+    ]
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
+def describe_live(entry: dict[str, Any]) -> str:
+    figures = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in entry["figures"].items())
+    return f"Round {entry['round']} {entry['stage']}: {entry['done']} of {entry['total']}; {figures}"
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*(Column(Text(cell)) for cell in rows[0]), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows[1:]:
+        table.add_row(*map(Text, row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 1000
+    console.print(table)
+
+
+def print_status(state: dict[str, Any]) -> None:
+    print_table(rounds_table(state))
+    if best := next((entry for entry in state["rounds"] if entry["round"] == state["best"]), None):
+        print(f"Best model: {best['model']}")
+    if begun := state["unfinished"]:
+        print(f"Round {begun['round']} is unfinished; it has done: {', '.join(begun['seconds'])}")
+    for entry in state.get("live", ()):
+        print(describe_live(entry))
+
+
+def log_warnings(run: RunRecord, number: int) -> None:
+    for warning in round_status(run, number)["warnings"]:
+        log.warning("Round %d: %s", number, warning)

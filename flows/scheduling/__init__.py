@@ -1,0 +1,1 @@
+"""Stages as Prefect tasks: in this process, or on work pools."""

@@ -1,0 +1,1 @@
+"""Where problems come from: sources, and a chat endpoint that writes tests."""

@@ -1,0 +1,1 @@
+"""The engine that needs no server: Transformers, in this process."""

@@ -1,0 +1,1 @@
+"""The production engine: SGLang, over HTTP."""

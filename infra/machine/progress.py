@@ -1,0 +1,55 @@
+"""Logs and progress, on standard error: a bar on a terminal, an occasional line anywhere else."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from infra.processes.children import redact
+
+log = logging.getLogger("mcts_dpo")
+console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+LINE_SECONDS = 30
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix, style = ("warning: ", "yellow") if record.levelno >= logging.WARNING else ("", None)
+        console.print(prefix + redact(record.getMessage()), style=style)
+
+
+def log_to_console() -> None:
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    if not any(isinstance(handler, _ConsoleHandler) for handler in log.handlers):
+        log.addHandler(_ConsoleHandler())
+
+
+class Bar:
+    def __init__(self, display: Progress, label: str, total: int | None, done: int) -> None:
+        self._display, self._task = display, display.add_task(label, total=total, completed=done)
+        self._label, self._total, self.done, self._logged = label, total, done, time.monotonic()
+
+    def advance(self) -> None:
+        self.move(self.done + 1)
+
+    def move(self, done: int, total: int | None = None) -> None:
+        self.done, self._total = done, total or self._total
+        if console.is_terminal:
+            self._display.update(self._task, completed=done, total=self._total)
+        elif time.monotonic() - self._logged > LINE_SECONDS:
+            self._logged = time.monotonic()
+            log.info("%s: %d of %s", self._label, done, self._total)
+
+
+@contextmanager
+def progress(label: str, total: int | None = None, done: int = 0) -> Iterator[Bar]:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    times = TimeElapsedColumn(), TimeRemainingColumn()
+    with Progress(
+        *columns, *times, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2
+    ) as display:
+        yield Bar(display, label, total, done)

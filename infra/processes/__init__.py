@@ -1,0 +1,1 @@
+"""Child processes, which cannot outlive their parent."""

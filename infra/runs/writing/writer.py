@@ -1,0 +1,154 @@
+"""The one way to add to a run: take its lease, draft a stage, and commit it."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from infra.machine.devices import hardware
+from infra.runs import plugins
+from infra.runs.ledger import write_header
+from infra.runs.manifest import FORMAT, Details, Manifest, manifest_key, stage_name
+from infra.runs.record import RunRecord
+from infra.runs.writing.fingerprints import changed_settings, circumstances, refuse_changes, work_of
+from infra.runs.writing.leases import Leases
+from infra.runs.writing.scratch import Scratch
+from infra.store.base import ConflictError
+from infra.store.files import patiently
+from infra.store.sealed import seal
+from mcts_core import records
+from mcts_core.config import Config
+from mcts_core.config.history import as_first_released, formerly_read
+from mcts_core.config.readers import read_by, values_of
+from mcts_core.errors import LeaseError, UserError
+from mcts_core.seeds import fingerprint
+
+OWN_FOLDERS = ("leases/", "scratch/", "live/", f"{plugins.FOLDER}/")
+LITTER = ("Thumbs.db", "desktop.ini", "~")  # what file managers and editors leave in any folder
+
+
+@dataclass
+class Draft:
+    """A stage in the making. Nothing of it counts until it is committed."""
+
+    round: int
+    stage: str
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+    scratch: Path
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def output(self) -> Path:
+        """The files in this folder are what a commit stores."""
+        return self.scratch / "output"
+
+
+class Writer:
+    def __init__(self, record: RunRecord, config: Config) -> None:
+        self.record, self.config = record, config
+        self.leases = Leases(record.store, config.flow.lease_seconds)
+        self.scratch = Scratch(record, config.flow.scratch_dir)
+        self.plugins = plugins.KeptPlugins(record)
+
+    def check(self) -> None:
+        """Raise `UserError` if this config may not continue what the store holds."""
+        record = self.record.require_whole()
+        if record.header:
+            refuse_changes(record, self.config)
+        elif any(not (key.startswith(OWN_FOLDERS) or key.endswith(LITTER)) for key in record.store.keys("")):
+            raise UserError(f"{record.address} holds files but no run; give --out an empty or new place")
+
+    @contextmanager
+    def holding(self, name: str) -> Iterator[None]:
+        """Hold a lease. Every commit first confirms all that are held."""
+        with self.leases.holding(name):
+            self.record.refresh()
+            yield
+
+    @contextmanager
+    def advancing(self, recipes: dict[str, Any] | None = None) -> Iterator[None]:
+        """Take the whole run. Record the config, which stages on other machines read, and the recipes behind it."""
+        self.check()
+        with self.holding("run"):
+            self.check()
+            record = self.record
+            header = record.header or {"id": secrets.token_hex(8), "created": time.time(), "recipes": {}}
+            header.setdefault("implied", Config.defaults())
+            record.header = header | {"format": FORMAT, "config": self.config.model_dump(mode="json")}
+            if recipes:
+                record.header["recipes"] = recipes
+            if kept := self.plugins.keep(self.config):
+                record.header["plugins"] = kept
+            write_header(record.store, record.header)
+            if record.manifests:  # the last process may have been killed right after its last commit
+                self.scratch.tidy(max(record.manifests.values(), key=lambda manifest: manifest.time))
+            yield
+
+    def settings(self, number: int, stage: str) -> dict[str, Any]:
+        """What a stage's result depends on. A loss may be mended after its pairs are made, since it reads no tree."""
+        settings = self.plugins.stamp(read_by(self.config, work_of(number, stage)))
+        if stage == "pairs" and self.config.train.definition.on_pairs:
+            settings.pop(plugins.CHECKSUM.format("train.objective"), None)
+        return settings
+
+    def partial_folder(self, number: int, stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> str:
+        """Where a stage keeps finished pieces between attempts. One that an earlier release began stays where it is."""
+        former, own = (
+            f"partial/{stage_name(number, stage)}/{fingerprint(as_first_released(read), inputs)}"
+            for read in (self.plugins.stamp(formerly_read(stage, values_of(self.config))), settings)
+        )
+        return former if any(self.record.store.keys(former)) else own
+
+    @contextmanager
+    def draft(
+        self, number: int, stage: str, inputs: Iterable[Manifest] = (), settings: dict[str, Any] | None = None
+    ) -> Iterator[Draft]:
+        parent = self.scratch.folder(stage_name(number, stage))
+        shutil.rmtree(parent, ignore_errors=True)  # what a killed attempt left
+        scratch = parent / secrets.token_hex(4)
+        (scratch / "output").mkdir(parents=True)
+        settings = self.settings(number, stage) if settings is None else self.plugins.stamp(settings)
+        try:
+            yield Draft(number, stage, settings, {m.name: m.fingerprint for m in inputs}, scratch)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if parent.is_dir() and not any(parent.iterdir()):
+                parent.rmdir()
+
+    def commit(
+        self, draft: Draft, summary: dict[str, Any], details: Details | None = None, earlier: float = 0
+    ) -> Manifest:
+        """`earlier` is time spent on the stage outside this draft."""
+        number, stage = draft.round, draft.stage
+        # Each attempt has a folder of its own, so that one that lost its lease can overwrite nothing.
+        folder = f"rounds/{stage_name(number, stage)}/{draft.scratch.name}"
+        files = self.record.files.put(draft.output, folder)
+        times = earlier + time.monotonic() - draft.started, time.time()
+        details = Details(hardware=hardware(), circumstances=circumstances(self.config, number, stage)) | (
+            details or {}
+        )
+        manifest = Manifest(
+            FORMAT, number, stage, draft.settings, draft.inputs, folder, files, summary, *times, details
+        )
+        patiently(lambda: self._write(manifest))
+        self.record.refresh()
+        self.scratch.tidy(manifest)
+        return self.record.manifests[manifest.name]
+
+    def _write(self, manifest: Manifest) -> None:
+        record = self.record
+        self.leases.confirm()
+        # A stage on a pool can outlive its parent, and the run may since have been restarted with other settings.
+        record.refresh()
+        if not manifest.stands_aside and changed_settings(record, manifest, record.config):
+            changes = ", ".join(changed_settings(record, manifest, record.config).values())
+            raise LeaseError(f"{manifest.name} is not committed, because the run has changed {changes}")
+        try:
+            record.store.swap(manifest_key(manifest.name), seal(records.dump(manifest)), None)
+        except ConflictError:
+            raise LeaseError(f"another process committed {manifest.name} of {record.address} first") from None

@@ -1,0 +1,1 @@
+"""MLflow, and the figures of a stage that is still running."""

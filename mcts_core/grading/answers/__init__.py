@@ -1,0 +1,1 @@
+"""Finding and comparing stated answers: maths, choices and words."""

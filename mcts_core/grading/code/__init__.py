@@ -1,0 +1,1 @@
+"""Grading code by its tests."""

@@ -1,0 +1,169 @@
+"""Preference pairs, read off a stored tree."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mcts_core.config import PairsConfig, validate
+from mcts_core.config.built_in import PAIR_RULES
+from mcts_core.engine import shared_length
+from mcts_core.errors import PluginError
+from mcts_core.grading.verdict import UNGRADED
+from mcts_core.learning.examples import Pair
+from mcts_core.plugins import loading
+from mcts_core.search.tree import Node, Tree
+from mcts_core.seeds import derive_seed
+
+DropReason = Literal["unsolved", "unjudged", "tie", "both_right", "margin", "outcome", "too_long", "over_limit"]
+TIE = 1e-9
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    """A child of a fork, with its statistics as of the commit. `chain` follows it through only children."""
+
+    chain: list[Node]
+    q: float
+    visits: int
+
+    @property
+    def node(self) -> Node:
+        return self.chain[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Preference:
+    fork: Node
+    chosen: Side
+    rejected: Side
+
+    @property
+    def smoothing(self) -> float:
+        return min(0.5, self.rejected.visits / (max(1, self.chosen.visits) + self.rejected.visits))
+
+    def as_pair(self, tree: Tree) -> Pair:
+        chosen, rejected = ([t for node in side.chain for t in node.tokens] for side in (self.chosen, self.rejected))
+        return Pair(tree.response(self.fork), chosen, rejected, self.smoothing)
+
+    @classmethod
+    def between(cls, tree: Tree, chosen: Node, rejected: Node) -> "Preference":
+        """Any two nodes, such as two leaves. Each side runs from where their paths part to that node."""
+        paths = tree.path(chosen), tree.path(rejected)
+        shared = shared_length(*([step.id for step in path] for path in paths))
+        if shared == min(map(len, paths)):
+            raise ValueError("one of the two nodes lies on the way to the other, so they are no alternatives")
+        sides = (Side(path[shared:], path[shared].q, path[shared].visits) for path in paths)
+        return cls(paths[0][shared - 1] if shared else tree.root, *sides)
+
+
+class PairRule:
+    """The rule that a config names, and the limits that hold under every rule."""
+
+    def __init__(self, config: PairsConfig, max_tokens: float) -> None:
+        self.config, self.max_tokens = config, max_tokens
+        rule = loading.load(config.rule, "pairs.rule", PAIR_RULES)
+        self._rule = loading.with_options(rule, config.options, "pairs.options", "tree, config, rng")
+
+    def __call__(self, tree: Tree, seed: int) -> tuple[list[Preference], Counter[str]]:
+        """The pairs that are kept, and the others counted by reason."""
+        kept, dropped = list[Preference](), Counter[str]()
+        for found in self._rule(tree, self.config, random.Random(derive_seed(seed, tree.problem))) or ():
+            if isinstance(found, str):
+                dropped[found] += 1
+                continue
+            if not isinstance(found, Preference):
+                raise PluginError(
+                    f"pairs.rule {self.config.rule} gave a {type(found).__name__}; it must give "
+                    "Preference.between(tree, chosen, rejected), or a reason for leaving a pair out"
+                )
+            pair = found.as_pair(tree)
+            if len(tree.prompt) + len(pair.prefix) + max(len(pair.chosen), len(pair.rejected)) > self.max_tokens:
+                dropped["too_long"] += 1
+            elif len(kept) >= self.config.max_per_problem:
+                dropped["over_limit"] += 1
+            else:
+                kept.append(found)
+        return kept, dropped
+
+
+def pairs_of(tree: Tree, **settings: Any) -> list[Preference]:
+    """A tree's pairs. `settings` are those of the config's `pairs` section."""
+    return PairRule(validate(PairsConfig, settings, "pairs."), math.inf)(tree, 0)[0]
+
+
+def ranked(tree: Tree, config: PairsConfig, rng: random.Random) -> Iterator[Preference | DropReason]:
+    """For each fork, its best step against a worse one, or the reason why not."""
+    unsolved = config.filter == "solved" and _is_graded(tree) and not _solved(tree) and not _has_partial_credit(tree)
+    for fork, (best, *others) in _ranked_forks(tree, config.forks == "all"):
+        # The top step competes with every sibling that it could fairly be preferred to.
+        reasons = [_objection(tree, best, other, config) for other in others]
+        eligible = [other for other, reason in zip(others, reasons, strict=True) if reason is None]
+        if unsolved or not eligible:
+            yield "unsolved" if unsolved else reasons[-1] or "tie"
+        else:
+            options = {"worst": eligible[-1], "second_best": eligible[0], "random": rng.choice(eligible)}
+            yield Preference(fork, best, options[config.rejected])
+
+
+def _is_graded(tree: Tree) -> bool:
+    """Not so an open-ended prompt, whose pairs no filter on outcomes can judge."""
+    return bool(tree.answer or tree.outcomes(tree.root))
+
+
+def _has_partial_credit(tree: Tree) -> bool:
+    return bool({*tree.rewards(tree.root)} - {0, 1})
+
+
+def _earns_more(tree: Tree, best: Side, other: Side) -> bool:
+    """Whether a grader's rewards rank the two, whatever their verdicts."""
+    first, second = tree.rewards(best.node), tree.rewards(other.node)
+    return bool(first and second) and not other.node.injected and max(first) > max(second)
+
+
+def _was_never_graded(tree: Tree, best: Side, other: Side) -> bool:
+    """A commit's statistics may date from before the reward of such an answer was lowered to that of the worst."""
+    ends = [node for node in tree.subtree(best.node) if node.verdict]
+    lowered = bool(ends) and all(node.verdict in UNGRADED and node.reward is not None for node in ends)
+    return lowered and bool(tree.outcomes(other.node))
+
+
+def _ranked_forks(tree: Tree, every: bool) -> Iterator[tuple[Node, list[Side]]]:
+    """Each fork's children, best first by (Q, commit probability, value, N). The committed path comes first."""
+    standings = {commit.node: (commit.q, commit.probabilities, commit.visits) for commit in tree.commits}
+    for node in tree.nodes if every else ():
+        children = tree.children(node)
+        standings.setdefault(node.id, ([c.q for c in children], [0.0] * len(children), [c.visits for c in children]))
+    for fork, columns in standings.items():
+        rows = list(zip(*columns, tree.children(tree.nodes[fork]), strict=True))
+        if len(rows) > 1:
+            rows.sort(key=lambda row: (row[0], row[1], row[3].value, row[2]), reverse=True)
+            yield tree.nodes[fork], [Side(_chain(tree, child), q, visits) for q, _, visits, child in rows]
+
+
+def _chain(tree: Tree, node: Node) -> list[Node]:
+    chain = [node]
+    while len(chain[-1].children) == 1:
+        chain.extend(tree.children(chain[-1]))
+    return chain
+
+
+def _solved(tree: Tree) -> bool:
+    forks = list(_ranked_forks(tree, every=False))
+    return bool(forks and tree.leads_right(forks[-1][1][0].node))
+
+
+def _objection(tree: Tree, best: Side, other: Side, config: PairsConfig) -> DropReason | None:
+    if best.node.unjudged or other.node.unjudged:
+        return "unjudged"
+    if best.q - other.q <= TIE or _was_never_graded(tree, best, other):
+        return "tie"
+    earns_more = _earns_more(tree, best, other)
+    if best.chain[-1].verdict == other.chain[-1].verdict == "correct" and not earns_more:
+        return "both_right"
+    if best.q - other.q < config.min_margin:
+        return "margin"
+    decided = earns_more or (tree.leads_right(best.node), tree.leads_right(other.node)) == (True, False)
+    return "outcome" if config.filter == "outcome" and _is_graded(tree) and not decided else None

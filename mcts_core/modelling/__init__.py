@@ -1,0 +1,1 @@
+"""The PyTorch that engines and the trainer share."""

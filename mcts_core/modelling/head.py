@@ -1,0 +1,58 @@
+"""From hidden states to the log-probabilities of given tokens, without ever holding all the logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mcts_core.modelling import onednn
+
+
+class _LogSoftmaxAt(torch.autograd.Function):
+    """`logits.log_softmax(-1)[rows, targets]`, in the logits' own memory. Autograd would take four times as much."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        shifted = logits.detach().sub_(logits.amax(-1, keepdim=True))
+        picked, totals = shifted[rows, targets], shifted.exp_().sum(-1)
+        context.save_for_backward(shifted, totals, rows, targets)
+        return picked - totals.log()[rows]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weights, totals, rows, targets = context.saved_tensors
+        weights *= (torch.zeros_like(totals).index_add_(0, rows, -gradient) / totals)[:, None]
+        return weights.index_put_((rows, targets), gradient, accumulate=True), None, None
+
+
+class ChunkedHead(nn.Module):
+    """The language head and log-softmax, for a chunk of positions at a time.
+
+    It is one module because ZeRO-3 gathers weights at each module call, and ranks differ in their number of chunks.
+    """
+
+    def __init__(self, head: nn.Linear, chunk: int, config: Any) -> None:
+        super().__init__()
+        self.weight, self.bias, self.chunk = head.weight, head.bias, chunk
+        self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.cap = getattr(config, "final_logit_softcapping", None)
+
+    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        """log p(targets[i] | hidden[rows[i]]), for sorted `rows`."""
+        if len(hidden) <= self.chunk:
+            return self._pick(hidden, rows, targets)
+        parts = []
+        for start in range(0, len(hidden), self.chunk):
+            inside = (rows >= start) & (rows < start + self.chunk)
+            arguments = (hidden[start : start + self.chunk], rows[inside] - start, targets[inside])
+            parts.append(checkpoint(self._pick, *arguments, use_reentrant=False))
+        return torch.cat(parts)
+
+    def _pick(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        logits = onednn.linear(hidden, self.weight, self.bias).float()
+        logits = logits if self.scale == 1 else logits * self.scale
+        picked: Tensor = _LogSoftmaxAt.apply(
+            (logits / self.cap).tanh() * self.cap if self.cap else logits, rows, targets
+        )
+        return picked

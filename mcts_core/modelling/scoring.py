@@ -1,0 +1,197 @@
+"""Running completions through a model, as one packed row or as plain padded rows, with the same result."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from mcts_core.modelling import attention, families, tree_attention
+from mcts_core.modelling.families import rounding_tolerance
+from mcts_core.modelling.head import ChunkedHead
+from mcts_core.modelling.packing import Completion, pack
+
+FILLER = Completion([3, 4], 1)  # what a rank runs when it has nothing to run, because the others wait for it
+# What a model raises when it is given a shortcut that does not suit it.
+UNSUITED = (TypeError, ValueError, AttributeError, IndexError, KeyError, RuntimeError)
+
+
+class Scores(NamedTuple):
+    """[completions, longest] tensors that are zero where `mask` is false. A reward model fills only column 0."""
+
+    scores: Tensor
+    mask: Tensor
+    values: Tensor | None = None
+
+
+class Scorer(nn.Module):
+    """Token log-probabilities from a language model, or one score a completion from a sequence classifier.
+
+    Dropout is off for good: with it, policy and reference would differ before any update.
+    """
+
+    def __init__(
+        self, model: Any, *, packing: bool = True, logit_chunk: int = 1024, critic: bool = False, choose: bool = True
+    ) -> None:
+        """Without `choose`, call `choose_path` once the model can run, which under ZeRO-3 is later."""
+        super().__init__()
+        self.model = model
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+            for name, rate in list(vars(module).items()):
+                if "dropout" in name and isinstance(rate, float):
+                    setattr(module, name, 0.0)
+        head = model.get_output_embeddings()
+        self.is_reward_model = head is None
+        self.head = None if head is None else ChunkedHead(head, logit_chunk, model.config.get_text_config())
+        self.critic = None
+        if critic:
+            self.critic = nn.Linear(head.in_features, 1, dtype=head.weight.dtype, device=head.weight.device)
+            nn.init.zeros_(self.critic.weight)
+            nn.init.zeros_(self.critic.bias)
+        self.positions_run = 0
+        self.packed = self.chunked = False
+        self.obstacle = families.obstacle(self._inner.config) if packing else "trainer.packing is off"
+        """Why trees are not packed."""
+        attention.avoid_cudnn()
+        if choose:
+            self.choose_path()
+
+    @property
+    def _inner(self) -> Any:
+        return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+
+    @property
+    def _body(self) -> Any:
+        """The layers that read text."""
+        body = self._inner.base_model if self.is_reward_model else self._inner.get_decoder()
+        return getattr(body, "model", body) if body is self._inner else body
+
+    def train(self, mode: bool = True) -> "Scorer":
+        """Only recomputation learns of it. In training, some routers draw their experts at random."""
+        super().train(mode)
+        for module in self.model.modules():
+            module.training = mode and hasattr(module, "gradient_checkpointing")
+        return self
+
+    @torch.no_grad()
+    def choose_path(self) -> None:
+        """Keep each shortcut that applies, if it also gives the plain result on a small tree."""
+        inner, ids = self._inner, families.trial_tokens(self._inner, 11)
+        trial = [Completion(ids[:6], 2), Completion(ids[:3] + ids[6:8], 3), Completion(ids[8:], 1)]
+        expected, plain = self(trial).scores, inner.config.get_text_config()._attn_implementation
+
+        def agrees() -> bool:
+            try:
+                error = (self(trial).scores - expected).abs().sum() / expected.count_nonzero().clamp(min=1)
+            except torch.OutOfMemoryError:
+                raise
+            except UNSUITED:
+                return False
+            return float(error) <= rounding_tolerance(inner.dtype)
+
+        self.chunked = not self.is_reward_model
+        self.chunked = self.chunked and agrees()
+        if not self.obstacle:
+            inner.set_attn_implementation(tree_attention.NAME)
+            self.packed = hasattr(inner, "score") if self.is_reward_model else self.chunked
+            self.packed = self.packed and agrees()
+            self.obstacle = None if self.packed else "the fast one failed its self-check"
+        if not self.packed and plain in attention.IN_BLOCKS and inner.is_backend_compatible():
+            inner.set_attn_implementation(attention.IN_BLOCKS[plain])
+            with attention.blocks_of(2 * len(trial) * len(ids[:6])):
+                if not agrees():
+                    inner.set_attn_implementation(plain)
+        self.positions_run = 0
+
+    def forward(self, batch: Sequence[Completion]) -> Scores:
+        if not (limit := families.rescales_at(self._inner.config)):
+            return self._score(batch)
+        # A long sequence would change how its short neighbours are encoded. Both groups always run, on every rank.
+        groups = [[i for i, item in enumerate(batch) if (len(item.tokens) > limit) == long] for long in (False, True)]
+        parts = [self._score([batch[i] for i in group] or [FILLER]) for group in groups]
+        order = sorted((i, side, row) for side, group in enumerate(groups) for row, i in enumerate(group))
+        width = max(part.mask.shape[1] for part in parts)
+
+        def joined(tensors: Sequence[Any]) -> Any:
+            if tensors[0] is None:
+                return None
+            whole = torch.cat([nn.functional.pad(tensor, (0, width - tensor.shape[1])) for tensor in tensors])
+            return whole[[side * len(tensors[0]) + row for _, side, row in order]]
+
+        return Scores(*map(joined, zip(*parts, strict=True)))
+
+    def _score(self, batch: Sequence[Completion]) -> Scores:
+        device = self._inner.get_input_embeddings().weight.device
+        if self.is_reward_model:
+            rewards = (self._packed_rewards if self.packed else self._plain_rewards)(batch, device).float()[:, None]
+            return Scores(rewards, torch.ones_like(rewards, dtype=torch.bool))
+        logprobs, hidden = (self._packed_logprobs if self.packed else self._plain_logprobs)(batch, device)
+        lengths = torch.tensor([len(item.tokens) - item.start for item in batch], device=device)
+        mask = torch.arange(int(lengths.max()), device=device) < lengths[:, None]
+        blank = torch.zeros(mask.shape, device=device)
+        values = None if self.critic is None else blank.masked_scatter(mask, self.critic(hidden)[:, 0].float())
+        return Scores(blank.masked_scatter(mask, logprobs), mask, values)
+
+    def _run_packed(self, sequences: list[list[int]], device: torch.device) -> tuple[Tensor, list[list[int]]]:
+        row = pack(sequences)
+        self.positions_run += len(row.tokens)
+        output = self._body(
+            input_ids=torch.tensor([row.tokens], device=device),
+            position_ids=torch.tensor([row.positions], device=device),
+            use_cache=False,
+            tree_layout=tree_attention.layout(row, device),
+        )
+        return output.last_hidden_state[0], row.places
+
+    def _packed_logprobs(self, batch: Sequence[Completion], device: torch.device) -> tuple[Tensor, Tensor]:
+        assert self.head is not None
+        hidden, places = self._run_packed([item.tokens[:-1] for item in batch], device)
+        predictors = torch.tensor([p for item, at in zip(batch, places, strict=True) for p in at[item.start - 1 :]])
+        targets = torch.tensor([token for item in batch for token in item.tokens[item.start :]])
+        needed, rows = predictors.unique(return_inverse=True)
+        order = rows.argsort()
+        logprobs = self.head(hidden[needed.to(device)], rows[order].to(device), targets[order].to(device))
+        return logprobs[order.argsort().to(device)], hidden[predictors.to(device)]
+
+    def _packed_rewards(self, batch: Sequence[Completion], device: torch.device) -> Tensor:
+        hidden, places = self._run_packed([item.tokens for item in batch], device)
+        rewards: Tensor = self._inner.score(hidden[[at[-1] for at in places]])[:, 0]
+        return rewards
+
+    def _pad(self, sequences: list[list[int]], device: torch.device, filler: int = 0) -> dict[str, Tensor]:
+        """The mask comes from lengths, never from the pad id, which is often EOS."""
+        ids = pad_sequence([torch.tensor(tokens) for tokens in sequences], batch_first=True, padding_value=filler)
+        mask = torch.arange(ids.shape[1]) < torch.tensor([len(tokens) for tokens in sequences])[:, None]
+        self.positions_run += ids.numel()
+        return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+
+    def _plain_logprobs(self, batch: Sequence[Completion], device: torch.device) -> tuple[Tensor, Tensor | None]:
+        inputs = self._pad([item.tokens for item in batch], device)
+        ids, starts = inputs["input_ids"], torch.tensor([item.start for item in batch], device=device)
+        columns = torch.arange(1, ids.shape[1], device=device)
+        scored = inputs["attention_mask"][:, 1:].bool() & (columns >= starts[:, None])
+        targets = ids[:, 1:][scored]
+        # Padding follows the text, so a causal model needs no mask for it.
+        if self.head is not None and self.chunked:
+            hidden = self._body(input_ids=ids, use_cache=False).last_hidden_state[:, :-1][scored]
+            return self.head(hidden, torch.arange(len(hidden), device=device), targets), hidden
+        output = self._inner(input_ids=ids, use_cache=False, output_hidden_states=self.critic is not None)
+        hidden = None if self.critic is None else output.hidden_states[-1][:, :-1][scored]
+        return -nn.functional.cross_entropy(output.logits[:, :-1][scored].float(), targets, reduction="none"), hidden
+
+    def _plain_rewards(self, batch: Sequence[Completion], device: torch.device) -> Tensor:
+        # The head pools at the last token that is not the pad id, so pad with an id that ends no sequence.
+        config = self._inner.config.get_text_config()
+        stored, last = config.pad_token_id, {item.tokens[-1] for item in batch}
+        config.pad_token_id = (
+            stored if stored is not None and stored not in last else min({*range(len(last) + 1)} - last)
+        )
+        try:
+            inputs = self._pad([item.tokens for item in batch], device, config.pad_token_id)
+            rewards: Tensor = self._inner(**inputs).logits[:, 0]
+        finally:
+            config.pad_token_id = stored
+        return rewards

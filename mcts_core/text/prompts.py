@@ -1,0 +1,217 @@
+"""The one place where text becomes token ids, so that search, training and evaluation agree on them."""
+
+import copy
+import functools
+import re
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from typing import Any
+
+from jinja2 import TemplateError
+
+from mcts_core.config import PromptConfig
+from mcts_core.engine import Tokens
+from mcts_core.errors import UserError
+from mcts_core.grading.answers.extraction import states_answer
+from mcts_core.problems.types import LETTERS, Problem, Question
+from mcts_core.text import thinking
+
+Message = dict[str, str]
+PLAIN_TEMPLATE = "Question: {question}\nAnswer:\n"
+INSTRUCTIONS = {
+    "math": 'Solve this step by step, and end with "The answer is" and the result.',
+    "choice": 'Think step by step, and end with "The answer is" and the letter of one option.',
+    "code": "Write the Python code in one code block.",
+    "program": "Write a Python program that prints the answer, in one code block.",
+    "text": 'Think step by step, and end with "The answer is" and the answer.',
+    "gym": 'End with "The answer is" and the answer.',
+    "custom": "",
+    "open": "",
+}
+# Takes the place of the clock that Transformers gives to templates, which can be handed only plain data.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set day = namespace(text=format) %}{% for code in date_fields %}"
+    "{% set day.text = day.text.replace(code, date_fields[code]) %}{% endfor %}{{ day.text }}{% endmacro %}{{ '' }}"
+)
+ENGINE_MARGIN = 8  # SGLang keeps six tokens of the context to itself
+_SLOT = "\ue000"  # a private-use character, which marks where ids go into a rendered template
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, config: PromptConfig, end_tokens: Collection[int] = ()) -> None:
+        """`end_tokens` are the ids that end generation beside the tokenizer's own EOS."""
+        self.tokenizer, self.config = tokenizer, config
+        self.end_tokens = frozenset({*end_tokens, tokenizer.eos_token_id} - {None})
+        if not self.end_tokens:
+            raise UserError("the model has no end-of-sequence token, so its answers could never finish")
+        self._chat = config.template is None and bool(tokenizer.chat_template)
+        self._in_parts = False
+        self._find_how_to_ask()
+        bos = tokenizer.bos_token_id
+        self._bos = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
+        self.eos = self._end_of_turn()
+        self.piece = functools.cache(self._piece)
+        special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        markers = [marker for pair in thinking.MARKERS for marker in pair]
+        hidden = {number for number, text in special.items() if not any(text in marker for marker in markers)}
+        self._hidden = hidden if len(hidden) < len(special) else None  # markers must show, even if they are special
+        self.generation_prompt = self._render([{"role": "user", "content": "a"}])
+        self.opening = thinking.opened_by(self.generation_prompt)
+        """The marker with which the template begins a response's thinking, if it does."""
+
+    def within(self, longest: int | None) -> "Prompter":
+        """With `max_tokens` lowered to an engine's limit, if that falls just short of it."""
+        if longest is None or not 0 < self.config.max_tokens - longest <= ENGINE_MARGIN:
+            return self
+        lowered = copy.copy(self)
+        lowered.config = self.config.model_copy(update={"max_tokens": longest})
+        return lowered
+
+    def encode(self, text: str) -> Tokens:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def continuation(self, text: str) -> Tokens:
+        """The ids of a text that follows other text. Some tokenizers put a space before whatever they begin with."""
+        anchor = self.encode("\n")
+        joined = self.encode("\n" + text)
+        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.encode(text)
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        if self._hidden is not None and not special:
+            tokens, special = [token for token in tokens if token not in self._hidden], True
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    def text(self, response: Sequence[int]) -> str:
+        """A response for people and graders. It shows the start of its thinking, even if the template wrote that."""
+        return self.opening + self.decode(response)
+
+    def is_thinking(self, response: Sequence[int]) -> bool:
+        return thinking.answer_start(self.text(response)) is None
+
+    def _piece(self, token: int) -> str:
+        """One token's text. It is decoded after another, since some tokenizers strip a leading space."""
+        anchor = self.encode("a")
+        return self.decode([*anchor, token])[len(self.decode(anchor)) :]
+
+    def prompt(self, question: Question, hint: str = "") -> Tokens:
+        return self.conversation(self._messages(question, hint))
+
+    def prompt_text(self, question: Question) -> str:
+        return self._render(self._messages(question))
+
+    def prompts(self, questions: Sequence[Question]) -> list[Tokens]:
+        """`prompt` for many questions, which the tokenizer takes as one batch, on all cores."""
+        texts = [self.prompt_text(question) for question in questions]
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False) if texts else {}
+        return [self._with_bos(tokens) for tokens in encoded.get("input_ids", ())]
+
+    def _messages(self, question: Question, hint: str = "") -> list[Message]:
+        shots = []
+        for example in self.config.examples:
+            shots.append({"role": "user", "content": self._ask(Question("", question.kind, example.question))})
+            shots.append({"role": "assistant", "content": example.solution})
+        return [*shots, {"role": "user", "content": self._ask(question, hint)}]
+
+    def conversation(self, messages: Sequence[Message]) -> Tokens:
+        """The ids up to where the assistant's next turn begins."""
+        return self.begin(self._render(messages))
+
+    def begin(self, text: str) -> Tokens:
+        """Ids that start a sequence: one BOS if the template or the tokenizer wants one, else none."""
+        return self._with_bos(self.encode(text))
+
+    def _with_bos(self, tokens: Tokens) -> Tokens:
+        return tokens if tokens[:1] == self._bos else self._bos + tokens
+
+    def around(self, before: str, after: str) -> tuple[Tokens, Tokens]:
+        """The ids on either side of sampled ids that are quoted in a user's turn. The reply begins with no thinking."""
+        content = before.replace(_SLOT, "") + _SLOT + after
+        head, _, tail = self._render([{"role": "user", "content": content}], enable_thinking=False).rpartition(_SLOT)
+        return self.begin(head), self.encode(tail + thinking.fit_to(tail, ""))
+
+    def response(self, text: str, finished: bool = True) -> Tokens:
+        """A given response, encoded apart from its prompt so that no token straddles the two."""
+        tokens = self.encode(text)
+        return [*tokens, self.eos] if finished and not self.is_finished(tokens) else tokens
+
+    def reply(self, text: str, finished: bool = True) -> Tokens:
+        """`response`, for a text that follows the template's generation prompt."""
+        return self.response(thinking.fit_to(self.generation_prompt, text), finished)
+
+    def is_finished(self, tokens: Sequence[int]) -> bool:
+        return bool(tokens) and tokens[-1] in self.end_tokens
+
+    def reference(self, problem: Problem) -> str:
+        """The reference solution as a response, ending in its answer. Empty if there is none."""
+        if not problem.solution or problem.kind == "open" or not (problem.answer or problem.tests):
+            return problem.solution
+        if problem.kind in ("code", "program"):
+            return f"```python\n{problem.solution}\n```"
+        if states_answer(problem.solution.rpartition("\n")[2]):
+            return problem.solution
+        answer = f"({problem.answer})" if problem.kind == "choice" else problem.answer
+        if re.search(r"[\\^_]", answer):
+            answer = f"${answer}$"
+        return problem.solution + "\n" + self.config.answer_format.replace("{answer}", answer)
+
+    def room(self, prompt: Tokens) -> int:
+        """How many tokens a response to this prompt may have."""
+        return min(self.config.response_tokens, self.config.max_tokens - len(prompt))
+
+    def _ask(self, question: Question, hint: str = "") -> str:
+        instruction = INSTRUCTIONS[question.kind] if self.config.instruction is None else self.config.instruction
+        parts = [with_choices(question), hint and f"A solution begins:\n{hint}", instruction]
+        return "\n".join(filter(None, parts))
+
+    def _apply_template(self, messages: Sequence[Message], **changes: Any) -> str:
+        turns: list[Any] = list(messages)
+        if self._in_parts:
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        options = self.config.template_arguments | changes | {"tokenize": False}
+        template = self.tokenizer.get_chat_template()
+        if "strftime_now" in template:
+            day = datetime.fromisoformat(self.config.date)
+            fields = {code: day.strftime(code) for code in re.findall("%-?[A-Za-z]", template)}
+            options |= {"chat_template": _FIXED_CLOCK + template, "date_fields": fields}
+        return str(self.tokenizer.apply_chat_template(turns, **options))
+
+    def _find_how_to_ask(self) -> None:
+        """Some templates walk a turn's content as a list of parts, and make nothing of a string, with no error."""
+        cause = "drops the question, or prompt.system"
+        for in_parts in (False, True):
+            self._in_parts = in_parts
+            try:
+                text = self._render([{"role": "user", "content": _SLOT}])
+            except (TemplateError, TypeError) as error:
+                cause = cause if in_parts else f"fails with `{error}`"
+                continue
+            if _SLOT in text and (self.config.system or "").strip() in text:
+                return
+        raise UserError(f"the model's chat template {cause}; give your own as prompt.template")
+
+    def _render(self, messages: Sequence[Message], **changes: Any) -> str:
+        if self.config.system is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.config.system}, *messages]
+        if self._chat:
+            return self._apply_template(messages, add_generation_prompt=True, **changes)
+        template = self.config.template or PLAIN_TEMPLATE
+        return "".join(
+            template.replace("{question}", turn["content"]) if turn["role"] == "user" else turn["content"] + "\n\n"
+            for turn in messages
+        )
+
+    def _end_of_turn(self) -> int:
+        """Some chat models close a turn with another token than the tokenizer's EOS."""
+        if self._chat:
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _SLOT}]
+            closing = self._apply_template(turns).rpartition(_SLOT)[2]
+            for token in self.encode(closing):
+                if token in self.end_tokens:
+                    return token
+        eos = self.tokenizer.eos_token_id
+        return int(min(self.end_tokens) if eos is None else eos)
+
+
+def with_choices(question: Question) -> str:
+    options = (f"({letter}) {choice}" for letter, choice in zip(LETTERS, question.choices, strict=False))
+    return "\n".join([question.text, *options])
