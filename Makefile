@@ -44,3 +44,4 @@ bench: setup
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.round
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.adapter

@@ -1,4 +1,4 @@
-"""How much of a LoRA adapter's fall in loss reaches the engine, in bfloat16, with the rank and rate of `recommended`.
+"""How much of a LoRA adapter's fall in loss reaches the engine in bfloat16, at `recommended`'s rank and a low rate.
 
 All three models are scored in float32 arithmetic, so that the figure shows what the weights hold, and not the noise of
 bfloat16 activations. `engine_kept` is the same through the embedded engine in bfloat16.

@@ -224,7 +224,7 @@ def served(rig: Rig, zero: int, kind: str) -> None:
         models.build_tiny_model(start, TinyModelConfig(), 0)  # for its tokenizer
         rig.model().save_pretrained(start)
         records.write_lines(work / "examples.jsonl", [rig.tree(), rig.tree()])
-        train = TrainConfig(objective="dpo", epochs=3, learning_rate=1e-4, keep_optimizer=False)
+        train = TrainConfig(objective="dpo", epochs=3, learning_rate=1e-4, warmup_updates=0, keep_optimizer=False)
         trainer = TrainerConfig.model_validate({"zero": zero, "precision": "bfloat16"})
         result = launch.train(job := Job(train, trainer, 0, work, start, work / "examples.jsonl", start))
         rig.figures[f"zero_{zero}_positions_per_second"] = result.positions / result.seconds

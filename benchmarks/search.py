@@ -33,8 +33,8 @@ CONFIG = validate(
     {
         "model": MODEL,
         "prompt": {"response_tokens": 96, "stop": []},
-        "search": STEPS | {"min_fill": 1, "judge": {"kind": "self"}},
-        "pairs": {"filter": "none"},
+        "search": STEPS | {"strategy": "puct", "min_fill": 1, "judge": {"kind": "self"}},
+        "pairs": {"forks": "path", "filter": "none"},
         "engine": {"precision": "float32"},
     },
 )

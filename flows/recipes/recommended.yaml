@@ -1,5 +1,5 @@
-# A starting point for a current open model on one 80 GB GPU, with the winner of docs/results.md: repair the greedy
-# answer, and train on the right ones. Sizes and rates are not tuned on this model.
+# A starting point for a current open model on one 80 GB GPU, with the default method: repair the greedy answer, train
+# on the right ones, and steer the rate. The sizes are not tuned on this model.
 model: Qwen/Qwen3-4B-Instruct-2507
 rounds: 6
 data:
@@ -7,21 +7,10 @@ data:
   validation_size: 500
   test: [math500, gsm8k]
 prompt: {max_tokens: 4096, response_tokens: 3072}
-search:
-  strategy: repair
-  problems: 1024
-  leaves: 6
-  revisit_share: 0.25
-  judge: {kind: outcome}
-  outcome: {novel: 1}
-pairs: {forks: all, filter: outcome}
+search: {problems: 1024, revisit_share: 0.25}
 train:
-  objective: tree
   updates: 8
   epochs: 3
-  learning_rate: 2.0e-5
-  warmup_updates: 5
-  schedule_updates: 150
   promotion: best_if_worse
   lora: {rank: 32}
 engine: {kind: sglang, problems_in_flight: 256, max_requests: 512}

@@ -40,7 +40,8 @@ def prefect_server(imports: Sequence[str] = ()) -> Iterator[None]:
                 importlib.import_module(name)
 
     # Our own messages say what happens. Prefect's, with their tracebacks, go to its UI only.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    for handler in ("CONSOLE", "DEBUG"):
+        os.environ.setdefault(f"PREFECT_LOGGING_HANDLERS_{handler}_LEVEL", "CRITICAL")
     atexit.register(gc.freeze)  # else the interpreter's last collections take most of a second
     from prefect.settings import temporary_settings
 
@@ -63,7 +64,7 @@ def prefect_server(imports: Sequence[str] = ()) -> Iterator[None]:
 @contextmanager
 def _quiet_workers() -> Iterator[None]:
     """Prefect sends logs and events in the background. They are a courtesy, and no reason to alarm or to linger."""
-    for name in ("prefect._internal", "APILogWorker", "EventsWorker"):
+    for name in ("APILogWorker", "EventsWorker"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     raising, logging.raiseExceptions = logging.raiseExceptions, False  # else a failed batch is printed as it is
     try:

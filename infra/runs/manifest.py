@@ -13,9 +13,8 @@ from mcts_core.seeds import fingerprint
 FORMAT = 1
 STAGES = ("prepare", "search", "pairs", "train")
 HEADER, HEADER_COPY = "run.json", "run.copy.json"
-_MANIFEST_KEY = re.compile(
-    r"commits/(\d{4,}/(?:prepare|search|pairs|train|retired|eval-[\w.-]+-(?:greedy|[0-9a-f]{8})))\.json"
-)
+_EVALUATION = r"eval-[\w.-]+-(?:greedy|[0-9a-f]{8})"
+_MANIFEST_KEY = re.compile(rf"commits/(\d{{4,}}/(?:{'|'.join(STAGES)}|retired|{_EVALUATION}))\.json")
 ATTEMPT = re.compile("[0-9a-f]{8}")  # the name of the folder that holds one attempt's files
 EXAMPLES, HELD_OUT, LESSONS = "examples.jsonl", "held_out.jsonl", "lessons.jsonl"  # the files of a pairs stage
 

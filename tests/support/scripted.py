@@ -44,7 +44,6 @@ class ScriptedEngine:
 def searcher_for(engine, **settings):
     defaults = {
         "strategy": "puct",
-        "mend_odds": None,
         "root_breadth": 2,
         "breadth": 2,
         "step": "line",

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flows.scheduling.stages import Stage, perform
-from infra.runs.rounds import Backlog
 from infra.store.journal import Journal
+from mcts_core.search.curriculum import Backlog
 from tasks import search
 from tests.support.models import weight_gap
 from tests.support.runs import do, one_round, opened
@@ -63,7 +63,7 @@ def test_neither_shards_nor_a_crash_change_what_a_budget_buys(warmed, tmp_path, 
             for shard in (2, 0, 1):
                 perform(run, Stage("search", 1, shard=shard, shards=3))
         search.collect_trees(run, 1)
-        found, expected = ([(t.problem, t.response(t.final)) for t in each.trees(1)] for each in (run, whole))
+        found, expected = ([(t.problem, t.response(t.final)) for t in each.trees(1)] for each in (run.record, whole))
     assert found == expected
 
 

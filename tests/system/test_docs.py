@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -11,7 +13,7 @@ from mcts_core import Problem
 from tests.support.needs import ROOT, require
 from tests.support.writer import adder, writer_server
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN_ELSEWHERE = {"mcts-dpo up": "test_deployments.py"}
 SMALL = ["rounds=1", "search.problems=4", "search.iterations=1", "search.first_step_factor=1", "eval.samples=2"]
 SMALL += ["tracking.enabled=false", "prompt.response_tokens=24", "prompt.examples=[]", "train.epochs=1"]
@@ -37,11 +39,11 @@ def shrink(words, stand_ins):
         return [*words, "rounds=1", "tracking.enabled=false"]
     if words[0] == "doctor":
         return [*words, model, "tracking.enabled=false"]
-    if words[0] not in ("run", "search", "train", "sweep"):
+    if words[0] not in ("run", "search", "train", "sweep", "preview"):
         return [*words, "eval.samples=2"] if words[0] == "eval" else words
     has_data = given & {"data.train", "data.frozen", "train.data", "smoke", "examples/everything.yaml"}
     data = [] if has_data else ["data.train={source: small-sums, count: 40}"]
-    return [*words, *[model] * ("model" not in given), *data, *FEW, *SMALL]
+    return [*words, *([] if "model" in given else [model]), *data, *FEW, *SMALL]
 
 
 @pytest.fixture
@@ -61,6 +63,8 @@ def workspace(tmp_path, monkeypatch, smoke):
     for name, content in rows.items():
         (tmp_path / name).write_text("\n".join(map(json.dumps, content)))
     (tmp_path / "mine.csv").write_text("question,answer\n" + "".join(f"{q},{a}\n" for q, a in sums))
+    for name, part in (("train", sums[:32]), ("validation", sums[32:36]), ("test", sums[36:])):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(json.dumps({"question": q, "answer": a}) for q, a in part))
     for name in ("my.yaml", "mine.yaml"):
         (tmp_path / name).write_text("base: smoke\n")
     (tmp_path / "mine.py").write_text("def grade(response, problem): return True")
@@ -120,3 +124,26 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in [
                 re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings
             ]
+
+
+def test_the_map_names_only_what_exists():
+    named = re.findall(
+        r"`((?:flows|tasks|infra|mcts_core|tests)/[a-z_/.]*)`", (ROOT / "docs/architecture.md").read_text()
+    )
+    assert len(named) > 40 and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_an_objective_with_a_setting_of_its_own_is_one_file_and_one_line(tmp_path):
+    [source] = re.findall(r"(?s)```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
+    (tmp_path / "hinge.py").write_text(source)
+    script = """
+from mcts_core.config.built_in import OBJECTIVES
+OBJECTIVES["hinge"] = "hinge:hinge"
+from flows.recipes.configuring import load_config
+from mcts_core.config.readers import read_by
+for objective in ("hinge", "dpo"):
+    config = load_config("smoke", [f"train.objective={objective}", "train.hinge_margin=2"])
+    print(read_by(config, ["train"]).get("train.hinge_margin"))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["2.0", "None"], done.stderr

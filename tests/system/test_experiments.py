@@ -225,7 +225,7 @@ with prefect_server():
         thread.join()
 
     speak()
-    APILogHandler.flush()
+    APILogHandler().flush()
     print(any(entry.message == "from afar" for entry in get_client(sync_client=True).read_logs()))
     print(any("--factory" in process.cmdline() for process in psutil.Process().children()))
 """

@@ -7,6 +7,7 @@ import mlflow
 import pytest
 import transformers
 
+from flows.loop import _reason_to_stop
 from flows.recipes.configuring import load_config
 from infra.run import Run
 from infra.runs.record import RunRecord
@@ -14,7 +15,6 @@ from infra.store.lease import Lease
 from infra.tracking.client import local_uri
 from mcts_core.errors import DamagedFileError, LeaseError
 from mcts_core.learning.examples import Bundle
-from tasks import rounds
 from tests.support.learning import assert_learned
 from tests.support.models import plain_logprobs, weight_gap
 from tests.support.runs import do, lines, opened
@@ -100,7 +100,7 @@ def test_a_run_resumes_extends_and_lets_operational_settings_change(finished, fl
         after.summary(n, "train")["updates"] for n in (1, 2)
     )
     kept = {int(file.parts[-5]) for file in finished.glob("rounds/*/train/*/model/model.safetensors")}
-    assert kept == {0, after.best(), 3}
+    assert kept == {0, after.best(), after.best(up_to=2), 2, 3}
 
 
 @pytest.mark.parametrize(
@@ -154,15 +154,15 @@ def test_offline_sampling_and_a_moving_reference(warmed):
 
 def test_a_significantly_worse_round_is_not_built_on_and_patience_runs_out(warmed):
     with opened(warmed, "train.learning_rate=0.3", "train.promotion=best_if_worse", "flow.patience=1") as run:
-        assert not rounds.has_stalled(run)
+        assert not _reason_to_stop(run, 1, one_round=False)
         do(run, 1, "search", "pairs", "train", "evaluate")
-        assert rounds.run.plan(2).start == 0 and rounds.has_stalled(run)
+        assert run.plan(2).start == 0 and "has not improved" in _reason_to_stop(run, 2, one_round=False)
     with Run(str(warmed), load_config("smoke")) as run:
-        assert rounds.run.plan(2).start == 1
+        assert run.plan(2).start == 1
 
 
 def test_export(smoke, cli, tmp_path):
-    cli("export", smoke.address, "--pairs", tmp_path / "pairs.jsonl", "--model", tmp_path / "model")
+    cli("export", smoke.address, "--pairs", tmp_path / "pairs.jsonl", "--model", tmp_path / "model", "--steps")
     rows = lines((tmp_path / "pairs.jsonl").read_text())
     assert len(rows) == sum(smoke.summary(number, "pairs")["pairs"] for number in (1, 2))
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")

@@ -35,7 +35,7 @@ def test_a_value_model_learns_which_beginnings_end_right(smoke, tmp_path):
         do(run, 0, "prepare", "train")
         for number in (1, 2):
             do(run, number, "pairs", "train")
-        assert_learned(run, 2)
+        assert_learned(run.record, 2)
 
 
 def test_accuracy_rises_from_the_models_own_samples(tmp_path, flow):
@@ -59,7 +59,7 @@ def test_the_reward_objective_widens_the_score_gap(smoke, tmp_path):
         do(run, 0, "prepare", "train")
         for number in (1, 2):  # the first makes the head that the second starts from
             do(run, number, "pairs", "train")
-        assert_learned(run, 2)
+        assert_learned(run.record, 2)
 
 
 @needs_data
@@ -119,7 +119,7 @@ def test_a_round_on_a_users_csv(tmp_path, smoke):
     with opened(tmp_path / "run", f"data.train={file}", f"model={smoke.address}@0", "warm_start.problems=0") as run:
         do(run, 0, "prepare", "train")
         do(run, 1, "search", "pairs", "train", "evaluate")
-        assert_learned(run)
+        assert_learned(run.record)
 
 
 def test_too_few_problems_to_hold_any_out_earn_a_warning(tmp_path, caplog):

@@ -12,6 +12,8 @@ from infra.run import Run
 from infra.runs.record import RunRecord
 from infra.store.sealed import seal
 from mcts_core.config import Config, history
+from mcts_core.config.built_in import OBJECTIVES, STRATEGIES
+from mcts_core.config.methods import own_settings
 from mcts_core.errors import UserError
 from mcts_core.plugins import finding
 from mcts_core.search.searcher import Searcher
@@ -41,8 +43,14 @@ def change_smoke(tmp_path, monkeypatch):
 def test_every_new_setting_names_its_old_behaviour_and_every_changed_default_its_old_value():
     released = json.loads((ROOT / "tests/data/first-release-defaults.json").read_text())
     now = Config.defaults() | {"model": "tiny"}
-    assert now.keys() - released.keys() == history.ADDED_SETTINGS.keys()
-    released["search.leaves"] = 4  # the one that came with the second release, and has changed since
+    # A setting that only a newer method reads changes nothing for a stored run.
+    older = ("repair", "sample", "puct"), ("tree", "sft", "rwr", "grpo", "ppo", "dpo", "cdpo", "ipo", "reward", "value")
+    unknown = set()
+    for section, table, names in zip(("search", "train"), (STRATEGIES, OBJECTIVES), older, strict=True):
+        fields = {name: {f"{section}.{key}" for key in own.model_fields} for name, own in own_settings(table).items()}
+        unknown |= set().union(*fields.values()).difference(*(fields[name] for name in names))
+    assert now.keys() - released.keys() - unknown == history.ADDED_SETTINGS.keys() - unknown
+    released |= {"search.strategy": "puct", "search.leaves": 4}  # these came with the second release
     assert {key: value for key, value in released.items() if now[key] != value} == history.FORMER_DEFAULTS
 
 

@@ -138,7 +138,9 @@ def test_a_server_given_by_url_is_sent_no_path_outside_the_run(sglang_url, tmp_p
 def test_a_judges_prompt_that_only_just_fits_the_context_is_unjudged_and_no_error(sglang_url, tiny):
     config = load_config("smoke", [f"engine.urls={sglang_url}", "prompt.max_tokens=2048"])  # the server's context
     with Workbench(config) as bench:
-        judge = bench.searcher(bench.serve(tiny), models.load_prompter(tiny, config.prompt), JudgeConfig()).judge
+        judge = bench.searcher(
+            bench.serve(tiny), models.load_prompter(tiny, config.prompt), JudgeConfig(kind="self")
+        ).judge
         empty = Attempt(Question("", "math", "1+1"), [0], [], False)
         room = 2048 - len(judge.prompt(empty))
         found = [bench.wait(judge.assess(replace(empty, response=[9] * (room - spare)))) for spare in range(1, 10)]
@@ -155,4 +157,4 @@ def test_a_checkpoint_with_a_vision_tower_trains_on_text_and_reloads(tiny, tmp_p
         served = run.bench.wait(run.engine(1).score([0, 20], [21, 22, 23]))
         assert served == pytest.approx(plain_logprobs(run.record.model(1), [0, 20], [21, 22, 23]), abs=1e-3)
         assert served != pytest.approx(plain_logprobs(start, [0, 20], [21, 22, 23]), abs=1e-2)
-        assert_learned(run)
+        assert_learned(run.record)

@@ -48,9 +48,9 @@ def test_the_right_text_is_at_each_point(thinker, tmp_path, cli, monkeypatch, st
         [tree] = run.record.trees(1)
         verdicts = {thinker.decode(tree.response(node)).strip(): node.verdict for node in tree.nodes if node.verdict}
         assert verdicts == {RIGHT: "correct", WRONG: "wrong", UNCLOSED: "no_answer"}
-        [bundle] = examples(run, 1)
+        [bundle] = examples(run.record, 1)
         assert bundle.pairs and all(RIGHT.startswith(thinker.decode(p.prefix + p.chosen).strip()) for p in bundle.pairs)
-        assert_learned(run)
+        assert_learned(run.record)
 
     cli("export", tmp_path / "run", "--pairs", tmp_path / "pairs.jsonl")
     rows = lines((tmp_path / "pairs.jsonl").read_text())

@@ -43,9 +43,18 @@ def test_training_figures_are_there_before_the_stage_has_ended(warmed, tracked, 
         def follow(event):
             on_event(event)
             if not seen:  # the stage cannot end while this waits
-                found = wait_for(lambda: tracker.parent_of(run.record.header).data.metrics.get("live/train/loss"), 60)
-                seen.update(tracker.parent_of(run.record.header).data.metrics, sent=event["loss"], loss=found)
-                seen["stored"] = wait_for(lambda: live_figures(run))
+                found = wait_for(
+                    lambda: tracker.parent_of(run.record.header, run.record.address).data.metrics.get(
+                        "live/train/loss"
+                    ),
+                    60,
+                )
+                seen.update(
+                    tracker.parent_of(run.record.header, run.record.address).data.metrics,
+                    sent=event["loss"],
+                    loss=found,
+                )
+                seen["stored"] = wait_for(lambda: live_figures(run.record))
 
         return train(job, follow, *rest)
 
@@ -53,36 +62,41 @@ def test_training_figures_are_there_before_the_stage_has_ended(warmed, tracked, 
     with ThreadPoolExecutor(1) as thread:
         with opened(warmed, *tracked) as run:
             tracker = Tracker(run.config.tracking)
-            mirror(run)
+            mirror(run.record)
             following = thread.submit(command, "status", warmed, "--follow")
             do(run, 1, "search", "pairs", "train")
         assert "Best model" in following.result().stdout
     assert seen["loss"] == seen["sent"] == seen["stored"][0]["figures"]["loss"]
     assert all(seen[f"live/train/{name}"] > 0 for name in ("gradient_norm", "learning_rate", "tokens_per_second"))
-    assert live_figures(run) == []
+    assert live_figures(run.record) == []
 
 
 def test_the_champion_answers_in_a_fresh_process_after_the_run_is_gone(finished, tracked, mlflow_server, tmp_path):
     with opened(finished, *tracked, "flow.keep_models=1") as run:
         retire_old_models(run)
-        mirror(run, "FINISHED")
+        mirror(run.record, "FINISHED")
         expected = run.record.predictions(run.record.best(), "eval-validation-greedy")[:5]
     shutil.rmtree(finished)
-    words = ["-c", LOAD, f"models:/{model_name(run)}@champion", *(prediction.question for prediction in expected)]
+    words = [
+        "-c",
+        LOAD,
+        f"models:/{model_name(run.record, run.record.header['id'])}@champion",
+        *(prediction.question for prediction in expected),
+    ]
     done = command(*words, program=sys.executable, env={"MLFLOW_TRACKING_URI": mlflow_server.url}, cwd=tmp_path)
     assert json.loads(done.stdout) == [prediction.response.text for prediction in expected]
 
 
 def test_the_link_shows_the_runs_and_they_can_be_ranked(finished, tracked, cli):
     with opened(finished, *tracked) as run:
-        mirror(run, "FINISHED")
+        mirror(run.record, "FINISHED")
     cli("redo", f"{finished}@1", "--yes")
     with opened(finished, *tracked) as run:
-        mirror(run, "FINISHED")
+        mirror(run.record, "FINISHED")
     tracker = Tracker(run.config.tracking)
     assert (
         len(tracker.runs(run.record.header["id"])) == 2
-        and tracker.parent_of(run.record.header).data.metrics["best/round"] == 0
+        and tracker.parent_of(run.record.header, run.record.address).data.metrics["best/round"] == 0
     )
     with browser_page(1600) as page:
         page.goto(tracker.link())
@@ -98,8 +112,8 @@ def test_an_experiment_made_through_the_server_takes_a_plain_run_with_any_subjec
     subjects = ["Misc.", ".NET", "..", "a/b", "代数", "几何", "गणित"]
     with opened(finished, "tracking.experiment=through the server") as run:
         run.record.summary(1, "eval-validation-greedy")["by_subject"] = {name: {"accuracy": 0.5} for name in subjects}
-        mirror(run, "FINISHED")
-    parent = Tracker(run.config.tracking).parent_of(run.record.header)
+        mirror(run.record, "FINISHED")
+    parent = Tracker(run.config.tracking).parent_of(run.record.header, run.record.address)
     names = [name for name in parent.data.metrics if "by_subject" in name]
     assert (
         len(names) == len(subjects) and "validation/by_subject/代数/accuracy" in names and "MLflow" not in caplog.text
@@ -122,8 +136,8 @@ def test_a_refusal_is_shown_with_its_cause_and_not_tried_each_round(finished, cl
         threading.Thread(target=server.serve_forever, daemon=True).start()
         patch.setattr("flows.publishing.mirror.log.warning", lambda text, *values: said.append(text % values))
         with opened(finished, f"tracking.uri=http://127.0.0.1:{server.server_port}") as run:
-            mirror(run)
+            mirror(run.record)
             before = len(asked)
-            mirror(run)
+            mirror(run.record)
         server.shutdown()
     assert len(asked) == before > 0 and len(said) == 1 and "refused" in said[0] and "401" in said[0]

@@ -49,7 +49,7 @@ def changed_settings(record: RunRecord, manifest: Manifest, config: Config) -> d
 
     # A setting that the stage has not recorded is newer than it, or was not known to matter.
     unrecorded = read_by(config, work_of(manifest.round, manifest.stage)).keys() - manifest.settings.keys()
-    assumed = flatten(record.header["config"]) | ADDED_SETTINGS
+    assumed = now | flatten(record.header["config"]) | ADDED_SETTINGS
     return changes(manifest.settings) or changes({key: assumed[key] for key in sorted(unrecorded)})
 
 

@@ -25,9 +25,9 @@ class Settings(LeafSettings):
     """How many other tokens may be tried at one position."""
     min_promise: Grows[Fraction] = 0
     """Give up when the best untried branch is less likely than this share of the first answer."""
-    mend_odds: Searches[Fraction | None] = 0.1
+    mend_odds: Searches[Fraction | None] = None
     """On the last try, put a maths problem's known answer in the place where the working arrived at a wrong one, if the
-    model gave it at least this share of the wrong one's probability. With null, never."""
+    model gave it at least this share of the wrong one's probability. By default, never."""
     fork: Grows[Literal["likeliest", "random"]] = "likeliest"
     """Where to branch. `random` is a control for experiments."""
 
