@@ -92,7 +92,7 @@ def test_a_stored_run_of_format_1_opens_whole(cli, tmp_path):
         record.files.get(manifest.folder, manifest.files)
     assert [entry["trees"] for entry in json.loads(cli("status", stored, "--json").out)["rounds"]] == [0, 2]
     assert len(list(record.trees(1))) == 2 and record.predictions(1, "eval-validation-greedy") and render_report(record)
-    cli("export", stored, "--pairs", tmp_path / "pairs.jsonl", "--model", tmp_path / "model")
+    cli("export", stored, "--steps", "--pairs", tmp_path / "pairs.jsonl", "--model", tmp_path / "model")
     assert len(lines((tmp_path / "pairs.jsonl").read_text())) == record.summary(1, "pairs")["pairs"] > 0
     (tmp_path / "config.yaml").write_text(json.dumps(record.header["config"]))
     with opened(stored, "rounds=2", recipe=str(tmp_path / "config.yaml")) as run:

@@ -7,6 +7,7 @@ import pytest
 
 from mcts_core.config import Source
 from mcts_core.learning import given
+from mcts_core.learning.preferences import read_pairs
 from mcts_core.problems.files.rows import Row
 from tests.support.learning import assert_learned, examples
 from tests.support.models import architecture
@@ -63,7 +64,7 @@ def test_the_right_text_is_at_each_point(thinker, tmp_path, cli, monkeypatch, st
 
 def read_back(values, prompter):
     return given.encode_pairs(
-        given.read_pairs(
+        read_pairs(
             Row("pairs", {key.replace("_", ""): value for key, value in values.items()}), Source(source="pairs")
         ),
         prompter,
