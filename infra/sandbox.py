@@ -1,6 +1,7 @@
 """Running model-written Python under bubblewrap."""
 
 import functools
+import importlib.metadata
 import json
 import os
 import re
@@ -22,6 +23,8 @@ from mcts_core.errors import UserError
 from mcts_core.grading.code.running import Execution
 
 PYTHON = Path(sys.executable).resolve()
+PACKAGES = "/packages"
+_NUMPY = Path(str(importlib.metadata.distribution("numpy").locate_file("numpy")))
 # The process limit does not bind root, so under root a program becomes a user that nothing else is.
 SPARE_USERS = range(1 << 24, 1 << 30)
 _BOOTSTRAP = """
@@ -32,6 +35,8 @@ if job["user"]:
 for name, limit in job["limits"].items():
     resource.setrlimit(getattr(resource, name), (limit, limit))
 os.environ.clear()
+os.putenv("OPENBLAS_NUM_THREADS", "1")  # each thread would count against the limits on processes and memory
+sys.path.append(job["packages"])
 site.setquit()
 exec(compile(job["source"], "<program>", "exec"), {"__name__": "__main__"})
 """
@@ -39,14 +44,18 @@ exec(compile(job["source"], "<program>", "exec"), {"__name__": "__main__"})
 
 @functools.cache
 def _interpreter_view() -> list[str]:
-    """Mounts for the interpreter, its standard library, and the shared libraries that they link to."""
+    """Mounts for the interpreter, its standard library, NumPy, and the shared libraries that they link to."""
     stdlib = Path(sysconfig.get_path("stdlib", vars={"installed_base": sys.base_prefix}))
-    binaries = [PYTHON, *(stdlib / "lib-dynload").glob("*.so")]
+    binaries = [PYTHON, *(stdlib / "lib-dynload").glob("*.so"), *_NUMPY.rglob("*.so")]
     linked = subprocess.run(["ldd", *binaries], capture_output=True, text=True, check=False).stdout
     paths = {str(PYTHON), str(stdlib), *map(os.path.normpath, re.findall(r"(/\S+) \(0x", linked))}
+    paths = {path for path in paths if not Path(path).is_relative_to(_NUMPY.with_suffix(".libs"))}
     folders = sorted({str(parent) for path in paths for parent in Path(path).parents})
     view = [part for folder in folders[1:] for part in ("--perms", "0755", "--dir", folder)]
     view += [part for path in sorted(paths) for part in ("--ro-bind", path, path)]
+    view += ["--perms", "0755", "--dir", PACKAGES]
+    for folder in (_NUMPY, _NUMPY.with_suffix(".libs")):
+        view += ["--ro-bind-try", str(folder), f"{PACKAGES}/{folder.name}"]
     packages = stdlib / "site-packages"
     if packages.is_dir():
         view += ["--tmpfs", str(packages), "--remount-ro", str(packages)]
@@ -54,7 +63,7 @@ def _interpreter_view() -> list[str]:
 
 
 class Bubblewrap:
-    """No network, no files but the interpreter's, an empty environment, a scratch folder, and limits."""
+    """No network, no files but the interpreter's and NumPy's, an empty environment, a scratch folder, and limits."""
 
     def __init__(self, config: SandboxConfig) -> None:
         self.config = config
@@ -100,7 +109,9 @@ class Bubblewrap:
         limits |= {"RLIMIT_FSIZE": config.memory_mb << 20, "RLIMIT_NOFILE": 256}
         if not config.unsafe_run_without_sandbox:  # outside a namespace it would count all of the user's processes
             limits["RLIMIT_NPROC"] = config.processes
-        job = {"source": source, "limits": limits, "user": secrets.choice(SPARE_USERS) if self._as_root else 0}
+        job: dict[str, object] = {"source": source, "limits": limits}
+        job["user"] = secrets.choice(SPARE_USERS) if self._as_root else 0
+        job["packages"] = str(_NUMPY.parent) if config.unsafe_run_without_sandbox else PACKAGES
         with tempfile.TemporaryFile("w+") as feed, tempfile.TemporaryDirectory() as folder:
             head = json.dumps(job)
             feed.write(f"{len(head):12}{head}{stdin}")

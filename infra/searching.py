@@ -38,6 +38,9 @@ class OpenSearcher:
             if not (problem.answer or problem.tests or problem.kind in ("open", "gym") or grader.gives_rewards):
                 raise UserError(f"`{problem.question:.60}` has no answer; give it one, or set grading.function")
 
+        if grader.gives_rewards:
+            given = [problem.uninstructed() for problem in given]
+
         async def grow(place: int) -> None:
             trees[place] = await self._searcher.for_training(given[place], grader, self.config.seed)
 

@@ -129,7 +129,8 @@ def length_check(prompter: Prompter, expected: Iterable[Problem] = ()) -> Callab
 
     def surely_fits(problem: Problem) -> bool:
         """No text has more tokens than bytes, which settles most problems without the tokenizer."""
-        return frame(problem.kind) + len("".join((problem.question, *problem.choices)).encode()) <= limit
+        text = "".join((problem.question, *problem.choices, problem.instruction or ""))
+        return not problem.earlier and frame(problem.kind) + len(text.encode()) <= limit
 
     # By identity, which costs no copy of the text. Holding each problem keeps its identity from passing to another.
     measured: dict[int, tuple[Problem, bool]] = {}

@@ -2,19 +2,22 @@
 
 import json
 import logging
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from itertools import islice
+from pathlib import Path
 from typing import Any, cast, get_args
 
 from cyclopts import App
 
 from flows.cli.arguments import Settings
+from flows.recipes.configuring import load_config
 from infra.data import sources
 from infra.sandbox import Bubblewrap
-from mcts_core.config import FlowConfig, GradingConfig, Source, apply_overrides, flatten, validate
+from mcts_core.config import TINY_MODEL, Config, FlowConfig, GradingConfig, Source, apply_overrides, flatten, validate
 from mcts_core.config.data import Kind
 from mcts_core.config.practice import PracticeConfig
 from mcts_core.config.secrets import refuse_secrets
@@ -27,6 +30,7 @@ from mcts_core.problems.files.rows import make_row
 from mcts_core.problems.generators import GENERATORS
 from mcts_core.problems.parsing import columns_used, to_problem
 from mcts_core.problems.types import LETTERS, Problem, SkippedRow
+from mcts_core.text.prompts import Prompter, messages_for
 
 log = logging.getLogger("mcts_dpo")
 SURVEYED_ROWS = 100  # for the columns that are named, since rows of JSON may differ in theirs
@@ -37,15 +41,19 @@ app = App("data")
 
 
 @app.command
-def show(source: str, /, *, limit: int | None = None, settings: Settings) -> None:
+def show(source: str, /, *, limit: int | None = None, recipe: str | None = None, settings: Settings) -> None:
     """Print a source's problems or pairs as they are understood, as JSON Lines, and say which columns were used.
 
     Args:
         source: A name such as gsm8k, a file, s3://..., hf:OWNER/SET or file.py:name.
         limit: Print only this many.
+        recipe: Print each `prompt` as the exact text that this recipe's model gets, and not as messages.
     """
-    own_grader = any(setting.startswith("grading.function=") for setting in settings)
-    own = [setting for setting in settings if not setting.startswith("grading.function=")]
+    of_run = [setting for setting in settings if setting.startswith(("grading.", "prompt.", "model="))]
+    own = [setting for setting in settings if setting not in of_run]
+    has_model = recipe or any(setting.startswith("model=") for setting in of_run)
+    config = load_config(recipe, of_run if has_model else [f"model={TINY_MODEL}", *of_run])
+    own_grader, prompter = bool(config.grading.function), _prompter(config) if has_model else None
     wanted = validate(Source, apply_overrides({"source": source}, own))
     most = None if limit is None else max(0, limit)
     members = sources.expand([wanted])
@@ -67,9 +75,22 @@ def show(source: str, /, *, limit: int | None = None, settings: Settings) -> Non
         fields = {
             name: value
             for name, value in asdict(problem).items()
-            if name in ALWAYS_SHOWN or (value and name != "origin")
+            if name in ALWAYS_SHOWN or (value and name not in ("origin", "instruction"))
         }
+        asked = problem.without_labels()
+        fields["prompt"] = prompter.prompt_text(asked) if prompter else messages_for(asked, config.prompt)
         print(json.dumps(fields, ensure_ascii=False))
+
+
+def _prompter(config: Config) -> Prompter:
+    from infra import models
+    from infra.runs.record import resolve_model
+
+    if config.model != TINY_MODEL:
+        return models.load_prompter(resolve_model(config.model), config.prompt)
+    with tempfile.TemporaryDirectory() as folder:
+        models.build_tiny_model(Path(folder), config.tiny, config.seed)
+        return models.load_prompter(Path(folder), config.prompt)
 
 
 def _pairs(members: list[Source]) -> Iterator[preferences.TextPair]:

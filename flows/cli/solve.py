@@ -56,7 +56,8 @@ def solve(
     changes = settings if find_run(model) else [*SMALL_SEARCH, *settings]
     config = config_of(model, changes, ("search.strategy", "eval.judge.kind", *SERVING), trust)
     folder = resolve_model(model)
-    prompter, asked = models.load_prompter(folder, config.prompt), Question("solve", "math", question)
+    prompter = models.load_prompter(folder, config.prompt)
+    asked = Question("solve", "math", question, instruction="" if config.grading.function else None)
     if prompter.room(prompter.prompt(asked)) <= 0:
         raise UserError(f"the question is longer than prompt.max_tokens, which is {config.prompt.max_tokens}")
     with Workbench(config) as bench:

@@ -139,18 +139,20 @@ def problems(
     source: Source, use: Use = "train", seed: int = 0, skipped: Counter[str] | None = None, own_grader: bool = False
 ) -> Iterator[Problem]:
     """Every problem of a source, in its own order. Rows that cannot be problems are logged and counted."""
-    name, count = source_name(source), 0
+    name, count, shown = source_name(source), 0, 0
     skipped = Counter() if skipped is None else skipped
     first: dict[str, str] = {}
     kinds: set[str] = set()
     for row in _items(source, use, seed):
         if isinstance(row, Problem):
-            yield replace(row, id=row.id or row.key, origin=name, kind=source.kind or row.kind)
+            given = row.uninstructed() if own_grader else row
+            yield replace(given, id=row.id or row.key, origin=name, kind=source.kind or row.kind)
             count += 1
             continue
         try:
             problem = to_problem(row, source, seed, name, own_grader)
             kinds.add(problem.kind)
+            shown += bool(problem.tests) and all(test in problem.question for test in problem.tests)
             if "open" in kinds and len(kinds) > 1 and "kind" not in row.values:
                 raise row.error("some rows have an answer and some do not; add the missing ones, or set kind=open")
             yield problem
@@ -160,6 +162,8 @@ def problems(
             first.setdefault(str(reason), row.place)
     for cause, place in first.items():
         log.warning("Left out %d rows in which %s; the first is %s", skipped[cause], cause, place)
+    if shown:
+        log.warning("%d problems of %s show every test in the question, so code that repeats them passes", shown, name)
     if not count:
         raise UserError(
             f"{source.source} holds no problems" + "".join(f"; in {n} rows {why}" for why, n in skipped.items())

@@ -2,25 +2,46 @@
 
 import json
 import platform
+from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 import yaml
+from jinja2 import TemplateError
 
 from infra.runs.record import RunRecord
-from mcts_core.problems.types import Question
+from mcts_core.problems.types import Problem, Question
+from mcts_core.text.prompts import Prompter
 
 WEIGHTS = "data/weights"  # where the loader looks first, before it goes to the store
+MOST_EXCHANGES = 16  # before the question
 _LOADER, _SLOT = Path(__file__).with_name("mcts_dpo_model.py"), "\ue000"
+
+
+def _chat_frames(prompter: Prompter, blank: Question) -> dict[str, list[str]]:
+    """By a conversation's roles: the text around its messages. The served model then needs none of our code."""
+    frames = {}
+    for opening in ((), ("system",)):
+        for exchanges in range(MOST_EXCHANGES + 1):
+            roles = (*opening, *("user", "assistant") * exchanges)
+            with suppress(TemplateError):  # some templates take no system message
+                text = prompter.prompt_text(replace(blank, earlier=tuple((role, _SLOT) for role in roles)))
+                frames[" ".join([*roles, "user"])] = text.split(_SLOT)
+    return frames
 
 
 def write_model_folder(run: RunRecord, number: int, folder: Path) -> None:
     """All but the weights. The prompt is that of the run's commonest kind of problem."""
     prompter, kinds = run.prompter(), run.summary(0, "prepare")["kinds"].get("train") or {"open": 1}
+    kind = max(kinds, key=kinds.__getitem__)
+    like = (problem for problem in (run.problems("train") if "train" in run.sets else ()) if problem.kind == kind)
+    blank = Question("", kind, _SLOT, instruction=next(like, Problem()).instruction)
     settings = run.config.prompt.model_dump(include={"stop", "response_tokens", "max_tokens"}) | {
         "address": run.model_address(number),
         "revision": run.weights(number).details.get("revision"),
-        "frame": prompter.prompt_text(Question("", max(kinds, key=kinds.__getitem__), _SLOT)).split(_SLOT),
+        "frame": prompter.prompt_text(blank).split(_SLOT),
+        "chats": _chat_frames(prompter, blank),
         "bos": prompter.begin(""),
         "end_tokens": sorted(prompter.end_tokens),
         "opening": prompter.opening,

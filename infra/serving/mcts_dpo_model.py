@@ -18,17 +18,32 @@ class Answerer:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(place, revision=settings["revision"])
         self.model = self.model.cuda() if torch.cuda.is_available() else self.model.float()
 
-    def predict(self, questions: Any, params: dict[str, Any] | None = None) -> list[str]:
-        """Greedy responses to a question, a list of them, or a table's `question` column or first column."""
+    def predict(self, questions: Any, params: dict[str, Any] | None = None) -> list[str] | dict[str, Any]:
+        """Greedy responses to a question, a list of them, or a table's `question` column or first column.
+
+        A list may also hold conversations. `{"messages": [...]}` is answered as by a chat endpoint.
+        """
+        if isinstance(questions, dict) and "messages" in questions:
+            reply = {"role": "assistant", "content": self._answer(self._prompt(questions))}
+            return {"choices": [{"index": 0, "message": reply}]}
         if hasattr(questions, "keys"):
             questions = questions["question" if "question" in questions else next(iter(questions))]
         asked = [questions] if isinstance(questions, str) else list(questions)
-        return [self._answer(str(each["question"] if isinstance(each, dict) else each)) for each in asked]
+        return [self._answer(self._prompt(each)) for each in asked]
 
-    def _answer(self, question: str) -> str:
+    def _prompt(self, asked: Any) -> str:
+        asked = asked.get("messages", asked.get("question")) if isinstance(asked, dict) else asked
+        if isinstance(asked, str) or not hasattr(asked, "__len__"):
+            return str(asked).join(self.settings["frame"])
+        frame = self.settings["chats"].get(" ".join(str(message["role"]) for message in asked), ())
+        if len(frame) != len(asked) + 1:
+            raise ValueError("give a system message if the model takes one, up to 16 exchanges, and a user's message")
+        return "".join(around + str(turn["content"]) for around, turn in zip(frame, asked, strict=False)) + frame[-1]
+
+    def _answer(self, text: str) -> str:
         import torch
 
-        settings, text = self.settings, question.join(self.settings["frame"])
+        settings = self.settings
         prompt = self.tokenizer.encode(text, add_special_tokens=False)
         prompt = prompt if prompt[:1] == settings["bos"] else settings["bos"] + prompt
         if (room := min(settings["response_tokens"], settings["max_tokens"] - len(prompt))) <= 0:

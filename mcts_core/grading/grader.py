@@ -20,7 +20,7 @@ from mcts_core.grading.code.running import Sandbox, run_tests
 from mcts_core.grading.pool import WorkerPool
 from mcts_core.grading.verdict import Grade, Verdict, verdict_of
 from mcts_core.problems.python_code import canonical_code, extract_code
-from mcts_core.problems.types import Problem, Question
+from mcts_core.problems.types import ALL_THAT_APPLY, Problem, Question
 from mcts_core.text.thinking import after_thinking
 
 CACHED_RESULTS = 1 << 16
@@ -32,8 +32,9 @@ def stated_answer(question: Question, response: str) -> str | None:
     if not (response := after_thinking(response) or ""):
         return None
     if question.kind == "choice":
-        letters = chosen_options(response, question.choices)
-        return letters.pop() if len(letters) == 1 else None
+        several = question.instruction == ALL_THAT_APPLY
+        letters = chosen_options(response, question.choices, several)
+        return "".join(sorted(letters)) if letters and (several or len(letters) == 1) else None
     if question.kind in ("code", "program"):
         return canonical_code(extract_code(response))
     if question.kind == "text":
@@ -113,13 +114,14 @@ class Grader:
             return functools.partial(self._ask_user, problem, response, tokens)
         response = answer
         if problem.kind == "choice":
-            letters = chosen_options(response, problem.choices)
-            return verdict_of(letters == {problem.answer}) if letters else "no_answer"
+            letters = chosen_options(response, problem.choices, several=len(problem.answer) > 1)
+            return verdict_of(letters == set(problem.answer)) if letters else "no_answer"
         if problem.kind == "math":
             return self._plan_maths(response, problem.answer)
         if problem.kind == "text":
             stated = stated_words(response)
-            return verdict_of(same_words(stated, problem.answer)) if stated else "no_answer"
+            right = stated and any(same_words(stated, wording) for wording in (problem.answer, *problem.aliases))
+            return verdict_of(bool(right)) if stated else "no_answer"
         if problem.kind == "gym":
             stated = whole_statement(response)
             return functools.partial(self._ask_gym, problem, stated) if stated else "no_answer"

@@ -35,7 +35,6 @@ class UsersGrader:
         self.parameters = inspect.signature(found).parameters
         self.options = loading.checked_options(found, options, "grading.options", 0, complete=False)
         self._runner = asyncio.Runner()  # one loop, so that an async client can be kept between calls
-        self._chat_first: bool | None = None
 
     def __call__(self, response: str, problem: Problem, tokens: list[int] | None = None) -> bool | float | None:
         """A verdict, a reward, or None where a TRL function declines to give one."""
@@ -52,23 +51,22 @@ class UsersGrader:
         return self._read(self._call(given if takes_all else given[: len(names)], problem.columns))
 
     def _as_trl(self, response: str, problem: Problem, tokens: Any) -> bool | float | None:
-        """TRL passes messages or plain text, as the data set has it. A function is written for one of the two."""
+        """TRL passes messages or plain text, as the row has it. A function that fails on the one gets the other."""
+        prompt = problem.columns.get("prompt")
+        turns = [{"role": role, "content": text} for role, text in (*problem.earlier, ("user", problem.question))]
+        asked, is_chat = (prompt, True) if isinstance(prompt, list) else (turns, bool(problem.earlier))
 
         def call(chat: bool) -> Any:
-            prompt = problem.columns.get("prompt")
-            asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": problem.question}]
             row: dict[str, Any] = {"answer": problem.answer, "solution": problem.answer, "ground_truth": problem.answer}
             row |= problem.columns | {"prompts": asked if chat else problem.question, "completion_ids": tokens}
             row |= {"completions": [{"role": "assistant", "content": response}] if chat else response}
             return self._call((), {name: [value] for name, value in row.items() if name != "prompt"})
 
         try:
-            rewards = call(bool(self._chat_first))
+            rewards = call(is_chat)
         except (TypeError, AttributeError) as error:
-            if self._chat_first:
-                raise
             try:
-                rewards, self._chat_first = call(True), True
+                rewards = call(not is_chat)
             except (TypeError, AttributeError):
                 raise error from None
         rewards = rewards.tolist() if hasattr(rewards, "tolist") else rewards

@@ -7,7 +7,6 @@ import faulthandler
 import json
 import logging
 import os
-import re
 import resource
 import signal
 from collections.abc import Callable
@@ -17,58 +16,13 @@ from typing import Any
 
 from mcts_core import records
 from mcts_core.errors import MctsDpoError
+from mcts_core.grading.answers.algebra import equivalent
 from mcts_core.grading.users import UsersGrader
 from mcts_core.plugins import finding, loading
 from mcts_core.problems import gym
 from mcts_core.problems.types import Problem
 
 MEMORY_BYTES = 4 << 30
-ROUNDING_ERROR = 1e-4  # relative; allowed only where a side is written as a decimal
-
-
-def equivalent(answer: str, gold: str) -> bool:
-    from math_verify import verify
-
-    given, expected = _union(answer) or _parse(answer), _union(gold) or _parse(gold)
-    if not verify(expected, given, timeout_seconds=None, allow_set_relation_comp=True):
-        return False
-    return "%" in answer + gold or _numerically_close(given[0], expected[0])
-
-
-def _union(text: str) -> list[Any]:
-    """`x < 1 or x > 4`, as a set."""
-    import sympy
-
-    parts = re.split(r"\\text ?\{ ?or ?\}| or |\\lor\b", text)
-    if len(parts) < 2 or not all(re.search(r"[<>≤≥]|\\[lg]eq?\b", part) for part in parts):
-        return []
-    return [sympy.Union(*(_parse(part)[0].as_set() for part in parts))]
-
-
-def _parse(text: str) -> list[Any]:
-    from math_verify import LatexExtractionConfig, parse
-
-    text = re.sub(r"(?<![\\a-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", text.replace("**", "^"))
-    text = re.sub(r"(?<![\\a-z])exp\(([^()]*)\)", r"e^{\1}", text)
-    text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)e([-+]?\d{1,3})\b", lambda m: f"{m[1]} \\times 10^{{{m[2]}}}", text)
-    text = re.sub(r"√\(?(\w+)\)?", r"\\sqrt{\1}", text)
-    text = re.sub(r"(?<![\\a-z])pi\b|π", r"\\pi ", text).replace("∞", "\\infty ").replace("∪", "\\cup ")
-    text = re.sub(r",? (?:or|and) ", ", ", text).replace("\n", " ")
-    return list(parse(f"$\\boxed{{{text}}}$", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None))
-
-
-def _numerically_close(given: Any, expected: Any) -> bool:
-    """math-verify's tolerance is absolute, so to it any two tiny numbers are equal."""
-    import sympy
-
-    if not all(isinstance(side, sympy.Expr) and side.is_number and side.is_finite for side in (given, expected)):
-        return True
-    decimal = given.has(sympy.Float) or expected.has(sympy.Float)
-    first, second = given.evalf(60), expected.evalf(60)
-    error, size = abs(first - second), max(abs(first), abs(second))
-    if first == 0 or second == 0:
-        return bool(error < 1e-55 and not (given.is_nonzero or expected.is_nonzero))
-    return bool(error <= (ROUNDING_ERROR if decimal else 1e-50) * size)
 
 
 def _compare(request: dict[str, Any]) -> dict[str, Any]:

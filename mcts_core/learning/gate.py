@@ -25,8 +25,8 @@ class Gate:
     def __init__(self, held_out: Sequence[Problem], prompter: Prompter, near_match: float) -> None:
         self.prompter, self._index = prompter, HeldOut(held_out, near_match)
         self._questions = {normalise(with_choices(problem.without_labels())) for problem in held_out}
-        kinds = {problem.kind for problem in held_out}
-        frames = (prompter.decode(prompter.prompt(Question("", kind, _SLOT))) for kind in kinds)
+        blanks = {Question("", problem.kind, _SLOT, instruction=problem.instruction) for problem in held_out}
+        frames = (prompter.decode(prompter.prompt(blank)) for blank in blanks)
         self._frame = {line.strip() for frame in frames for line in frame.splitlines()}
         self._around = next((line.split(_SLOT) for line in self._frame if _SLOT in line), ["", ""])
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from mcts_core.config import Source
 from mcts_core.engine import Tokens, shared_length
 from mcts_core.learning.examples import Bundle, Pair, Trace
-from mcts_core.learning.preferences import STEP_BREAK, TextPair, user_turn, with_system
-from mcts_core.problems.dialogues import parse_dialogue
+from mcts_core.learning.preferences import STEP_BREAK, TextPair, user_turn
+from mcts_core.problems.dialogues import UNSCORED, parse_dialogue, says_no, with_system
 from mcts_core.problems.files import Row
 from mcts_core.problems.parsing import to_problem
-from mcts_core.problems.types import Problem
+from mcts_core.problems.types import Problem, SkippedRow
 from mcts_core.seeds import fingerprint
 from mcts_core.text.prompts import Prompter
 from mcts_core.text.thinking import fit_to
@@ -49,6 +49,8 @@ def encode_pairs(pairs: list[TextPair], prompter: Prompter, dropped: Counter[str
 def encode_instruction(row: Row, source: Source, prompter: Prompter, dropped: Counter[str]) -> Bundle:
     """Chat messages, MOSS, Alpaca, Firefly, prompt and completion, or a problem with a worked solution."""
     values = row.values
+    if "completion" in values and says_no(values.get("label")):
+        raise SkippedRow("the label marks the completion as a bad one")
     stored = (values.get(name) for name in ("messages", "conversations", "chat", "plaintext", "chosen"))
     turns = next(filter(None, map(parse_dialogue, stored)), None)
     if turns is None and not source.columns:
@@ -72,7 +74,7 @@ def encode_instruction(row: Row, source: Source, prompter: Prompter, dropped: Co
     replies = [
         (prompter.conversation(turns[:index]), prompter.reply(turn["content"]))
         for index, turn in enumerate(turns)
-        if index and turn["role"] == "assistant" and turn["content"]
+        if index and turn["role"] == "assistant" and turn["content"] and UNSCORED not in turn
     ]
     return _supervised(replies, prompter, dropped)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mcts_core.config import Source
-from mcts_core.problems.dialogues import Turns, from_cell, parse_dialogue
+from mcts_core.problems.dialogues import Turns, from_cell, parse_dialogue, with_system
 from mcts_core.problems.files import Row, column_key
 from mcts_core.problems.types import SkippedRow
 
@@ -42,20 +42,6 @@ class TextPair:
 
 def user_turn(text: Any) -> Turns:
     return [{"role": "user", "content": str(text)}]
-
-
-def with_system(values: dict[str, Any], turns: Turns) -> Turns:
-    """After the row's system message, and the earlier exchanges that it lists as `history`."""
-    system, history = values.get("system") or values.get("systemprompt"), values.get("history")
-    exchanges = [e for e in history if isinstance(e, list) and len(e) == 2] if isinstance(history, list) else []
-    earlier = parse_dialogue(history) or [
-        {"role": role, "content": str(text)}
-        for e in exchanges
-        for role, text in zip(("user", "assistant"), e, strict=True)
-    ]
-    has_own = turns[0]["role"] == "system"
-    opening = [{"role": "system", "content": str(system)}] if system and not has_own else []
-    return opening + earlier + turns
 
 
 def holds_pairs(row: Row) -> bool:

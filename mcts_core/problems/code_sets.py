@@ -1,5 +1,6 @@
 """Reading a row's tests and reference solution, in the forms that code sets have."""
 
+import ast
 import base64
 import json
 import pickletools
@@ -57,8 +58,17 @@ def code_problem(problem: Problem, cells: Cells) -> Problem:
         names = Needs.of(problem.setup, tests).free
         calls = [line for line in lines if any(name in line for name in names)]
         shown = [line for line in calls if "assert" in line] or [line for line in calls if "(" in line] or lines
-        question += f"\nYour code must pass this test:\n{shown[0]}"
+        call = _call_in(shown[0], names) if len(shown) == 1 else None  # the only result is not given away
+        question += (
+            f"\nYour code will be called as {call}." if call else f"\nYour code must pass this test:\n{shown[0]}"
+        )
     return replace(problem, question=question, tests=tests)
+
+
+def _call_in(line: str, names: list[str]) -> str | None:
+    nodes = ast.walk(python_code.parse(line) or ast.Pass())
+    calls = (node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", None) in names)
+    return next(map(ast.unparse, calls), None)
 
 
 def _checked(tests: list[str], setup: str) -> tuple[str, ...]:
@@ -73,7 +83,7 @@ def _checked(tests: list[str], setup: str) -> tuple[str, ...]:
             "JSON with inputs and outputs"
         )
     if foreign_packages(setup, tests):
-        raise SkippedRow("the tests import a package from outside the standard library, which the sandbox lacks")
+        raise SkippedRow("the tests import a package that the sandbox lacks; it has the standard library and NumPy")
     if not asks_for_something(setup, tests):
         raise UserError(f"its tests use nothing of the solution, so any code would pass: `{tests[0][:80]}`")
     return tuple(tests)

@@ -11,6 +11,7 @@ from mcts_core.problems.types import SkippedRow
 from mcts_core.text.thinking import answer_start
 
 Turns = list[dict[str, str]]
+UNSCORED = "unscored"  # a key of a reply that is not to be trained on
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "moss": "assistant"}
 _IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']""")
 _HH_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant):")
@@ -20,6 +21,15 @@ _MOSS_MARKER = re.compile(r"<\|\w+\|>:|<eo\w>")
 
 def _turn(speaker: str, text: str) -> dict[str, str]:
     return {"role": _ROLES.get(speaker.lower(), speaker.lower()), "content": text.strip()}
+
+
+def says_no(flag: Any) -> bool:
+    return flag is False or bool(re.fullmatch(r"(?i)false|0(?:\.0*)?", str(flag).strip()))
+
+
+def _scoring(turn: dict[str, Any]) -> dict[str, str]:
+    """Sets mark a reply that is there only as context, such as a mistake that is then corrected, in several ways."""
+    return {UNSCORED: "true"} if any(says_no(turn.get(flag)) for flag in ("weight", "loss", "train")) else {}
 
 
 def _content(turn: dict[str, Any]) -> Any:
@@ -53,9 +63,9 @@ def parse_dialogue(value: Any) -> Turns | None:
         value = [value]
     if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
         turns = [(turn.get("role") or turn.get("from"), _content(turn)) for turn in value]
-        return (
-            [_turn(*turn) for turn in turns] if all(isinstance(part, str) for turn in turns for part in turn) else None
-        )
+        if not all(isinstance(part, str) for turn in turns for part in turn):
+            return None
+        return [_turn(*turn) | _scoring(given) for turn, given in zip(turns, value, strict=True)]
     if isinstance(value, dict) and "turn1" in value:
         exchanges = [value.get(f"turn{number}") for number in range(1, len(value) + 1)]
         return [
@@ -70,3 +80,17 @@ def parse_dialogue(value: Any) -> Turns | None:
     if isinstance(value, str) and (spoken := _MOSS_TURN.findall(value)):
         return [_turn(*turn) for turn in spoken]
     return None
+
+
+def with_system(values: dict[str, Any], turns: Turns) -> Turns:
+    """After the row's system message, and the earlier exchanges that it lists as `history`."""
+    system, history = values.get("system") or values.get("systemprompt"), values.get("history")
+    exchanges = [e for e in history if isinstance(e, list) and len(e) == 2] if isinstance(history, list) else []
+    earlier = parse_dialogue(history) or [
+        {"role": role, "content": str(text)}
+        for e in exchanges
+        for role, text in zip(("user", "assistant"), e, strict=True)
+    ]
+    has_own = turns[0]["role"] == "system"
+    opening = [{"role": "system", "content": str(system)}] if system and not has_own else []
+    return opening + earlier + turns

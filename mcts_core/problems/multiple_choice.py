@@ -7,7 +7,7 @@ from dataclasses import replace
 from mcts_core.errors import UserError
 from mcts_core.grading.answers.quantities import tidy
 from mcts_core.problems.cells import Cells, literal, texts
-from mcts_core.problems.types import LETTERS, MAX_CHOICES, Problem, normalise
+from mcts_core.problems.types import ALL_THAT_APPLY, LETTERS, MAX_CHOICES, Problem, normalise
 from mcts_core.seeds import derive_seed
 
 MAX_MARKS = 100
@@ -45,8 +45,31 @@ def with_options(problem: Problem, cells: Cells, index_from: int | None, seed: i
     # A table that holds a list in one cell was exported from typed data, and no longer says what was a number.
     cell = cells.raw("choices")
     exported = isinstance(cell, str) and cell.lstrip().startswith("[")
-    index = _index(problem.answer, labels, choices, index_from, isinstance(cells.original("answer"), int) or exported)
-    return replace(problem, kind="choice", choices=tuple(choices), answer=LETTERS[index])
+    given = cells.original("answer")
+    may_be_index = exported or any(isinstance(item, int) for item in (given if isinstance(given, list) else [given]))
+    try:
+        places = [_index(problem.answer, labels, choices, index_from, may_be_index)]
+    except UserError:
+        if not (parts := _several(problem.answer)):
+            raise
+        is_list = may_be_index or problem.answer.startswith("[")
+        places = [_index(part, labels, choices, index_from, is_list) for part in parts]
+    return _settled(problem, choices, [LETTERS[place] for place in places])
+
+
+def _several(answer: str) -> list[str]:
+    """The parts of `ACD`, `A, C and D` or `[0, 2]`."""
+    if re.fullmatch("[A-J]{2,}", answer) and list(answer) == sorted(set(answer)):
+        return list(answer)
+    parts = [part.strip("()'\" ") for part in re.split(r"[,;，、]? and |[,;，、 ]+", answer.strip("[] "))]
+    is_list = len(parts) > 1 or answer.startswith("[")
+    return parts if is_list and re.fullmatch("(?:[A-J] )+|(?:[0-9]{1,2} )+", " ".join([*parts, ""])) else []
+
+
+def _settled(problem: Problem, choices: list[str], letters: list[str]) -> Problem:
+    answer = "".join(sorted(set(letters)))
+    instruction = ALL_THAT_APPLY if len(answer) > 1 else None
+    return replace(problem, kind="choice", choices=tuple(choices), answer=answer, instruction=instruction)
 
 
 def _check(problem: Problem, choices: list[str]) -> None:
@@ -81,7 +104,8 @@ def _listed(cell: str) -> object:
     if cell.lstrip().startswith(("[", "{")):
         return literal(cell)
     separator = next((mark for mark in "\n|" if mark in cell.strip()), ";")
-    return _inline_options(cell)[1] if separator == ";" and _inline_options(cell)[1] else cell.split(separator)
+    stem, labelled = _inline_options(cell)
+    return labelled if labelled and (separator == ";" or (separator == "|" and not stem)) else cell.split(separator)
 
 
 def from_question(problem: Problem) -> Problem | None:
@@ -89,16 +113,20 @@ def from_question(problem: Problem) -> Problem | None:
     if not _LONE_LETTER.search(problem.answer, 0, 30):
         return None
     answer = tidy(problem.answer[:1000])
-    if not (named := re.match(r"\(([A-J])\)|([A-J])(?:[.:)]|$)", answer)):
+    named, several = re.match(r"\(([A-J])\)|([A-J])(?:[.:)]|$)", answer), _several(answer)
+    letters = several or ([named[1] or named[2]] if named else [])
+    if not letters or not set(letters) <= set(LETTERS):
         return None
-    letter, (stem, options) = named[1] or named[2], _inline_options(problem.question)
+    stem, options = _inline_options(problem.question)
+    if several and {*options} & {answer, f"${answer}$"}:  # a segment AB, say, which is one option's text
+        return None
     runs_on = any(re.search(r"\n\n|\\[\[\]]", option) for option in options)  # into an instruction, or a display
-    if LETTERS.index(letter) >= len(options) or (runs_on and not re.fullmatch(r"\(?[A-J]\)?", problem.answer)):
+    if LETTERS.index(max(letters)) >= len(options) or (runs_on and not re.fullmatch(r"\(?[A-J]\)?", problem.answer)):
         return None
     if not any("\n" in option for option in options[:-1]):  # what follows the last option's line is said to the reader
         options[-1], _, instruction = options[-1].partition("\n")
         stem = f"{stem}\n{instruction.strip()}".strip()
-    return replace(problem, kind="choice", question=stem, choices=tuple(options), answer=letter)
+    return _settled(replace(problem, question=stem), options, letters)
 
 
 def has_options(text: str) -> bool:
@@ -126,7 +154,8 @@ def _inline_options(text: str) -> tuple[str, list[str]]:
         return text, []
     ends = [mark.start() for mark in marks[1:]] + [len(text)]
     stem = re.sub(r"(?i)(?:answer )?(?:choices|options):$", "", text[: marks[0].start()].strip()).strip()
-    options = [text[mark.end() : end].strip().rstrip(",;|").strip() for mark, end in zip(marks, ends, strict=True)]
+    options = [text[mark.end() : end].strip().rstrip(",;").strip() for mark, end in zip(marks, ends, strict=True)]
+    options = [option.removesuffix("|").strip() if option.count("|") % 2 else option for option in options]  # not |x|
     return stem, [_own_formula(option) for option in options] if style is _LATEX_MARK else options
 
 

@@ -55,6 +55,13 @@ def _trigrams(problem: Problem) -> set[Trigram]:
     return found
 
 
+def _parted_by_context(first: Problem, second: Problem) -> bool:
+    """As when one question is asked of two documents. With the same answer, only the preamble may be what differs."""
+    if not (first.earlier and second.earlier) or first.earlier == second.earlier:
+        return False
+    return not first.answer or first.answer != second.answer
+
+
 class HeldOut:
     """An index of held-out problems.
 
@@ -107,7 +114,8 @@ class HeldOut:
             shared = (sets[mine] * self._sets[theirs]).sum(1)
             similar = shared >= self.threshold * (sizes[mine] + self._sizes[theirs] - shared)
             for place, other in pairs[:, similar].T.tolist():
-                found[place] = min(other, found.get(place, other))
+                if not _parted_by_context(problems[place], self._problems[other]):
+                    found[place] = min(other, found.get(place, other))
         return self._wrapped(problems, sizes, sets) | found
 
     def _wrapped(self, problems: Sequence[Problem], sizes: numpy.ndarray, sets: csr_array) -> dict[int, int]:
@@ -128,7 +136,8 @@ class HeldOut:
                 hits += [(place, other) for other in holders if words(place) in self._texts[other]]
         for place, other in hits:
             mine, theirs = ({*map(normalise, p.choices)} for p in (problems[place], self._problems[other]))
-            if mine == theirs or not (mine and theirs):
+            alike = mine == theirs or not (mine and theirs)
+            if alike and not _parted_by_context(problems[place], self._problems[other]):
                 found.setdefault(place, other)
         return found
 

@@ -11,10 +11,11 @@ from mcts_core.config import Source
 from mcts_core.config.data import Kind
 from mcts_core.errors import UserError
 from mcts_core.grading.answers.extraction import ANSWER_PHRASE, final_answer, last_box, without_calculator_notes
+from mcts_core.grading.answers.quantities import quantity
 from mcts_core.grading.answers.words import is_words
 from mcts_core.problems.cells import Cells, literal
 from mcts_core.problems.code_sets import code_problem, tests_in
-from mcts_core.problems.dialogues import from_cell, parse_dialogue
+from mcts_core.problems.dialogues import Turns, from_cell, parse_dialogue, with_system
 from mcts_core.problems.files import Row
 from mcts_core.problems.multiple_choice import from_question, has_options, may_have_options, with_options
 from mcts_core.problems.schemas import DIALOGUES
@@ -63,18 +64,20 @@ class _Reading:
         self.cells, self.index_from, self.seed = cells, source.index_from, seed
         stated = str(cells.column("kind", "kind")).strip().lower()
         self.kind: Kind | None = source.kind or next((kind for kind in _KINDS if kind == stated), cells.layout.kind)
-        question, self.reply = self._question_and_reply()
+        question, self.reply, earlier = self._conversation()
         facets: dict[str, Any] = {role: cells.text(role) for role in ("id", "group", "subject", "level")}
         self.asked = {"question": question, "origin": origin, **facets}
+        self.asked["earlier"] = tuple((turn["role"], turn["content"]) for turn in earlier if turn["content"])
 
-    def _question_and_reply(self) -> tuple[str, str]:
-        """Of a dialogue, the last exchange: earlier ones are worked examples. Of a rated one, the first question."""
-        cells, reply = self.cells, ""
+    def _conversation(self) -> tuple[str, str, Turns]:
+        """The question, its reply and the turns before it. It is a dialogue's last, or a rated one's first."""
+        cells, reply, place = self.cells, "", 0
         asked = from_cell(cells.raw("question"))
         turns = parse_dialogue(asked) if cells.layout.kind == "open" or isinstance(asked, list) else None
         if turns:
             places = [place for place, turn in enumerate(turns) if turn["role"] == "user"] or [len(turns)]
-            rest = turns[places[0 if cells.layout.kind == "open" else -1] :]
+            place = places[0 if cells.layout.kind == "open" else -1]
+            rest = turns[place:]
             question = rest[0]["content"] if rest else ""
             reply = next((turn["content"] for turn in reversed(rest) if turn["role"] == "assistant"), "")
         else:
@@ -83,20 +86,43 @@ class _Reading:
             raise UserError("the question is empty")
         if "<image>" in question and cells.values.get("images"):
             raise SkippedRow("the question is about an image")
+        beside = {name: cells.column(name, "earlier turns") for name in ("system", "systemprompt", "history")}
+        earlier = with_system(beside, [*(turns or [])[:place], {"role": "user", "content": question}])[:-1]
         if (bare := cells.text("bare")) and bare in question:  # without another project's instruction
             around = question.replace(bare, "")
             question = question if has_options(around) or re.search(r"\d", around) else bare
-        return "\n".join(filter(None, [f"{cells.text('context')} {question}".strip(), cells.text("detail")])), reply
+        return (
+            "\n".join(filter(None, [f"{cells.text('context')} {question}".strip(), cells.text("detail")])),
+            reply,
+            earlier,
+        )
 
     def for_own_grader(self) -> Problem:
         cells, problem = self.cells, None
         with suppress(UserError, SkippedRow):
             problem = self.problem()
         if problem is None or problem.kind == "open":
-            answer = "" if isinstance(cells.raw("answer"), list | dict) else cells.text("answer")
-            problem = Problem(kind="custom", answer=answer, solution=cells.text("solution") or self.reply, **self.asked)
+            solution = cells.text("solution") or self.reply
+            problem = Problem(kind="custom", answer=self._plain_answer(), solution=solution, **self.asked)
         row = to_jsonable_python(cells.row.original, bytes_mode="hex", inf_nan_mode="null", fallback=str)
-        return replace(problem, columns=row)
+        return replace(problem.uninstructed(), columns=row)
+
+    def _plain_answer(self) -> str:
+        return "" if isinstance(self.cells.raw("answer"), list | dict) else self.cells.text("answer")
+
+    def _wordings(self) -> list[str]:
+        """A list of answers in words gives the wordings that are accepted. A list of numbers is one answer."""
+        listed = self.cells.raw("answer")
+        if isinstance(listed, str) and re.fullmatch(r"""(?s)\[\s*["'].*["']\s*\]""", listed.strip()):
+            with suppress(UserError):
+                listed = literal(listed)
+        if self.kind not in (None, "text") or not isinstance(listed, list):
+            return []
+        wordings = [item.strip() for item in listed if isinstance(item, str) and item.strip()]
+        has_words = self.kind == "text" or any(
+            is_words(text.lstrip("0123456789 ")) and not quantity(text) for text in wordings
+        )
+        return wordings if has_words else []
 
     def problem(self) -> Problem:
         cells, kind = self.cells, self.kind
@@ -104,7 +130,8 @@ class _Reading:
             raise SkippedRow("the set marks the problem as not valid")
         is_bare_dialogue = cells.layout.columns["question"] in DIALOGUES and not (self.reply or cells.raw("answer"))
         if kind in ("open", "custom") or (kind is None and is_bare_dialogue):
-            return Problem(kind=kind or "open", solution=cells.text("solution"), **self.asked)
+            answer = self._plain_answer() if kind == "custom" else ""
+            return Problem(kind=kind or "open", answer=answer, solution=cells.text("solution"), **self.asked)
         if kind == "code" or (kind is None and (cells.raw("tests") or tests_in(cells.raw("answer")))):
             return code_problem(Problem(**self.asked), cells)
         answer, solution = cells.text("answer"), without_calculator_notes(cells.text("solution") or self.reply)
@@ -116,6 +143,10 @@ class _Reading:
             given = Problem(answer=answer, solution=solution, **self.asked)
             if found := with_options(given, cells, self.index_from, self.seed):
                 return found
+        if wordings := self._wordings():
+            return Problem(
+                kind="text", answer=wordings[0], aliases=tuple(wordings[1:]), solution=solution, **self.asked
+            )
         stated, solution = _final(answer, solution)
         problem = Problem(kind=kind or "math", answer=stated, solution=solution, **self.asked)
         if kind in (None, "choice") and stated != answer and (found := from_question(problem)):

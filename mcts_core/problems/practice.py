@@ -30,7 +30,7 @@ _OPPOSITE = dict(_SWAPS) | {second: first for first, second in _SWAPS}
 
 def identities(problem: Problem) -> set[str]:
     """Two problems that share any of these are the same problem, as far as practice goes."""
-    question = normalise(problem.question.partition("\nYour code must pass this test:")[0])
+    question = normalise(re.split("\nYour code (?:must pass|will be called)", problem.question)[0])
     code = canonical_code(problem.solution) if problem.kind == "code" and problem.solution else ""
     return {
         fingerprint(*part) for part in (("group", problem.group), ("question", question), ("code", code)) if part[1]

@@ -17,7 +17,7 @@ MAX_HELD_OUT_SHARE = 0.2
 
 def _gold(problem: Problem) -> object:
     if problem.choices:
-        return normalise(problem.choices[ord(problem.answer) - ord("A")])
+        return {normalise(problem.choices[ord(letter) - ord("A")]) for letter in problem.answer}
     return canonical(problem.answer)
 
 

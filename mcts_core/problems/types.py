@@ -12,6 +12,9 @@ from mcts_core.config.data import Kind
 
 MAX_CHOICES = 10
 LETTERS = string.ascii_uppercase[:MAX_CHOICES]
+ALL_THAT_APPLY = 'Think step by step, and end with "The answer is" and the letters of all the right options.'
+Turn = tuple[str, str]  # a role, and what it says
+_STORED_IF_ANY = Field(exclude_if=lambda value: not value)
 
 
 class SkippedRow(Exception):
@@ -26,6 +29,8 @@ class Question:
     kind: Kind
     text: str
     choices: tuple[str, ...] = ()
+    earlier: tuple[Turn, ...] = ()
+    instruction: str | None = None
 
 
 class _KeyMemo:
@@ -37,7 +42,7 @@ class _KeyMemo:
 
 @dataclass(frozen=True, slots=True)
 class Problem(_KeyMemo):
-    """`answer` is a letter for multiple choice. Problems of one `group` stay on one side of a split."""
+    """`answer` is the right letters for multiple choice. Problems of one `group` stay on one side of a split."""
 
     id: str = ""
     kind: Kind = "math"
@@ -53,8 +58,14 @@ class Problem(_KeyMemo):
     origin: str = ""
     provenance: dict[str, str] = field(default_factory=dict)
     copy: int = 0
-    columns: Annotated[dict[str, Any], Field(exclude_if=lambda columns: not columns)] = field(default_factory=dict)
+    columns: Annotated[dict[str, Any], _STORED_IF_ANY] = field(default_factory=dict)
     """The row that it came from, with its own names and types. It is kept only for a user's grader."""
+    earlier: Annotated[tuple[Turn, ...], _STORED_IF_ANY] = ()
+    """The conversation before the question: a system message, and earlier turns."""
+    aliases: Annotated[tuple[str, ...], _STORED_IF_ANY] = ()
+    """Other wordings of a text answer, which are right too."""
+    instruction: Annotated[str | None, Field(exclude_if=lambda text: text is None)] = None
+    """What follows the question, in place of the sentence for its kind, unless `prompt.instruction` is set."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.answer, str):  # a caller's `answer=43`
@@ -65,6 +76,7 @@ class Problem(_KeyMemo):
         """Identifies the question by its content, whatever its id, spacing, letter case or order of options."""
         if not hasattr(self, "_key"):
             text = "\x1f".join([normalise(self.question), *sorted(map(normalise, self.choices))])
+            text += "".join(f"\x1e{role}\x1f{normalise(said)}" for role, said in self.earlier)
             digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
             object.__setattr__(self, "_key", f"{digest}-{self.copy}" if self.copy else digest)
         return self._key
@@ -77,8 +89,17 @@ class Problem(_KeyMemo):
         object.__setattr__(named, "_key", named.id)
         return named
 
+    def uninstructed(self) -> "Problem":
+        """For a user's grader: our instructions ask for the form of answer that our own graders read."""
+        return replace(self, instruction="")
+
     def without_labels(self) -> Question:
-        return Question(self.key, self.kind, self.question, self.choices)
+        return Question(self.key, self.kind, self.question, self.choices, self.earlier, self.instruction)
+
+    @property
+    def shown_answer(self) -> str:
+        """As a response would state it."""
+        return ", ".join(f"({letter})" for letter in self.answer) if self.kind == "choice" else self.answer
 
 
 def normalise(text: str) -> str:

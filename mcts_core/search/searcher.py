@@ -51,8 +51,8 @@ class Searcher:
         """Search with the answer in view. An unsolved problem gets a second search with a hint, if hints are on."""
         question, labels = problem.without_labels(), None
         if problem.kind != "open":
-            answer = f"({problem.answer})" if problem.kind == "choice" else problem.answer
-            labels = Labels(answer, self.prompter.reference(problem), functools.partial(grader.grade_in_full, problem))
+            grade = functools.partial(grader.grade_in_full, problem)
+            labels = Labels(problem.shown_answer, self.prompter.reference(problem), grade)
         tree = await self._search(question, labels, seed)
         lines = problem.solution.splitlines()
         hint = "\n".join(lines[: int(len(lines) * self.config.hint)])

@@ -94,23 +94,16 @@ class Prompter:
         return self.decode([*anchor, token])[len(self.decode(anchor)) :]
 
     def prompt(self, question: Question, hint: str = "") -> Tokens:
-        return self.conversation(self._messages(question, hint))
+        return self.conversation(messages_for(question, self.config, hint))
 
     def prompt_text(self, question: Question) -> str:
-        return self._render(self._messages(question))
+        return self._render(messages_for(question, self.config))
 
     def prompts(self, questions: Sequence[Question]) -> list[Tokens]:
         """`prompt` for many questions, which the tokenizer takes as one batch, on all cores."""
         texts = [self.prompt_text(question) for question in questions]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False) if texts else {}
         return [self._with_bos(tokens) for tokens in encoded.get("input_ids", ())]
-
-    def _messages(self, question: Question, hint: str = "") -> list[Message]:
-        shots = []
-        for example in self.config.examples:
-            shots.append({"role": "user", "content": self._ask(Question("", question.kind, example.question))})
-            shots.append({"role": "assistant", "content": example.solution})
-        return [*shots, {"role": "user", "content": self._ask(question, hint)}]
 
     def conversation(self, messages: Sequence[Message]) -> Tokens:
         """The ids up to where the assistant's next turn begins."""
@@ -149,7 +142,7 @@ class Prompter:
             return f"```python\n{problem.solution}\n```"
         if states_answer(problem.solution.rpartition("\n")[2]):
             return problem.solution
-        answer = f"({problem.answer})" if problem.kind == "choice" else problem.answer
+        answer = problem.shown_answer
         if re.search(r"[\\^_]", answer):
             answer = f"${answer}$"
         return problem.solution + "\n" + self.config.answer_format.replace("{answer}", answer)
@@ -157,11 +150,6 @@ class Prompter:
     def room(self, prompt: Tokens) -> int:
         """How many tokens a response to this prompt may have."""
         return min(self.config.response_tokens, self.config.max_tokens - len(prompt))
-
-    def _ask(self, question: Question, hint: str = "") -> str:
-        instruction = INSTRUCTIONS[question.kind] if self.config.instruction is None else self.config.instruction
-        parts = [with_choices(question), hint and f"A solution begins:\n{hint}", instruction]
-        return "\n".join(filter(None, parts))
 
     def _apply_template(self, messages: Sequence[Message], **changes: Any) -> str:
         turns: list[Any] = list(messages)
@@ -210,6 +198,23 @@ class Prompter:
                     return token
         eos = self.tokenizer.eos_token_id
         return int(min(self.end_tokens) if eos is None else eos)
+
+
+def messages_for(question: Question, config: PromptConfig, hint: str = "") -> list[Message]:
+    """The system message, the examples, the problem's earlier turns, and its question."""
+    instruction = next(
+        text for text in (config.instruction, question.instruction, INSTRUCTIONS[question.kind]) if text is not None
+    )
+
+    def asking(*parts: str) -> tuple[str, str]:
+        return "user", "\n".join(filter(None, [*parts, instruction]))
+
+    own = [turn for turn in question.earlier[:1] if turn[0] == "system"]
+    system = own or ([] if config.system is None else [("system", config.system)])
+    shots = [turn for shown in config.examples for turn in (asking(shown.question), ("assistant", shown.solution))]
+    asked = asking(with_choices(question), hint and f"A solution begins:\n{hint}")
+    turns = [*system, *shots, *question.earlier[len(own) :], asked]
+    return [{"role": role, "content": content} for role, content in turns]
 
 
 def with_choices(question: Question) -> str:

@@ -169,7 +169,7 @@ NUMINA = {"problem": "q", "problem_type": "Algebra", "question_type": "math-word
         {"question": "<image> How many?", "answer": "2", "images": ["a.png"]},
         {"question": "q", "input_output": "{}"},
         {"question": "q", "input_output": '{"inputs": ["1"], "outputs": [null]}'},
-        {"question": "q", "tests": ["import numpy\nassert numpy.allclose(f(), 1)"]},
+        {"question": "q", "tests": ["import pandas\nassert pandas.isna(f())"]},
         {"messages": [USER, {"role": "assistant", "content": "\\boxed{1}", "tool_calls": [{"name": "add"}]}]},
     ],
 )

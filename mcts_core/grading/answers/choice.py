@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from mcts_core.grading.answers import denials, notation, wording
-from mcts_core.grading.answers.extraction import ANSWER_PHRASE, last_box, standing_text, statements, without_markup
+from mcts_core.grading.answers.extraction import ANSWER_PHRASE, offered_box, standing_text, statements, without_markup
 from mcts_core.grading.answers.quantities import tidy
 from mcts_core.problems.types import LETTERS
 
@@ -28,6 +28,7 @@ _MENTION = re.compile(
     r"\(([A-J])\)|\b(?:[Oo]ption|[Cc]hoice) ([A-J])\b|(?:\bis|'s|,|\b[Ss]o) ([A-J])(?:$|,? because)"
     r"|\b([A-J]) is (?:the )?(?:correct|right|best|answer)"
 )
+_OR_ANOTHER = re.compile(rf"(?<!\w)(?:{wording.ANY.either}) \(?[A-J]\b")
 _ITEM = re.compile(r"\s*(?:Option )?\(?[A-Ja-j][).:] ")
 _DISMISSED = re.compile(
     r"\W*(?:is|are|was|does|would|ignores|can)(?: not|n't| wrong| incorrect| false| a distractor)\b"
@@ -38,18 +39,23 @@ _NEGATION = re.compile(
 )
 
 
-def chosen_options(response: str, choices: Sequence[str]) -> set[str]:
-    """The letters of the last conclusion: none if there is no answer, several if it hedges."""
+def chosen_options(response: str, choices: Sequence[str], several: bool = False) -> set[str]:
+    """The letters of the last conclusion: none if there is no answer, several if it hedges.
+
+    Where `several` are right, letters may be run together, and a hedge is no answer.
+    """
     text = standing_text(response)
+    if several:
+        text = re.sub(r"\b[A-J]{2,}\b", lambda run: ", ".join(run[0]), text)
     letters = LETTERS[: len(choices) or None]
     options = {letter: _plain(choice) for letter, choice in zip(letters, choices, strict=False) if _plain(choice)}
     conclusions = statements(text, _PHRASE)
-    if box := last_box(text):
+    if box := offered_box(text):
         conclusions = sorted([*conclusions, box], reverse=True)
     for _, sentence in conclusions:
         sentence = _plain(sentence)
         if named := _leading(sentence, letters, options) or _mentioned(sentence, letters, options):
-            return named
+            return set() if several and _OR_ANOTHER.search(sentence) else named
     sentences = [s for s in re.split(r"\n|(?<=[a-z)][.!?]) +", text.strip()[-5000:]) if s.strip()]
     if not sentences:
         return set()

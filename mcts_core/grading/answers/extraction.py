@@ -5,9 +5,10 @@ Grading has four stages: `notation` unifies spelling, this module finds the stat
 """
 
 import re
+from collections.abc import Callable
 
 from mcts_core.grading.answers import denials, notation, wording
-from mcts_core.grading.answers.quantities import NUMBER, SCALE, may_be_unit
+from mcts_core.grading.answers.quantities import NUMBER, SCALE, may_be_unit, quantity
 
 MAX_RESPONSE_CHARS = 100_000  # only the end of a longer response is read
 MAX_ANSWER_CHARS = 1_000
@@ -23,9 +24,16 @@ _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*")
 _BOX = re.compile(rf"\\(?:{wording.BOXES})" + r"\s{0,3}(?:\{|(?<=\s)([^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _BETWEEN_BOXES = re.compile(
-    r"(?:[\s$,]|\\[()\[\],]|\\q?quad|\\text\{|\}|\bor, [a-z ]{1,30},"
-    rf"|\b(?:{wording.ANY.either}|and)\b|\b[a-z] ?=){{0,30}}"
+    r"(?:\n *(?:[-*•]|\d\d?[.)]) |\*\*|[\s$,]|\\[()\[\],]|\\q?quad|\\text\{|\}|\bor, [a-z ]{1,30},"
+    rf"|\b(?:{wording.ANY.either}|and)\b|\b[a-z](?:_\{{?\w\}}?)? ?=){{0,30}}"
 )
+_OR = rf"[\s$*]*,? (?:{wording.ANY.either}) "
+_OR_AFTER_BOX = re.compile(
+    rf"(?:[$*]|\\[)\]])*((?: [^\W\d]+){{0,2}}?){_OR}(.+?)(?:\.(?!\d)|,? (?:if|since|because)\b|$)", re.M
+)
+_OR_BEFORE_BOX = re.compile(rf"(?:either )?([^\n]+?){_OR}(?:[$*]|\\[(\[]|[a-z] ?= ?)*\\(?:{wording.BOXES})\b")
+_ASSIGNMENT = rf"(?<![\w\\])[a-z](?:_\w)? ?= ?-?(?:{NUMBER})(?:/\d+)?"
+_ASSIGNMENTS = re.compile(rf"(?:{_ASSIGNMENT}(?:,? and |, ?)){{1,9}}{_ASSIGNMENT}(?=\.?$)")
 # A dollar sign before a digit closes nothing, which keeps "$5 and $6" out of maths mode.
 MATHS = re.compile(
     r"\$\$([^$]{1,1000})\$\$|\\\[(.{1,1000}?)\\\]|\\\((.{1,1000}?)\\\)"
@@ -94,6 +102,34 @@ def last_box(text: str) -> tuple[int, str] | None:
     return (end, ", ".join(dict.fromkeys(boxes))) if boxes else None
 
 
+def offered_box(text: str, is_value: Callable[[str], bool] = bool) -> tuple[int, str] | None:
+    """`last_box`, joined by "or" to any value that its sentence offers beside it."""
+    if not (box := last_box(text)):
+        return None
+    end, content = box
+    after = _OR_AFTER_BOX.match(text, end, end + MAX_ANSWER_CHARS)
+    stated = next(
+        (sentence for start, sentence in statements(text) if start < end <= text.find(sentence, start) + len(sentence)),
+        "",
+    )
+    before = _OR_BEFORE_BOX.match(stated)
+    others = [MATHS.sub(_formula, found[found.re.groups]) for found in (before, after) if found]
+    others = [without_markup(other).strip("$") for other in others if is_value(other) and not _BOX.search(other)]
+    if not others:
+        return box
+    unit = _UNIT.match(text[end : end + 40].lstrip("$"))
+    with_unit = content + unit[0] if unit and unit[1] and not _LINKS.fullmatch(unit[1]) else content
+    return end, " or ".join([with_unit, *others])
+
+
+def _is_rival(value: str, boxed: str) -> bool:
+    """Not so a remark, or a decimal that stands for a formula."""
+    is_decimal = re.match(r"-?\d*\.\d", value) and not quantity(boxed)
+    return (
+        bool(re.match(r"[-$(]*(?:[\d\\√π.]|[a-z] ?=)", value)) and not is_decimal and not value.startswith("\\approx")
+    )
+
+
 def _closing_brace(text: str, start: int) -> int:
     depth = 1
     for brace in _BRACE.finditer(text, start, start + MAX_ANSWER_CHARS):
@@ -130,7 +166,8 @@ def standing_text(response: str) -> str:
 def final_answer(response: str) -> str | None:
     """The last boxed or stated answer; failing that, the last formula or number."""
     text = standing_text(response)
-    box, remarks = last_box(text), []
+    alone, remarks = last_box(text), []
+    box = alone and offered_box(text, lambda value: _is_rival(value, alone[1]))
     found = statements(text)
     for start, sentence in found:
         if box and start < box[0]:
@@ -257,4 +294,5 @@ def _bare(text: str) -> str | None:
     formulas, numbers = list(MATHS.finditer(tail)), _values(tail)
     if formulas and (not numbers or numbers[-1].end() <= formulas[-1].end()):
         return None if denials.is_denied(tail, *formulas[-1].span()) else _formula(formulas[-1])
-    return _last_number(tail)
+    listed = _ASSIGNMENTS.search(tail[-200:])
+    return listed[0] if listed else _last_number(tail)

@@ -16,6 +16,7 @@ _TIME = re.compile(r"0?(\d\d?:[0-5]\d(?::[0-5]\d)?)(?: ?([ap])\.? ?m\.?)?", re.I
 _IN_BASE = re.compile(r"([\dA-F.]+) ?_\{?\(?(\d+)\)?\}?")
 _NUMBER_AND_WORDS = re.compile(r"-?[\d.,]+ (?!pi$)[A-Za-z ]+")
 _EMPTY_SET = re.compile(r"\\(?:emptyset|varnothing)|∅|\\?\{ ?\\?\}")
+_SET, _ORDERED = re.compile(r"\\?\{[^|:()\[\]]*,[^|:()\[\]]*\}"), re.compile(r"[(\[][^()\[\]]*,[^()\[\]]*[)\]]")
 _APPLIED = re.compile(r"[_^]\{[^{}]*\}|[_^]\w|(?<=[A-Za-z])\([^()]*\)|\\frac\{[^{}]*\}\{[^{}]*\}|\\[a-zA-Z]+")
 
 
@@ -47,7 +48,7 @@ def compare_plainly(answer: str, gold: str) -> bool | None:
     if given and expected:
         return _equal(given, expected)
     if expected and (others := _alternatives(answer)):  # "2 hours or 120 minutes" is one answer, said twice
-        return _equal(others[0], expected) and all(_equal(other, others[0]) for other in others)
+        return _equal(others[0], expected) and all(_restates(other, others[0]) for other in others)
     if expected and _NUMBER_AND_WORDS.fullmatch(tidy(answer)):  # math-verify would drop words that are no unit
         return False
     if canonical(answer) == canonical(gold):
@@ -60,6 +61,8 @@ def compare_plainly(answer: str, gold: str) -> bool | None:
         )
     if (written := _IN_BASE.fullmatch(gold)) and (also := _IN_BASE.fullmatch(answer)):
         return written.groups() == also.groups()
+    if any(_SET.fullmatch(one) and _ORDERED.fullmatch(other) for one, other in ((answer, gold), (gold, answer))):
+        return False
     if _EMPTY_SET.fullmatch(gold):
         return bool(_EMPTY_SET.fullmatch(answer))
     if is_words(gold) and not is_formula:  # as algebra, words would be products of letters, and anagrams equal
@@ -70,6 +73,12 @@ def compare_plainly(answer: str, gold: str) -> bool | None:
 def _alternatives(answer: str) -> list[Quantity]:
     parts = [quantity(part.strip("( )")) for part in re.split(f",? (?:{wording.ANY.either}) ", answer)]
     return list(filter(None, parts)) if all(parts) else []
+
+
+def _restates(other: Quantity, first: Quantity) -> bool:
+    """The same amount, or a fraction's rounded decimal."""
+    is_rounded = other.decimals > 1 and not first.decimals and round(first.value, other.decimals) == other.value
+    return is_rounded or _equal(other, first)
 
 
 def _equal(stated: Quantity, expected: Quantity) -> bool:

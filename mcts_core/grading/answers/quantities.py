@@ -67,12 +67,16 @@ def tidy(answer: str) -> str:
     text = re.sub(r"\\[ ,]|~", " ", _DECORATION.sub("", text))
     text = re.sub(r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}", text)
     text = re.sub(r"(?<=\d)_(?=\d{3}(?!\d))", "", text)  # 1_000
+    text = re.sub(r"(?<=\d)(?:\^ ?\{? ?(?:st|nd|rd|th)\b ?\}?)", "", text)
     return " ".join(text.split()).removesuffix(".").strip()
 
 
 def quantity(answer: str) -> Quantity | None:
     """A single number, with its currency sign and separators left out."""
     text = re.sub(r"^[-+*/×÷x\d.,() =]+= ?", lambda match: "" if _is_sum(match[0]) else match[0], tidy(answer))
+    text = re.sub(
+        r"(?<=\d) \((?![abcxyz]+\))([^\W\d_]{2,}(?: [^\W\d_]+)*|[^\x00-\u03ff])\)$", r" \1", text
+    )  # 9 (pears)
     match = _QUANTITY.fullmatch(text if re.search(r"\d", text) else numerals.in_digits(text))
     if not match or not all(map(may_be_unit, re.findall(r"[^\W\d_]+", match["unit"]))):
         return None

@@ -25,7 +25,8 @@ LANGUAGES = {
         r"|except|exceeds|different from|≠|(?<![\w)}])!=|\\neq?|(?<= )[<>]=?|[≤≥]"
         r"|(?:greater|more|less|fewer|larger|smaller|bigger|higher|lower|other) than(?: or equal to)?",
         r"at least|at most|over|under|above|below|up to|between|from|close to|[<>]"
-        r"|twice|half(?: of)?|(?:root|multiple|factor) of|divisible by",
+        r"|twice|half(?: of)?|(?:root|multiple|factor) of|divisible by"
+        r"|(?:(?:one|any|either) of|among)(?: the following| these)?:?",
         r"(?:[a-z]+ )?or (?:more|less|fewer|greater|higher|lower|above|below|so)\b|at (?:most|least)(?!,? \w)"
         r"|is (?:wrong|incorrect|false|not (?:the answer|right|correct))",
         "or",

@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 from mcts_core.grading.answers import notation, wording
-from mcts_core.grading.answers.extraction import last_box, standing_text, statements, without_markup
+from mcts_core.grading.answers.extraction import offered_box, standing_text, statements, without_markup
 from mcts_core.grading.answers.quantities import quantity, tidy
 
 _WORDS = re.compile(r"[^\W\d_]{3,}|^(?:[A-Z][a-z]|no)$|[^\x00-\u03ff\u2000-\u2bff]")
@@ -16,6 +16,7 @@ _MATHS = re.compile(
 _REMARK = re.compile(r"[,;] (?:since|because|as|which|who|where|the|a|an|not)\b|\s(?:since|because)\b|\s\(|\s[-—] ")
 _EITHER = r"\b(?:or|maybe|perhaps|possibly|not really)\b|或|还是"
 _HEDGE = re.compile(rf"{_EITHER}|(?<![a-z])(?:{wording.ANY.denies}|unlikely|wrong)(?![a-z])", re.IGNORECASE)
+_TELLING_MARKS = re.compile(r"#|(?<!\w)-(?=\d)|(?<=\d)[./](?=\d)|(?<=\w)-$")  # as in C#, -12, 1.5 and A-
 # The full stop of a title or an initial ends no sentence.
 _ABBREVIATION = re.compile(r"\b(St|Dr|Mrs?|Ms|Mt|[A-Z])\. (?!(?:It|This|That|The|He|She|They|We|I|In|So)\b)")
 
@@ -29,7 +30,7 @@ def is_words(answer: str) -> bool:
 def stated_words(response: str) -> str | None:
     """The last box or statement of an answer; failing that, the last sentence, or what it sets in bold."""
     text = _ABBREVIATION.sub(r"\1 ", standing_text(response))
-    if found := max([*statements(text), *filter(None, [last_box(text)])], default=None):
+    if found := max([*statements(text), *filter(None, [offered_box(text)])], default=None):
         return found[1]
     last = re.split(r"(?<=[a-z]{3}[.!?]) +", text.strip()[-1000:].rpartition("\n")[2])[-1]
     bold = re.findall(r"\*\*(.+?)\*\*", last)
@@ -41,7 +42,11 @@ def plain_words(text: str) -> str:
     letters = re.sub(
         "(?<=[a-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFKD", tidy(without_markup(text)).casefold())
     )
-    words = "".join(" " if unicodedata.category(sign)[0] == "P" and sign != "#" else sign for sign in letters).split()
+    kept = {match.start() for match in _TELLING_MARKS.finditer(letters)}
+    words = "".join(
+        " " if unicodedata.category(sign)[0] == "P" and place not in kept else sign
+        for place, sign in enumerate(letters)
+    ).split()
     return " ".join(words[1:] if len(words) > 1 and words[0] in ("a", "an", "the") else words)
 
 

@@ -102,7 +102,7 @@ def asks_for_something(setup: str, tests: Sequence[str]) -> bool:
 
 def foreign_packages(setup: str, tests: Sequence[str]) -> set[str]:
     """Those that the tests import, and the sandbox lacks."""
-    return _imported(_parsed([setup, *tests]).body) - {*sys.stdlib_module_names, "pytest", "solution"}
+    return _imported(_parsed([setup, *tests]).body) - {*sys.stdlib_module_names, "numpy", "pytest", "solution"}
 
 
 def _imported(body: list[ast.stmt]) -> set[str]:

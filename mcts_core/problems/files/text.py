@@ -10,6 +10,8 @@ import chardet
 from mcts_core.errors import UserError
 
 SAMPLE_BYTES = 1 << 22  # a file that is plain ASCII this far is read as UTF-8
+# What Windows and spreadsheets save. Among all encodings, a few multiplication signs pass for Cyrillic letters.
+_IN_USE, _OUT_OF_USE = chardet.EncodingEra.MODERN_WEB, ("koi8-r", "koi8-u")
 
 
 @functools.cache
@@ -22,7 +24,8 @@ def open_text(stream: IO[bytes], name: str, encoding: str | None) -> IO[str]:
     if not encoding:
         sample = stream.read(SAMPLE_BYTES)
         # chardet takes a few control characters, such as colour codes, for a sign of binary data.
-        encoding = chardet.detect(sample, max_bytes=SAMPLE_BYTES)["encoding"] or (None if b"\0" in sample else "utf-8")
+        found = chardet.detect(sample, max_bytes=SAMPLE_BYTES, encoding_era=_IN_USE, exclude_encodings=_OUT_OF_USE)
+        encoding = found["encoding"] or (None if b"\0" in sample else "utf-8")
         _say_guess(name, encoding or "utf")
     stream.seek(0)
     if encoding is None:

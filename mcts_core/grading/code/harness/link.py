@@ -11,7 +11,16 @@ import types
 from collections.abc import Callable
 from typing import IO, Any
 
-from mcts_core.grading.code.harness.values import FORMS, SCALARS, form_of, is_shared, name_of, shared_class
+from mcts_core.grading.code.harness.values import (
+    ARRAY,
+    FORMS,
+    SCALARS,
+    form_of,
+    is_shared,
+    name_of,
+    shared_class,
+    unwrapped,
+)
 
 MAX_PRINTED_CHARS = 1 << 22  # in one call
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "matmul")
@@ -76,6 +85,7 @@ class Link:
         self._origins: dict[int, int] = {}
 
     def encode(self, value: Any) -> Any:
+        value = unwrapped(value)
         if type(value) in SCALARS or (type(value) is int and abs(value) < 1 << 60):
             return value
         if id(value) in self._origins:
@@ -157,6 +167,8 @@ class Link:
             mine = arguments[place]
             if type(mine) in (list, bytearray):
                 mine[:] = self.decode(content)
+            elif form_of(mine) == ARRAY:
+                mine[...] = self.decode(content)
             elif form_of(mine) and hasattr(mine, "clear"):
                 mine.clear()
                 (mine.update if hasattr(mine, "update") else mine.extend)(self.decode(content))
@@ -177,7 +189,7 @@ class Link:
     def _answer(self, operation: str, encoded: list[Any]) -> None:
         arguments = [self.decode(argument) for argument in encoded]
         copied = [place for place, data in enumerate(encoded) if isinstance(data, list) and data[0] == "plain"]
-        mutable = [place for place in copied if hasattr(type(arguments[place]), "clear")]
+        mutable = [place for place in copied if encoded[place][1] == ARRAY or hasattr(type(arguments[place]), "clear")]
         try:
             if self.guarded and operation in ("getattr", "setattr") and arguments[1].startswith("_"):
                 raise AttributeError(arguments[1])

@@ -14,6 +14,7 @@ from typing import Any
 
 from mcts_core.grading.code.harness import checks, solution
 from mcts_core.grading.code.harness.link import Link, StandIn
+from mcts_core.grading.code.harness.values import ARRAY, form_of
 
 TOLERANCE = 1e-6
 _SET_DUMPABLE = 4
@@ -114,7 +115,8 @@ def _same_words(printed: list[str], expected: list[str]) -> bool:
 
 
 def _same(result: Any, expected: Any) -> bool:
-    """`expected` is JSON, which has neither tuples nor keys that are numbers."""
+    """`expected` is JSON, which has no tuples, no arrays and no keys that are numbers."""
+    result = result.tolist() if form_of(result) == ARRAY else result
     if isinstance(expected, list) and isinstance(result, list | tuple | StandIn):
         items = list(result)  # type: ignore[arg-type]
         return len(items) == len(expected) and all(map(_same, items, expected))

@@ -2,10 +2,12 @@
 
 import builtins
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 SCALARS = (type(None), bool, float, str)
+ARRAY = "numpy.ndarray"
 # By type: its parts, which are plain data themselves, and how to make one from them. Subclasses come first.
 FORMS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     "collections.Counter": (lambda v: list(dict.items(v)), lambda kind, parts: kind(dict(parts))),
@@ -18,6 +20,7 @@ FORMS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
         for name in ("datetime", "date", "time")
     },
     "datetime.timedelta": (lambda v: [v.days, v.seconds, v.microseconds], lambda kind, parts: kind(*parts)),
+    ARRAY: (lambda v: [v.ravel().tolist(), v.dtype.str, v.shape], lambda kind, parts: _array(*parts).view(kind)),
     "builtins.dict": (lambda v: list(dict.items(v)), lambda kind, parts: kind(parts)),
     **{f"builtins.{name}": (list, lambda kind, parts: kind(parts)) for name in ("list", "tuple", "set", "frozenset")},
     **{
@@ -31,6 +34,16 @@ FORMS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     "builtins.range": (lambda v: [v.start, v.stop, v.step], lambda kind, parts: kind(*parts)),
     "builtins.slice": (lambda v: [v.start, v.stop, v.step], lambda kind, parts: kind(*parts)),
 }
+
+
+def _array(items: list[Any], dtype: str, shape: tuple[int, ...]) -> Any:
+    return importlib.import_module("numpy").fromiter(items, dtype, len(items)).reshape(shape)
+
+
+def unwrapped(value: Any) -> Any:
+    """One of NumPy's numbers, as Python's."""
+    numpy = sys.modules.get("numpy")
+    return value.item() if numpy and isinstance(value, numpy.generic) else value
 
 
 def name_of(kind: type) -> str:
