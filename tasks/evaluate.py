@@ -176,6 +176,10 @@ def _judge_for(judge: JudgeConfig, problems: Sequence[Problem]) -> JudgeConfig:
 
 
 def describe_score(summary: dict[str, Any]) -> str:
+    if "reward" in summary:
+        interval = " ({reward_low:.3f} to {reward_high:.3f})".format(**summary) if "reward_low" in summary else ""
+        right = f", {summary['accuracy']:.1%} right" if summary["accuracy"] else ""
+        return f"mean reward {summary['reward']:.3f}{interval}{right}"
     if "accuracy" in summary:
         return f"{summary['accuracy']:.1%} ({100 * summary['low']:.1f} to {100 * summary['high']:.1f})"
     return "judge's mean score {judge_score:.2f} ({low:.2f} to {high:.2f}), not an accuracy".format(**summary)

@@ -187,9 +187,10 @@ def compare(
         for side in [result[key]]
     ]
     print_table([["", "round", result["set"], "tokens in search", "tokens in evaluation"], *sides])
-    change, (scale, unit) = result["difference"], (100, " points") if "accuracy" in result["a"]["eval"] else (1, "")
-    mean, low, high = (scale * change[key] for key in ("mean", "low", "high"))
-    print(f"B - A: {mean:+.2f}{unit} (95% interval {low:+.2f} to {high:+.2f}), p = {change['p_value']:.2g}")
+    units = {"accuracy": (100, 2, " points"), "reward": (1, 3, " in mean reward"), "judge_score": (1, 2, "")}
+    change, (scale, digits, unit) = result["difference"], units[result["measure"]]
+    mean, low, high = (f"{scale * change[key]:+.{digits}f}" for key in ("mean", "low", "high"))
+    print(f"B - A: {mean}{unit} (95% interval {low} to {high}), p = {change['p_value']:.2g}")
     print(f"B won {change['won']} and lost {change['lost']} of {change['n']} problems")
     if result["settings"]:
         print_table(

@@ -35,11 +35,18 @@ def rounds_table(state: dict[str, Any]) -> list[list[str]]:
 
 
 def sweep_table(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
-    """Each setting's best rounds, as means over seeds, in points."""
+    """Each setting's best rounds, as means over seeds. Accuracies are in points."""
 
-    def describe(found: dict[str, float] | None) -> str:
-        interval = f" ({100 * found['low']:.1f} to {100 * found['high']:.1f})" if found and "low" in found else ""
-        return f"{100 * found['mean']:.1f}{interval}" if found else ""
+    def describe(row: dict[str, Any], name: str) -> str:
+        if not (found := row["best"].get(name)):
+            return ""
+        label = {"accuracy": "", "reward": "mean reward ", "judge_score": "judge's score "}[row["measures"][name]]
+        mean, *bounds = (
+            f"{found[key]:.3f}" if label else f"{100 * found[key]:.1f}"
+            for key in ("mean", "low", "high")
+            if key in found
+        )
+        return label + mean + (" ({} to {})".format(*bounds) if bounds else "")
 
     sets = list(dict.fromkeys(name for row in rows for name in row["best"]))
     return [["settings", "seeds", "sampled tokens", *sets]] + [
@@ -47,7 +54,7 @@ def sweep_table(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
             row["settings"],
             str(len(row["runs"])),
             f"{row['sampled_tokens']:,.0f}",
-            *map(describe, map(row["best"].get, sets)),
+            *(describe(row, name) for name in sets),
         ]
         for row in rows
     ]

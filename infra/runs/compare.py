@@ -1,15 +1,15 @@
 """Comparing two rounds, of one run or of two, problem by problem; and summing up runs over seeds."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
 from infra.runs.record import RunRecord
 from mcts_core.config import flatten
 from mcts_core.errors import UserError
-from mcts_core.evaluation.statistics import average, paired_difference
-from mcts_core.evaluation.summary import headline
+from mcts_core.evaluation.statistics import average
+from mcts_core.evaluation.summary import change_between, headline, measure
 from mcts_core.problems.splits import TEST, VALIDATION
 
 Round = tuple[RunRecord, int]
@@ -27,15 +27,20 @@ def compare(a: Round, b: Round, name: str | None = None) -> dict[str, Any]:
         )
     name = name or common[0]
     first, second = (
-        {p.problem: p.merit for p in record.predictions(number, found[name].stage) if p.merit is not None}
+        {p.problem: p for p in record.predictions(number, found[name].stage) if p.merit is not None}
         for (record, number), found in zip((a, b), evaluations, strict=True)
     )
     if not (shared := sorted(first.keys() & second.keys())):
         raise UserError(f"the two {name} sets share no problem; evaluate both rounds with `mcts-dpo eval --set SOURCE`")
+    sides = [[side[key] for key in shared] for side in (first, second)]
+    measures = {measure(found[name].summary) for found in evaluations}
+    if len(measures) > 1:  # a reward cannot be set against an accuracy
+        sides = [[replace(prediction, reward=None) for prediction in side] for side in sides]
     before, after = (flatten(record.shown_config) for record, _ in (a, b))
     result: dict[str, Any] = {
         "set": name,
-        "difference": asdict(paired_difference([first[key] for key in shared], [second[key] for key in shared])),
+        "measure": min(measures),
+        "difference": asdict(change_between(*sides)),
         "settings": {
             key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)
         },
@@ -61,6 +66,7 @@ def over_seeds(runs: Sequence[RunRecord]) -> dict[str, Any]:
     return {
         "runs": [run.address for run in runs],
         "sampled_tokens": tokens(max(run.rounds[-1] for run in runs)),
+        "measures": {name: measure(best[0][name].summary) for name in sets},
         "best": {name: estimate([headline(found[name].summary) for found in best]) for name in sets},
         "curve": [
             {"round": number, "tokens": tokens(number)} | estimate([found[number] for found in scores])

@@ -33,6 +33,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "prompt.date": "2026-01-01",
     "search.mend_odds": None,
     "train.movement": 0.02,
+    "train.best_if_unsolved": False,
     "train.ratio_clip_extra": 0.0,
     "train.average_over": "answers",
 }

@@ -4,6 +4,7 @@ import re
 from array import array
 from collections.abc import Mapping
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 from mcts_core.evaluation.statistics import auc
@@ -16,6 +17,7 @@ COLLAPSE_NATS = 0.5
 MIN_YIELD = 0.05
 LOOPING_RATE = 0.15
 CUT_OFF_RATE = 0.15
+MOSTLY = 0.5
 HARM_P_VALUE = 0.05
 FAR_MOVEMENT = 0.3
 
@@ -41,7 +43,7 @@ class SearchTally:
         self.totals = dict.fromkeys(("trees", "solved", "hinted", "nodes", "merged", "unjudged", "timeouts"), 0)
         self.totals |= {"sampled_tokens": 0, "kept_tokens": 0, "repaired": 0, "mended": 0}
         self._means = dict.fromkeys(("length", "repetition", "cut_off_rate"), 0.0)
-        self._scores, self._outcomes = array("d"), array("b")
+        self._scores, self._outcomes, self._rewards = array("d"), array("b"), array("d")
 
     def add(self, tree: Tree) -> None:
         steps, path = tree.nodes[1:], tree.path(tree.final)
@@ -62,6 +64,8 @@ class SearchTally:
         self._means["length"] += sum(len(node.tokens) for node in path)
         self._means["repetition"] += repetition("".join(node.text for node in path))
         self._means["cut_off_rate"] += tree.final.ending == "length"
+        if any(node.reward is not None for node in steps):
+            self._rewards.extend(tree.rewards(tree.root))
         # Only whole answers that the model wrote have an outcome that is independent of the judge's own steering.
         for node in steps:
             if node.score is not None and node.verdict and not node.injected:
@@ -70,8 +74,27 @@ class SearchTally:
 
     def summary(self) -> dict[str, Any]:
         means = {name: total / max(1, self.totals["trees"]) for name, total in self._means.items()}
+        means |= {"reward": fmean(self._rewards)} if self._rewards else {}
         area = auc(self._scores, [bool(outcome) for outcome in self._outcomes])
         return self.totals | means | ({"judge_auc": asdict(area)} if area else {})
+
+
+def _why_so_few(search: Mapping[str, Any]) -> str:
+    if search.get("cut_off_rate", 0) > MOSTLY:
+        return "Most answers were cut off, and so not graded. Raise prompt.response_tokens, or set prompt.stop."
+    if search.get("timeouts", 0) > MOSTLY * search.get("trees", 0):
+        return "The grader often ran out of time. Raise grading.seconds, or for code, grading.sandbox.seconds."
+    if search.get("solved", 0) > MOSTLY * search.get("trees", 0):
+        return "The model solves most of them, so this method finds no worse answer to learn from. Give it harder ones."
+    if "reward" in search:
+        return (
+            "The answers to a problem seldom differ in reward. Give partial credit, or show the form of an answer "
+            "with prompt.examples or a warm start (warm_start.problems)."
+        )
+    return (
+        "If the model seldom solves them, warm-start it on worked solutions (warm_start.problems), add easier "
+        "problems, take a larger model, or raise search.leaves (under puct, search.root_breadth)."
+    )
 
 
 def warnings(
@@ -87,11 +110,8 @@ def warnings(
     if search.get("unjudged"):
         found.append(f"{search['unjudged']} steps were too long for the judge to read. Raise prompt.max_tokens.")
     if pairs.get("problems") and pairs["problems_with_examples"] / pairs["problems"] < MIN_YIELD:
-        found.append(
-            f"Only {pairs['problems_with_examples']} of {pairs['problems']} problems gave anything to train on. If "
-            "the model seldom solves them, warm-start it on worked solutions (warm_start.problems), add easier "
-            "problems, take a larger model, or raise search.leaves (under puct, search.root_breadth)."
-        )
+        share = f"{pairs['problems_with_examples']} of {pairs['problems']}"
+        found.append(f"Only {share} problems gave anything to train on. {_why_so_few(search)}")
     if (change := validation.get("change")) and change["mean"] < 0 and change["p_value"] < HARM_P_VALUE:
         found.append(
             f"Training has done harm: on validation, {change['lost']} problems got worse since round {change['since']} "

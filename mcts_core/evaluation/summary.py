@@ -70,7 +70,8 @@ def _details(graded: list[Prediction]) -> dict[str, Any]:
     details: dict[str, Any] = {"verdicts": dict(Counter(prediction.verdict for prediction in graded))}
     if any(prediction.reward is not None for prediction in graded):
         details["lowest_reward"] = _lowest(graded)
-        details["reward"] = average(_earnings(graded, details["lowest_reward"])).mean
+        reward = average(_earnings(graded, details["lowest_reward"]))
+        details |= {"reward": reward.mean, "reward_low": reward.low, "reward_high": reward.high}
     samples = max(len(prediction.verdicts) for prediction in graded)
     if samples > 1:
         ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
@@ -108,8 +109,13 @@ def change_between(before: Sequence[Prediction], after: Sequence[Prediction]) ->
     return paired_difference(_earnings(before, floor), _earnings(after, floor))
 
 
+def measure(summary: dict[str, Any]) -> str:
+    """The name of the figure by which an evaluation counts."""
+    return next(name for name in ("reward", "accuracy", "judge_score") if name in summary)
+
+
 def headline(summary: dict[str, Any]) -> float:
-    return float(next(summary[name] for name in ("reward", "accuracy", "judge_score") if name in summary))
+    return float(summary[measure(summary)])
 
 
 def headlines(summaries: Mapping[int, dict[str, Any]]) -> dict[int, float]:

@@ -7,11 +7,14 @@ from mcts_core.search.leaves import by_token
 from mcts_core.search.tree import Node, Tree
 
 
-def right_answers(searched: Tree, contrast: str) -> Bundle:
+def right_answers(searched: Tree, contrast: str, best_if_unsolved: bool) -> Bundle:
     """Each right answer from where it leaves the earlier ones, and a contrast wherever it leaves a wrong branch."""
     tree, seen = by_token(searched), set[int]()
     bundle = Bundle(tree.problem, tree.prompt)
-    for leaf in (node for node in tree.nodes if node.verdict == "correct"):
+    right = [node for node in tree.nodes if node.verdict == "correct"]
+    wanted = right or (_best_rewarded(tree) if best_if_unsolved else [])
+    leading = {step.id for leaf in wanted for step in tree.path(leaf)}
+    for leaf in wanted:
         new = [step for step in tree.path(leaf) if step.id not in seen]
         seen.update(step.id for step in new)
         whole, tokens = tree.response(leaf), [token for step in new for token in step.tokens]
@@ -19,10 +22,17 @@ def right_answers(searched: Tree, contrast: str) -> Bundle:
         bundle.traces.append(Trace(whole[: -len(tokens)], tokens, len(tokens) / len(whole)))
         for step in new if contrast != "none" else ():
             fork = _parent(tree, step)
-            if rival := next((other for other in tree.children(fork) if not any(tree.outcomes(other))), None):
+            if rival := next((other for other in tree.children(fork) if other.id not in leading), None):
                 reach = 1 if contrast == "token" else None
                 bundle.pairs.append(Pair(tree.response(fork), step.tokens[:reach], rival.tokens[:reach]))
     return bundle
+
+
+def _best_rewarded(tree: Tree) -> list[Node]:
+    """The graded answers with the highest reward, if some other answer earned less."""
+    graded = [node for node in tree.nodes if node.verdict == "wrong" and node.reward is not None]
+    best = max((node.earned for node in graded), default=0)
+    return [node for node in graded if node.earned == best] if min(tree.rewards(tree.root), default=0) < best else []
 
 
 def step_advantages(searched: Tree) -> Bundle:

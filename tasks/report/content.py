@@ -80,9 +80,17 @@ def _about(record: RunRecord) -> str:
     return " · ".join(str(part)[:SETTING_CHARS] for part in parts if part)
 
 
+def _score(summary: dict[str, Any]) -> dict[str, Any]:
+    """The figure by which an evaluation counts, with its own interval."""
+    if "reward" not in summary:
+        return {key: summary[key] for key in _SCORE if key in summary}
+    bounds = {key: summary.get(f"reward_{key}", summary["reward"]) for key in ("low", "high")}
+    return {"reward": summary["reward"], "n": summary["n"]} | bounds
+
+
 def _round(record: RunRecord, number: int) -> dict[str, Any]:
     state = round_status(record, number)
-    scores = {name: {key: found[key] for key in _SCORE if key in found} for name, found in state["eval"].items()}
+    scores = {name: _score(found) for name, found in state["eval"].items()}
     kept = {key: state[key] for key in ("round", "trees", "examples", "warnings")}
     so_far = [manifest for manifest in record.manifests.values() if manifest.round <= number]
     tokens = sum(manifest.summary["sampled_tokens"] for manifest in so_far if manifest.stage == "search")

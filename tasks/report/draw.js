@@ -14,11 +14,12 @@ const formula = (part) => (typeof part === "string" ? part : mathml(part[0], par
 const text = (parts) => h("span", { class: "text" }, parts.map(formula));
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const short = (value) => Number(value.toPrecision(3))[value && Math.abs(value) < 1e-3 ? "toExponential" : "toString"]();
-const valueOf = (score) => score.accuracy ?? score.judge_score;
-const describe = (score) =>
-  "accuracy" in score
-    ? `${percent(score.accuracy)} (${(100 * score.low).toFixed(1)} to ${(100 * score.high).toFixed(1)})`
-    : `judge's score ${short(score.judge_score)}, not an accuracy`;
+const valueOf = (score) => score.reward ?? score.accuracy ?? score.judge_score;
+function describe(score) {
+  if ("reward" in score) return `mean reward ${short(score.reward)}${score.low < score.high ? ` (${short(score.low)} to ${short(score.high)})` : ""}`;
+  if ("accuracy" in score) return `${percent(score.accuracy)} (${(100 * score.low).toFixed(1)} to ${(100 * score.high).toFixed(1)})`;
+  return `judge's score ${short(score.judge_score)}, not an accuracy`;
+}
 const compact = (value) => value.toLocaleString("en", { notation: "compact" });
 const points = (share) => `${short(100 * share)}%`;
 const section = (title, ...children) => h("section", {}, h("h2", {}, title), children);

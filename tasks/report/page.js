@@ -27,7 +27,8 @@ function accuracy() {
     run.rounds.map((round) => row("td",
       [`${round.round}${round.round === run.best ? " (best)" : ""}`, round.tokens.toLocaleString("en"), ...sets.map((name) => round.eval[name] && describe(round.eval[name]))],
       { class: round.round === run.best ? "best" : "" }))));
-  return section(graded ? "Accuracy, with 95% intervals" : "Scores", h("div", { class: "columns small" }, charts), h("div", { class: "columns" }, runs.map(table)));
+  const other = series("round").every((line) => "reward" in line.points[0]) ? "Mean reward, with 95% intervals" : "Scores";
+  return section(graded ? "Accuracy, with 95% intervals" : other, h("div", { class: "columns small" }, charts), h("div", { class: "columns" }, runs.map(table)));
 }
 
 function differences() {

@@ -8,14 +8,17 @@ import pytest
 
 import flows
 import infra
+from flows.publishing.summary import sweep_table
 from flows.scheduling.stages import as_task
+from infra.runs.compare import over_seeds
 from infra.runs.record import RunRecord
 from mcts_core import Problem, UserError, pairs_of
 from mcts_core.config import FlowConfig
 from mcts_core.errors import EngineError
-from tests.support.learning import assert_learned
+from tasks.report.content import overview
+from tests.support.learning import assert_learned, examples
 from tests.support.needs import ROOT
-from tests.support.runs import command, one_round
+from tests.support.runs import command, do, one_round, opened
 
 
 @pytest.fixture
@@ -160,3 +163,29 @@ def test_the_interface_works_inside_a_running_event_loop(smoke, warmed, flow):
 @pytest.mark.slow
 def test_the_example_hands_pairs_to_trl(folder, smoke):
     assert "train_loss" in command("examples/with_trl.py", smoke.address, program=sys.executable).stdout
+
+
+@pytest.mark.slow
+def test_a_reward_that_never_reaches_the_threshold_is_learned_from_and_shown_by_its_name(folder, warmed, cli):
+    (folder / "near.py").write_text(
+        "def grade(response, problem): return 0.9 * response.endswith(problem.answer) - 0.1"
+    )
+    for name in ("eval-validation-greedy", "eval-test-greedy"):
+        (warmed / f"commits/0000/{name}.json").unlink()
+    given = ["search.strategy=repair", "search.judge={kind: outcome}", "train.objective=tree", "search.problems=24"]
+    with opened(warmed, *given, "grading.function=near:grade") as run:
+        do(run, 0, "evaluate")
+        do(run, 1, "search", "pairs", "train", "evaluate")
+    record = run.record
+    trees = {tree.problem: tree for tree in record.trees(1)}
+    assert record.summary(1, "search")["solved"] == 0 and -0.1 < record.summary(1, "search")["reward"] < 0.8
+    assert len(examples(record, 1)) > 5
+    for bundle in examples(record, 1):
+        for trace in bundle.traces:
+            assert run.prompter.text(trace.prefix + trace.tokens).endswith(trees[bundle.problem].answer)
+    assert_learned(record)
+    before, after = (record.summary(number, "eval-validation-greedy")["reward"] for number in (0, 1))
+    assert f"mean reward {after:.3f} (" in cli("status", warmed).out
+    assert f"B - A: {after - before:+.3f} in mean reward" in cli("compare", f"{warmed}@0", f"{warmed}@1").out
+    assert "mean reward" in sweep_table([{"settings": "all"} | over_seeds([record])])[1][-1]
+    assert overview(record)["rounds"][1]["eval"]["validation"]["reward"] == after

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import NonNegativeFloat
 
-from mcts_core.config.effects import Changes, When
+from mcts_core.config.effects import Changes, Selects, When
 from mcts_core.learning import groups, losses, whole_tree
 from mcts_core.learning.objectives import dpo
 from mcts_core.learning.objectives.batch import Batch, Figures
@@ -18,6 +18,9 @@ class Settings(dpo.Settings):
     contrast: Annotated[Literal["token", "dpo", "none"], Changes("pairs", "train")] = "none"
     """What `tree` adds where a right answer leaves a wrong branch: the odds of the one token against the other, or a
     DPO term on the two branches."""
+    best_if_unsolved: Selects[bool] = True
+    """Where a grader gives rewards and no answer reaches `grading.threshold`, `tree` imitates the best answer, if it
+    earned more than another."""
     contrast_weight: Annotated[NonNegativeFloat, Changes("train", when=_WITH_CONTRAST)] = 0.05
     """The weight of that term."""
 
@@ -37,7 +40,7 @@ def _loss(batch: Batch, config: Settings) -> Figures:
 
 tree = Objective(
     _loss,
-    groups.each_tree(lambda tree, config: whole_tree.right_answers(tree, config.contrast)),
+    groups.each_tree(lambda tree, config: whole_tree.right_answers(tree, config.contrast, config.best_if_unsolved)),
     needs_reference=lambda config: config.contrast == "dpo",
     needs_right_answers=True,
     settings=Settings,
