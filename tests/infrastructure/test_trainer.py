@@ -185,11 +185,11 @@ def short_of_memory(tmp_path, monkeypatch):
         "from infra.trainer import worker\n"
         "from mcts_core.modelling.packing import cost\n"
         "update = worker.Trainer._update\n"
-        "def limited(self, engine, number, batch):\n"
+        "def limited(self, engine, number, batch, rate):\n"
         f"    limit = int(pathlib.Path({str(tmp_path / 'limit')!r}).read_text())\n"
         "    if len(self.curve) > 1 and any(sum(map(cost, row)) > limit for row in batch.rows):\n"
         "        raise torch.OutOfMemoryError\n"
-        "    return update(self, engine, number, batch)\n"
+        "    return update(self, engine, number, batch, rate)\n"
         "worker.Trainer._update = limited\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
