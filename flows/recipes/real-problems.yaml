@@ -5,6 +5,6 @@ rounds: 6
 prompt: {template: "Question: {question}\nAnswer:\n", instruction: "", response_tokens: 48}
 warm_start: {problems: 150, batch_size: 8, learning_rate: 1.0e-4}
 search: {problems: 400}
-eval: {every: 6}
+eval: {every: 6, test: always}
 engine: {cache_mb: 1024}
 flow: {keep_models: 1}
