@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from infra.engines import create_engine
+from infra.grading import open_grader
 from infra.runs.record import resolve_model
 from infra.sandbox import Bubblewrap
 from mcts_core.config import Config, JudgeConfig
@@ -69,7 +70,8 @@ class Workbench:
 
     @functools.cached_property
     def grader(self) -> Grader:
-        return self._cleanup.enter_context(Grader(self.config.grading, self.config.flow.grading_workers, self.sandbox))
+        grader = open_grader(self.config.grading, self.config.flow.grading_workers, self.sandbox)
+        return self._cleanup.enter_context(grader)
 
     @functools.cached_property
     def merger(self) -> Merger:

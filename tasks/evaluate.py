@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, cast, get_args
 
 from infra.machine.progress import progress
@@ -15,10 +15,11 @@ from infra.store.journal import Journal
 from mcts_core import records
 from mcts_core.config import EvalMode, JudgeConfig
 from mcts_core.config.history import as_first_released
-from mcts_core.engine import for_each, together
+from mcts_core.engine import for_each
 from mcts_core.evaluation.decoding import Decoded, decode
 from mcts_core.evaluation.summary import Prediction, change_between, summarise
 from mcts_core.grading.grader import Grader
+from mcts_core.grading.verdict import Written
 from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.seeds import derive_seed, fingerprint
@@ -153,10 +154,10 @@ def _grade_all(
 
 async def _graded(problem: Problem, decoded: Decoded, grader: Grader) -> Prediction:
     responses = [] if problem.kind == "open" else decoded.responses
-    grades = await together(grader.grade_in_full(problem, r.text, r.cut_off, r.tokens or None) for r in responses)
+    grades = await grader.grade_group(problem, [Written(r.text, r.cut_off, r.tokens or None) for r in responses])
     asked, verdicts = with_choices(problem.without_labels()), [grade.verdict for grade in grades]
-    reward = grades[decoded.pick].reward if grades else None
-    return Prediction(problem.key, asked, problem.answer, decoded, verdicts, problem.subject, problem.level, reward)
+    made = Prediction(problem.key, asked, problem.answer, decoded, verdicts, problem.subject, problem.level)
+    return replace(made, reward=grades[decoded.pick].reward, parts=dict(grades[decoded.pick].parts)) if grades else made
 
 
 def _change(run: Run, number: int, predictions: Sequence[Prediction]) -> dict[str, Any]:
@@ -176,10 +177,16 @@ def _judge_for(judge: JudgeConfig, problems: Sequence[Problem]) -> JudgeConfig:
 
 
 def describe_score(summary: dict[str, Any]) -> str:
+    notes = [f"{name} {part['mean']:.3f}" for name, part in summary.get("parts", {}).items()]
+    if unscored := summary.get("verdicts", {}).get("unscored"):
+        notes.append(f"{unscored} unscored")
+    return _headline(summary) + (f" [{', '.join(notes)}]" if notes else "")
+
+
+def _headline(summary: dict[str, Any]) -> str:
     if "reward" in summary:
         interval = " ({reward_low:.3f} to {reward_high:.3f})".format(**summary) if "reward_low" in summary else ""
-        right = f", {summary['accuracy']:.1%} right" if summary["accuracy"] else ""
-        return f"mean reward {summary['reward']:.3f}{interval}{right}"
+        return f"mean reward {summary['reward']:.3f}{interval}"
     if "accuracy" in summary:
         return f"{summary['accuracy']:.1%} ({100 * summary['low']:.1f} to {100 * summary['high']:.1f})"
     return "judge's mean score {judge_score:.2f} ({low:.2f} to {high:.2f}), not an accuracy".format(**summary)

@@ -166,7 +166,7 @@ def seal_card(card: dict[str, Any], folder: Path) -> dict[str, Any]:
 def check_kinds(config: Config, kinds: dict[str, dict[str, int]], check_sandbox: Callable[[], None]) -> None:
     if config.rounds and not config.train.data and TRAIN not in kinds:
         raise UserError("there is nothing to learn from; set data.train, or train.data for given examples")
-    open_ended = config.searches and "open" in kinds.get(TRAIN, {})
+    open_ended = config.searches and "open" in kinds.get(TRAIN, {}) and not config.train.teacher_model
     if open_ended and (config.search.judge.definition.needs_answer or config.search.judge.definition.on_open_prompts):
         raise UserError("open-ended prompts have no answer to check; set search.judge.kind to graded or reward_model")
     if open_ended and config.train.definition.needs_right_answers:

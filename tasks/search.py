@@ -137,6 +137,11 @@ def collect_trees(run: Run, number: int) -> None:
         seconds = spent.pop("seconds", 0) / run.config.flow.search_shards
         details: Details = {"start": plan.start, "sampled_by": plan.sampled_by}
         summary = run.writer.commit(draft, tally.summary() | dict(spent), details, earlier=seconds).summary
-    log.info("Round %d: searched %d problems, and the model solved %d", number, summary["trees"], summary["solved"])
+    outcome = (
+        f"at a mean reward of {summary['reward']:.3f}"
+        if "reward" in summary
+        else f"and the model solved {summary['solved']}"
+    )
+    log.info("Round %d: searched %d problems, %s", number, summary["trees"], outcome)
     if count == plan.size and summary["sampled_tokens"] < 0.95 * (run.config.search.tokens or 0):
         log.warning("Round %d ran out of problems before it had spent search.tokens; raise search.problems", number)

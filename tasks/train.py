@@ -15,6 +15,7 @@ from infra.machine import processor
 from infra.machine.progress import progress
 from infra.run import Run
 from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS, Details, Manifest
+from infra.runs.record import teacher_for
 from infra.runs.writing.writer import Draft
 from infra.store.files import StoredFile, patiently
 from infra.store.sealed import read_sealed, seal
@@ -76,10 +77,11 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
             return None  # a fork has changed the loss, so the optimizer and the critic start afresh
         return run.record.fetch(weights, name) if present else None
 
+    def shared(folder: Path) -> Path:
+        return run.writer.scratch.shared(folder) if config.trainer.hostfile else folder
+
     def model(number: int) -> Path:
-        return (
-            run.writer.scratch.shared(run.record.model(number)) if config.trainer.hostfile else run.record.model(number)
-        )
+        return shared(run.record.model(number))
 
     state = None
     if config.train.keep_optimizer and weights.round:
@@ -90,7 +92,11 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
                 "The trainer's layout was %s and has changed, so AdamW's moments start afresh",
                 weights.details["layout"],
             )
-    reference = 0 if config.train.reference == "fixed" else start
+    reference: Path | None
+    if teacher := config.train.teacher_model:
+        reference = shared(teacher_for(run.record.starting_model(), teacher))
+    else:
+        reference = model(0 if config.train.reference == "fixed" else start) if config.train.needs_reference else None
     return Job(
         train=config.train,
         trainer=_trainer(run),
@@ -98,7 +104,7 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
         work=draft.scratch,
         model=model(0 if config.train.lora.rank else start),
         examples=run.record.fetch(pairs, EXAMPLES),
-        reference=model(reference) if config.train.needs_reference else None,
+        reference=reference,
         lessons=run.record.fetch(pairs, LESSONS) if LESSONS in pairs.files else None,
         held_out=run.record.fetch(pairs, HELD_OUT) if pairs.summary["held_out"] else None,
         adapter=carried(ADAPTER),
@@ -201,6 +207,8 @@ def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
     } | ({"held_out": result.held_out} if result.held_out else {})
     if result.movement is not None:
         summary |= {"movement": result.movement, "peak_rate": result.peak_rate}
+    if result.entropy is not None:
+        summary["entropy"] = result.entropy
     details = details | {"layout": layout, "packed": result.packed, "reward": job.train.definition.makes_judge}
     details["probe"] = asdict(result.probe) if result.probe else None
     details["next_update"] = job.first_update + len(result.curve) if draft.round else 0

@@ -1,12 +1,13 @@
 """Checking a config against the real services, devices and disk. Each check returns what it found, or raises."""
 
 import math
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from flows.checks.preflight import preflight
 from flows.scheduling.local import configured_api
@@ -19,7 +20,7 @@ from infra.machine.devices import gpu_count, memory_bytes
 from infra.machine.home import home
 from infra.processes.children import answers
 from infra.run import Run
-from infra.runs.record import resolve_model
+from infra.runs.record import find_run, resolve_model
 from infra.store import check_conditional_writes, open_store
 from infra.tracking.client import check_tracking
 from infra.trainer.launch import rank_count
@@ -36,12 +37,34 @@ def _nearest_folder(place: Path) -> Path:
     return next(folder for folder in (place, *place.absolute().parents) if folder.exists())
 
 
+class Machine(NamedTuple):
+    gpu_bytes: int
+    gpus: int
+
+    @classmethod
+    def parse(cls, gpu: str, gpus: int) -> "Machine":
+        if not (size := re.fullmatch(r"(?i)(\d+(?:\.\d+)?) ?(?:gi?b?)?", gpu.strip())) or gpus < 1:
+            raise UserError("--gpu takes the memory of one GPU, such as 80GB, and --gpus how many there are")
+        return cls(int(float(size[1]) * GIGABYTE), gpus)
+
+
+def _config_of(model: str) -> Path:
+    """A folder with the model's config. Of a hub's model, no weights are fetched."""
+    if find_run(model) or Path(model).expanduser().is_dir():
+        return resolve_model(model)
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(model, "config.json")).parent
+
+
 class Doctor:
-    def __init__(self, run: Run) -> None:
-        self.run, self.config, self.parameters = run, run.config, 0
+    def __init__(self, run: Run, planned: Machine | None = None) -> None:
+        """With `planned`, the run is sized for that machine, and nothing of this one is checked."""
+        self.run, self.config, self.parameters, self.planned = run, run.config, 0, planned
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
-        for name in ("settings", "store", "data", "model", "disk", "devices", "memory", "engine", "prefect", "mlflow"):
+        everything = ("settings", "store", "data", "model", "disk", "devices", "memory", "engine", "prefect", "mlflow")
+        for name in ("memory",) if self.planned else everything:
             yield name, getattr(self, name)
 
     def settings(self) -> str:
@@ -112,36 +135,41 @@ class Doctor:
         return f"{ranks} training rank(s) on {f'{gpus} GPU(s)' if gpus else 'the CPU'}"
 
     def memory(self) -> str:
-        config, device = self.config, "cuda" if gpu_count() else "cpu"
+        config, planned = self.config, self.planned
+        device = "cuda" if planned or gpu_count() else "cpu"
         if config.model == TINY_MODEL:
             return "next to none is needed"
-        folder, ranks = resolve_model(config.model), rank_count(config.trainer)
-        shape, available, pools = footprint.Shape.of(folder), memory_bytes(), config.flow.pools
+        if planned:
+            folder, available, ranks = _config_of(config.model), planned.gpu_bytes, config.trainer.ranks or planned.gpus
+            if ranks > planned.gpus:
+                raise UserError(f"trainer.ranks is {ranks}, and that machine has {planned.gpus} GPUs")
+        else:
+            folder, available, ranks = resolve_model(config.model), memory_bytes(), rank_count(config.trainer)
+        shape, pools = footprint.Shape.of(folder), config.flow.pools
 
         def place(settings: Any, elsewhere: object) -> tuple[str, bool]:
             """A pool, a server or a hostfile is taken to have GPUs."""
             where = "cuda" if elsewhere else device
-            precision = (settings if elsewhere else processor.with_cpu_precision(settings, folder)).precision
+            precision = (settings if elsewhere or planned else processor.with_cpu_precision(settings, folder)).precision
             return where, precision == "bfloat16" or (precision == "auto" and where == "cuda")
 
         away = {"search": pools.search or config.engine.urls, "training": pools.train or config.trainer.hostfile}
         where, half = place(config.trainer, away["training"])
+        sglang = config.engine.kind != "embedded" if planned else uses_sglang(config.engine)
         needs = {
-            "search": footprint.searching(
-                shape, config, *place(config.engine, away["search"]), uses_sglang(config.engine)
-            ),
+            "search": footprint.searching(shape, config, *place(config.engine, away["search"]), sglang),
             "training": footprint.training(shape, config, where, ranks, half),
         }
         for stage, parts in needs.items():
             needed = footprint.total(parts) * (ranks if stage == "training" and device == "cpu" else 1)
-            if needed > available and not away[stage]:
+            if needed > available and (planned or not away[stage]):
                 largest = max((part for part in parts if part.remedy), key=lambda part: part.size)
                 raise UserError(
                     f"{stage} needs about {needed / GIGABYTE:.1f} GB, and there are {available / GIGABYTE:.1f} GB. "
                     f"The most goes to {largest.name} ({largest.size / GIGABYTE:.1f} GB): {largest.remedy}"
                 )
         search, training = (footprint.total(parts) / GIGABYTE for parts in needs.values())
-        here = f"{available / GIGABYTE:.0f} GB {'a GPU here' if device == 'cuda' else 'here'}"
+        here = f"{available / GIGABYTE:.0f} GB" + (" a GPU" if device == "cuda" else "") + ("" if planned else " here")
         return f"search needs about {search:.1f} GB, and training {training:.1f} GB a rank; there are {here}"
 
     def engine(self) -> str:

@@ -10,7 +10,7 @@ from infra.data import sources
 from infra.engines import uses_sglang
 from infra.engines.sglang.server import launch_command
 from infra.run import Run
-from infra.runs.record import find_run
+from infra.runs.record import find_run, resolve_model, teacher_for
 from infra.store import check_conditional_writes
 from mcts_core.config import TINY_MODEL, Config, flatten
 from mcts_core.config.readers import unread, values_of
@@ -52,6 +52,8 @@ def preflight(run: Run) -> None:
         for source in [*config.train.data, *config.train.ptx_data]:
             if not find_run(source.source):
                 sources.local_file(source)
+    if config.train.teacher_model and config.model != TINY_MODEL and not pools.train:
+        teacher_for(resolve_model(config.model), config.train.teacher_model)
     if uses_sglang(config.engine) and not config.engine.urls and not (pools.search and pools.evaluate):
         launch_command(config.engine)
     if config.grading.function and not (pools.search and pools.evaluate):

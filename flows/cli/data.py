@@ -1,13 +1,13 @@
 """`data show`, `data build` and `grade`."""
 
+import asyncio
 import json
 import logging
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -16,15 +16,18 @@ from cyclopts import App
 from flows.cli.arguments import Settings
 from flows.recipes.configuring import load_config
 from infra.data import sources
-from infra.sandbox import Bubblewrap
+from infra.grading import open_grader
 from mcts_core.config import TINY_MODEL, Config, FlowConfig, GradingConfig, Source, apply_overrides, flatten, validate
 from mcts_core.config.data import Kind
 from mcts_core.config.practice import PracticeConfig
 from mcts_core.config.secrets import refuse_secrets
 from mcts_core.config.section import Section
+from mcts_core.engine import together
 from mcts_core.grading.grader import Grader
+from mcts_core.grading.verdict import Grade, Written
 from mcts_core.learning import preferences
 from mcts_core.problems import gym
+from mcts_core.problems.dialogues import parse_dialogue
 from mcts_core.problems.files import Row, column_key
 from mcts_core.problems.files.rows import make_row
 from mcts_core.problems.generators import GENERATORS
@@ -171,11 +174,19 @@ def _for_own_grader(row: Row) -> tuple[Problem, str]:
     """Such a grader needs no answer, and sees every column."""
     names = {column_key(name): name for name in row.original}
     response = row.values.get("response", row.values.get("completion"))
+    if isinstance(response, list) and (turns := parse_dialogue(response)):
+        response = turns[-1]["content"]
     if not isinstance(response, str):
         raise row.error("a row needs a `response` that is text")
     rest = {name: row.original[name] for key, name in names.items() if key not in ("response", "completion")}
     asked = {} if names.keys() & {"question", "problem", "prompt", "text"} else {"question": "(not given)"}
     return to_problem(make_row(row.place, rest | asked), Source(source=row.place), own_grader=True), response
+
+
+async def _grade_rows(grader: Grader, cases: list[tuple[Problem, str]]) -> list[Grade]:
+    """Neighbouring rows that differ only in their response are a group."""
+    groups = [(problem, [Written(text) for _, text in rows]) for problem, rows in groupby(cases, lambda case: case[0])]
+    return [grade for grades in await together(grader.grade_group(*group) for group in groups) for grade in grades]
 
 
 def grade(file: str, /, *, settings: Settings) -> None:
@@ -185,17 +196,14 @@ def grade(file: str, /, *, settings: Settings) -> None:
     """
     config = validate(_GradeSettings, apply_overrides({}, settings))
     workers, counts = config.flow.grading_workers, Counter[str]()
+    refuse_secrets(flatten(config.model_dump(mode="json")), {})
     rows, read = sources.rows(Source(source=file)), _for_own_grader if config.grading.function else _case
-    with (
-        Grader(config.grading, workers, Bubblewrap(config.grading.sandbox)) as grader,
-        ThreadPoolExecutor(workers) as threads,
-    ):
+    with open_grader(config.grading, workers) as grader:
         while batch := list(islice(rows, 1024)):
-            grades = threads.map(lambda case: grader.grade_now_in_full(*case), [read(row) for row in batch])
-            for row, (verdict, reward) in zip(batch, grades, strict=True):
-                found = {"correct": verdict == "correct", "verdict": verdict} | (
-                    {} if reward is None else {"reward": reward}
-                )
+            grades = asyncio.run(_grade_rows(grader, [read(row) for row in batch]))
+            for row, (verdict, reward, parts) in zip(batch, grades, strict=True):
+                found: dict[str, Any] = {"correct": verdict == "correct", "verdict": verdict}
+                found |= ({} if reward is None else {"reward": reward}) | ({"parts": parts} if parts else {})
                 kept = {name: value for name, value in row.original.items() if column_key(name) not in found}
                 print(json.dumps(kept | found, ensure_ascii=False, default=str))
                 counts[verdict] += 1

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from flows.api import config_for
-from flows.checks.doctor import Doctor
+from flows.checks.doctor import Doctor, Machine
 from flows.cli.arguments import Recipe, Settings, Trust
 from flows.publishing.summary import print_table
 from flows.recipes.configuring import config_for_run
@@ -143,17 +143,29 @@ def schedules(*, remove: str | None = None) -> None:
         print("No run has a schedule")
 
 
-def doctor(recipe: Recipe = None, /, *, out: str | None = None, trust: Trust = False, settings: Settings) -> int:
+def doctor(
+    recipe: Recipe = None,
+    /,
+    *,
+    out: str | None = None,
+    gpu: str | None = None,
+    gpus: int | None = None,
+    trust: Trust = False,
+    settings: Settings,
+) -> int:
     """
     Args:
+        gpu: Only size the run, for another machine whose GPUs each have this much memory, such as 80GB.
+        gpus: How many GPUs that machine has. By default 1.
         out: Where the run lives or will live. By default, a new folder in this one. Nothing is left there.
     """
+    planned = Machine.parse(gpu or "", 1 if gpus is None else gpus) if gpu or gpus else None
     failed, place = False, out or f"run-{secrets.token_hex(4)}"
     stored = RunRecord(place)
     if stored.header and not recipe:
         config_to_read(stored, settings, all_settings(), trust)
     with Run(place, config_for(recipe, place, settings), trusted=trust) as run:
-        for name, check in Doctor(run).checks():
+        for name, check in Doctor(run, planned).checks():
             try:
                 print(f"ok    {name:<9} {check()}", flush=True)
             except Exception as error:  # whatever goes wrong is a finding, and the other checks still run

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from importlib.metadata import version
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 from prefect.runtime import flow_run
@@ -18,6 +19,7 @@ from infra.tracking.client import STORE_TAG, Tracker, describe_failure, metric_n
 from mcts_core.config.readers import read_by
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.text_pairs import text_pairs
+from mcts_core.problems.splits import TRAIN, VALIDATION
 
 log = logging.getLogger("mcts_dpo")
 TABLE_ROWS = 2000  # the store has them all
@@ -157,8 +159,7 @@ class _Mirror:
             settings = read_by(run.config, work_of(manifest.round, manifest.stage)) if settings else {}
         tracker.log_params(self.parent, settings)
         if manifest.stage == "prepare":
-            tracker.log_params(self.parent, {"data.fingerprint": manifest.summary["fingerprint"]})
-            tracker.log_text(self.parent, "data/card.json", run.fetch(manifest, "data/card.json").read_text("utf-8"))
+            self._log_data(manifest)
         elif manifest.stage == "pairs" and manifest.summary["pairs"]:
             rows = text_pairs(run.read(Bundle, manifest, EXAMPLES), run.prompter(), manifest.round)
             tracker.log_table(child, "pairs.json", list(islice(rows, TABLE_ROWS)))
@@ -168,9 +169,20 @@ class _Mirror:
             predictions = run.predictions(manifest.round, manifest.stage)[:TABLE_ROWS]
             table = [
                 {"question": p.question, "answer": p.answer, "response": p.response.text, "verdict": p.verdict}
+                | ({"reward": p.reward} if "reward" in manifest.summary else {})
                 for p in predictions
             ]
             tracker.log_table(child, f"predictions/{prefix.replace('/', '-')}.json", table)
+
+    def _log_data(self, manifest: Manifest) -> None:
+        card, data = self.run.fetch(manifest, "data/card.json").read_text("utf-8"), self.run.config.data
+        self.tracker.log_params(self.parent, {"data.fingerprint": manifest.summary["fingerprint"]})
+        self.tracker.log_text(self.parent, "data/card.json", card)
+        sets = {}
+        for use, checksum in json.loads(card)["checksums"].items():
+            given = {TRAIN: data.train, VALIDATION: data.validation}.get(use, data.test) or data.train
+            sets[use] = (f"{', '.join(each.name or PurePath(each.source).name for each in given)} ({use})", checksum)
+        self.tracker.log_datasets(self.parent, sets, self.run.address)
 
     def _log_training(self, manifest: Manifest, child: Any) -> None:
         self.tracker.set_tag(child, "model", self.run.model_address(manifest.round))

@@ -1,4 +1,4 @@
-"""Structured replies from an OpenAI-compatible endpoint, within its rate limits."""
+"""Replies from an OpenAI-compatible endpoint, within its rate limits."""
 
 import asyncio
 import json
@@ -13,13 +13,12 @@ from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-import tenacity
 
 from infra.processes.children import redact
 from mcts_core.config.practice import PracticeConfig
-from mcts_core.errors import MctsDpoError, UserError
+from mcts_core.errors import UserError
+from mcts_core.outages import BusyError, is_busy, wait_out
 
-MAX_WAIT_SECONDS = 120
 CHARS_PER_TOKEN = 3  # a cautious guess, corrected by the usage that each reply reports
 _FILTERED = re.compile("content.?(?:filter|policy|management)|moderation|invalid_prompt", re.IGNORECASE)
 
@@ -54,12 +53,6 @@ class Reply:
     """`length` if it was cut at the token limit, and `content_filter` if the server would not answer this prompt."""
 
 
-class _BusyError(Exception):
-    def __init__(self, cause: str, retry_after: str = "") -> None:
-        super().__init__(cause)
-        self.seconds = float(retry_after) if re.fullmatch(r"[0-9]+\.?[0-9]*", retry_after) else 0.0
-
-
 def _status_of(text: str, status: int) -> int:
     """Some gateways answer 200, with the error in the body."""
     with suppress(ValueError, AttributeError, RecursionError):
@@ -79,7 +72,7 @@ def _read(text: str) -> Reply:
         )
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         # A proxy's page for maintenance, say. The model has not answered, so no attempt is used up.
-        raise _BusyError(f"status 200 with no chat completion, {redact(text)[:100]}") from None
+        raise BusyError(f"status 200 with no chat completion, {redact(text)[:100]}") from None
 
 
 def _proxy_for(url: str) -> str | None:
@@ -88,7 +81,30 @@ def _proxy_for(url: str) -> str | None:
     return None if direct else getproxies().get(place.scheme)
 
 
+async def complete(endpoint: str, body: dict[str, Any], seconds: float) -> Reply:
+    """One request. It raises `BusyError` where another try may do better."""
+    url, key = f"{endpoint.rstrip('/')}/chat/completions", os.environ.get("OPENAI_API_KEY")
+    headers, timeout = {"Authorization": f"Bearer {key}"} if key else {}, aiohttp.ClientTimeout(seconds)
+    try:
+        async with aiohttp.request(
+            "POST", url, json=body, headers=headers, timeout=timeout, proxy=_proxy_for(url)
+        ) as response:
+            text = await response.text(errors="replace")
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise BusyError(type(error).__name__) from None
+    if (status := _status_of(text, response.status)) == 200:
+        return _read(text)
+    cause = f"status {status}, {redact(text)[:300]}"
+    if is_busy(status):
+        raise BusyError(cause, response.headers.get("Retry-After", ""))
+    if status in (400, 403) and _FILTERED.search(text):
+        return Reply(finish="content_filter")
+    raise UserError(f"{url} refused the request ({cause}); check the address, the model and OPENAI_API_KEY")
+
+
 class ChatEndpoint:
+    """For replies of a given form, paced to stay within the limits."""
+
     def __init__(self, config: PracticeConfig) -> None:
         self.config = config
         self.limiter = RateLimiter(config.requests_per_minute, config.tokens_per_minute)
@@ -106,43 +122,12 @@ class ChatEndpoint:
             "temperature": config.temperature,
             "seed": seed % 2**31,
         }
-        backoff = tenacity.wait_exponential(config.retry_seconds) + tenacity.wait_random(0, config.retry_seconds / 4)
 
-        def wait(state: Any) -> float:
-            return float(min(max(backoff(state), state.outcome.exception().seconds), MAX_WAIT_SECONDS))
-
-        retry, stop = tenacity.retry_if_exception_type(_BusyError), tenacity.stop_after_attempt(config.retries + 1)
-        try:
-            retrying = tenacity.AsyncRetrying(retry=retry, stop=stop, wait=wait, reraise=True)
-            return await retrying(self._post, body, len(prompt) // CHARS_PER_TOKEN + config.reply_tokens)
-        except _BusyError as cause:
-            raise MctsDpoError(
-                f"{config.endpoint} did not answer after {config.retries + 1} tries ({cause}); "
-                "replies so far are stored"
-            ) from None
-
-    async def _post(self, body: dict[str, Any], tokens: int) -> Reply:
-        url, key = f"{self.config.endpoint.rstrip('/')}/chat/completions", os.environ.get("OPENAI_API_KEY")
-        headers, timeout = (
-            {"Authorization": f"Bearer {key}"} if key else {},
-            aiohttp.ClientTimeout(self.config.request_seconds),
-        )
-        entry = await self.limiter.admit(tokens)
-        try:
-            async with aiohttp.request(
-                "POST", url, json=body, headers=headers, timeout=timeout, proxy=_proxy_for(url)
-            ) as response:
-                text = await response.text(errors="replace")
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise _BusyError(type(error).__name__) from None
-        if (status := _status_of(text, response.status)) == 200:
-            reply = _read(text)
+        async def attempt() -> Reply:
+            entry = await self.limiter.admit(len(prompt) // CHARS_PER_TOKEN + config.reply_tokens)
+            reply = await complete(config.endpoint, body, config.request_seconds)
             used = reply.usage.get("total_tokens")
             entry[1] = used if isinstance(used, int) else entry[1]
             return reply
-        cause = f"status {status}, {redact(text)[:300]}"
-        if status >= 500 or status in (408, 409, 429):
-            raise _BusyError(cause, response.headers.get("Retry-After", ""))
-        if status in (400, 403) and _FILTERED.search(text):
-            return Reply(finish="content_filter")
-        raise UserError(f"{url} refused the request ({cause}); check the address, the model and OPENAI_API_KEY")
+
+        return await wait_out(attempt, config.endpoint, config.retries, config.retry_seconds)

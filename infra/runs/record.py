@@ -134,3 +134,12 @@ def resolve_model(address: str) -> Path:
         record, number = open_round(address)
         return record.model(number)
     return models.find_model(address)
+
+
+def teacher_for(student: Path, address: str) -> Path:
+    """The folder of a model that can score the student's own ids."""
+    folder = resolve_model(address)
+    ours, theirs = (models.load_tokenizer(each).get_vocab() for each in (student, folder))
+    if not ours.items() <= theirs.items():
+        raise UserError(f"train.teacher {address} has another vocabulary; take a larger model of the same family")
+    return folder

@@ -207,6 +207,17 @@ class Tracker:
         if (entry := {"path": name, "type": "table"}) not in listed:
             self.set_tag(run, "mlflow.loggedArtifacts", json.dumps([*listed, entry]))
 
+    def log_datasets(self, run: Any, sets: Mapping[str, tuple[str, str]], address: str) -> None:
+        """`sets` gives the name and the checksum of each use's problems, which are stored at `address`."""
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
+        source = json.dumps({"uri": address})
+        inputs = [
+            DatasetInput(Dataset(name[:200], checksum[:16], "local", source), [InputTag("mlflow.data.context", use)])
+            for use, (name, checksum) in sets.items()
+        ]
+        self.client.log_inputs(run.info.run_id, inputs)
+
     def set_tag(self, run: Any, key: str, value: str) -> None:
         if run.data.tags.get(key) != value:
             self.client.set_tag(run.info.run_id, key, value)

@@ -8,12 +8,13 @@ import torch
 
 from infra import models
 from infra.engines.embedded.engine import EmbeddedEngine
-from infra.sandbox import Bubblewrap
+from infra.grading import open_grader
 from infra.trainer.job import Goal
 from mcts_core import records
 from mcts_core.engine import Sampling, together
 from mcts_core.evaluation.statistics import proportion
 from mcts_core.grading.grader import Grader
+from mcts_core.grading.verdict import Written
 from mcts_core.problems.types import Problem
 from mcts_core.search.steps import cut_at_new_question, sample_response
 from mcts_core.text.prompts import Prompter
@@ -41,7 +42,7 @@ async def accuracy(goal: Goal, model: Path) -> float:
     engine, prompter = EmbeddedEngine(goal.engine), models.load_prompter(model, goal.prompt)
     await engine.load_weights(model)
     problems, verdicts = records.read_lines(Problem, goal.problems), list[bool]()
-    with Grader(goal.grading, sandbox=Bubblewrap(goal.grading.sandbox)) as grader:
+    with open_grader(goal.grading) as grader:
         while proportion(verdicts).high >= goal.accuracy and (
             look := list(islice(problems, 3 * len(verdicts) or FIRST_LOOK))
         ):
@@ -57,4 +58,7 @@ async def _is_right(problem: Problem, engine: EmbeddedEngine, prompter: Prompter
     greedy = Sampling(0, room, 0, stop=tuple(prompter.config.stop))
     [sample] = await sample_response(engine, prompter, prompt, [], [greedy])
     sample = cut_at_new_question(sample, prompter) or sample
-    return await grader.grade(problem, prompter.text(sample.tokens), sample.finish == "length") == "correct"
+    [grade] = await grader.grade_group(
+        problem, [Written(prompter.text(sample.tokens), sample.finish == "length", sample.tokens)]
+    )
+    return grade.verdict == "correct"

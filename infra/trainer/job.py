@@ -84,5 +84,7 @@ class Result:
     """How far the round moved the model on its own samples."""
     peak_rate: float | None = None
     """The peak rate that the round ended with."""
+    entropy: float | None = None
+    """The trained model's, in nats a token of those samples."""
     lightened: int = 0
     """How often the job ran out of memory, and was started again in smaller pieces."""

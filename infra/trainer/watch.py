@@ -7,6 +7,7 @@ import torch
 
 from infra.trainer.batches import BundleFile
 from mcts_core.learning.schedule import movement
+from mcts_core.modelling.head import ChunkedHead
 from mcts_core.modelling.packing import Completion, completions
 
 TOKENS, FEWEST, MOST = 400, 4, 32  # tokens to watch, in about this many problems
@@ -31,6 +32,16 @@ class Watch:
 
     def movement(self, model: Any) -> float:
         return movement(self.before, self._logprobs(model))
+
+    def finish(self, model: Any, head: ChunkedHead | None) -> tuple[float, float | None]:
+        """The movement, and the mean entropy at the watched tokens, unless the model does without our head."""
+        found: list[torch.Tensor] = []
+        if head:
+            head.entropies = found
+        moved = self.movement(model)
+        if head:
+            head.entropies = None
+        return moved, float(torch.cat(found).mean()) if found else None
 
     @torch.no_grad()
     def _logprobs(self, model: Any) -> list[float]:

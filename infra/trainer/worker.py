@@ -101,7 +101,7 @@ class Trainer:
         after = self._probe(engine, probe_tokens)
         if not all(map(math.isfinite, after)):
             raise self._diverged("the weights")
-        moved = watch.movement(engine) if watch else None
+        moved, entropy = watch.finish(engine, scorer.head) if watch else (None, None)
         held_out, normaliser = self._measure_rewards(engine, scorer) if scorer.is_reward_model else ({}, None)
         if job.train.keep_optimizer:
             self._save_state(engine, job.output / STATE)
@@ -113,7 +113,7 @@ class Trainer:
             exact = models.dtype_of(job.trainer.precision) == torch.float32
             probe = None if scorer.is_reward_model else Probe(probe_tokens, after, before, exact)
             result = Result(self.curve, probe, scorer.packed, self.positions, self.seconds, held_out, scorer.obstacle)
-            result = replace(result, movement=moved, peak_rate=self.peak)
+            result = replace(result, movement=moved, entropy=entropy, peak_rate=self.peak)
             (job.work / "result.json").write_bytes(records.dump(result))
         dist.barrier()
 

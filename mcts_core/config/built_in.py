@@ -19,6 +19,7 @@ OBJECTIVES = {
     "rwr": "mcts_core.learning.objectives.rwr:rwr",
     "grpo": "mcts_core.learning.objectives.grpo:grpo",
     "ppo": "mcts_core.learning.objectives.ppo:ppo",
+    "distill": "mcts_core.learning.objectives.distill:distill",
     "dpo": "mcts_core.learning.objectives.dpo:dpo",
     "cdpo": "mcts_core.learning.objectives.cdpo:cdpo",
     "ipo": "mcts_core.learning.objectives.ipo:ipo",

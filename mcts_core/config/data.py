@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     Field,
     JsonValue,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -15,7 +16,7 @@ from pydantic import (
 )
 
 from mcts_core.config.effects import Free, Grades, Prepares, Value, When
-from mcts_core.config.section import NAMES_CODE, OneOrMany, Options, Section, Url
+from mcts_core.config.section import NAMES_CODE, OneOrMany, Options, Section, Url, as_list
 
 Kind = Literal["math", "choice", "code", "program", "text", "gym", "custom", "open"]
 Role = Literal[
@@ -135,6 +136,8 @@ class PromptConfig(Section):
 
 _WITH_OWN_GRADER = When("with `grading.function`", lambda config: config.grading.function)
 Rewards = Annotated[Grades[Value], _WITH_OWN_GRADER]
+JUDGE = "judge"  # the built-in grading function
+Asks = Annotated[Grades[Value], When("with `grading.function=judge`", lambda config: JUDGE in config.grading.functions)]
 
 
 class SandboxConfig(Section):
@@ -150,17 +153,50 @@ class SandboxConfig(Section):
     """Run model-written code with your own rights, files and network."""
 
 
+class RubricConfig(Section):
+    endpoint: Asks[Url | None] = None
+    """An OpenAI-compatible API, up to and including `/v1`. Its key is read from `$OPENAI_API_KEY`."""
+    model: Asks[str | None] = None
+    """The model that judges."""
+    rubric: Asks[str | None] = None
+    """What makes a response good, in words. The judge scores it from 0 to 10, and the reward is a tenth of that."""
+    options: Asks[Options] = {"temperature": 0}
+    """Further fields of each request. Some reasoning models refuse a temperature; give them `{}`."""
+
+
 class GradingConfig(Section):
-    seconds: Grades[PositiveFloat] = 5
-    """The time limit on one comparison of answers."""
-    function: Grades[Annotated[str | None, NAMES_CODE]] = None
+    seconds: Grades[PositiveFloat | None] = None
+    """The time limit on grading one response. By default 5, and 300 for `judge` and for an `async` function."""
+    function: Grades[Annotated[str | list[str] | None, NAMES_CODE]] = None
     """Your own grader, `module:name` or `file.py:name`, called as `name(response, problem)`. A reward function for
-    TRL or verl works too."""
+    TRL or verl works too, and `judge` asks a model. The rewards of a list are added up."""
+    weights: Rewards[list[float]] = []
+    """A factor for each of them. By default 1."""
     options: Rewards[Options] = {}
-    """Its options."""
-    threshold: Grades[float] = 1
-    """Where it returns a number: the least reward that counts as correct."""
+    """Their options."""
+    threshold: Grades[float | None] = None
+    """The least reward that counts as correct, and at which a search stops. By default a search never stops at a
+    reward, and what counts as correct is 1 from every function."""
     lowest_reward: Rewards[float] = 0
-    """The reward of a response that it never grades: one that is cut off, has no answer, or takes too long. Where a
+    """The reward of a response that is never graded: one that is cut off, has no answer, or takes too long. Where a
     graded response beside it earns less, it earns that."""
+    calls: Free[PositiveInt] = 64
+    """Calls at once to `judge` and to `async` functions."""
+    retries: Free[NonNegativeInt] = 12
+    """Further tries of such a call, after a rate limit, a server's error or a lost connection."""
+    retry_seconds: Free[NonNegativeFloat] = 1
+    """The wait before the first of them. It doubles each time, up to two minutes."""
+    judge: RubricConfig = RubricConfig()
     sandbox: SandboxConfig = SandboxConfig()
+
+    @property
+    def functions(self) -> list[str]:
+        return list(as_list(self.function or None))
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.weights and len(self.weights) != len(self.functions):
+            raise ValueError(f"has {len(self.weights)} weights for {len(self.functions)} functions")
+        if JUDGE in self.functions and not (self.judge.endpoint and self.judge.model and self.judge.rubric):
+            raise ValueError("the function `judge` needs grading.judge.endpoint, .model and .rubric")
+        return self

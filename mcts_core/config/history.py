@@ -31,9 +31,15 @@ ADDED_SETTINGS: dict[str, Any] = {
     "warm_start.check_every": 25,
     "warm_start.average_updates": 1,
     "prompt.date": "2026-01-01",
-    "search.mend_odds": None,
     "train.movement": 0.02,
-    "train.best_if_unsolved": False,
+    "train.by_reward": False,
+    "train.teacher": None,
+    "grading.weights": [],
+    **dict.fromkeys(("grading.judge.endpoint", "grading.judge.model", "grading.judge.rubric")),
+    "grading.judge.options": {"temperature": 0},
+    "grading.calls": 64,
+    "grading.retries": 12,
+    "grading.retry_seconds": 1.0,
     "train.ratio_clip_extra": 0.0,
     "train.average_over": "answers",
 }
@@ -50,6 +56,9 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "train.learning_rate": 1e-6,
     "train.schedule": "cosine",
     "train.kl_weight": 0.02,
+    "train.group.reward_floor": 0.0,
+    "grading.seconds": 5.0,
+    "grading.threshold": 1.0,
 }
 
 

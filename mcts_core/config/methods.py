@@ -68,6 +68,10 @@ class TrainConfig(_Train):
         return found if isinstance(found, Objective) else Objective(found, needs_reference=True)
 
     @property
+    def teacher_model(self) -> str | None:
+        return self.definition.teacher(self) if self.definition.teacher else None
+
+    @property
     def needs_reference(self) -> bool:
         needs = self.definition.needs_reference
         return needs(self) if callable(needs) else needs

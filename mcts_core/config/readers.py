@@ -14,7 +14,7 @@ from mcts_core.config.effects import AS_ITS_SECTION, Changes, When, Work
 from mcts_core.config.loading import flatten
 from mcts_core.config.methods import own_settings
 from mcts_core.config.root import Config
-from mcts_core.config.section import NAMES_CODE
+from mcts_core.config.section import NAMES_CODE, as_list
 from mcts_core.plugins.finding import is_address
 
 # The settings that choose a method. Each stands in the section whose settings that method reads.
@@ -119,6 +119,6 @@ def plugins_in(settings: Mapping[str, Any]) -> dict[str, list[str]]:
     found = {}
     for key, value in settings.items():
         if key in all_settings() and NAMES_CODE in all_settings()[key].field.metadata:
-            names = [source["source"] for source in value] if isinstance(value, list) else [value]
+            names = [item["source"] if isinstance(item, dict) else item for item in as_list(value)]
             found[key] = list(filter(is_address, names))
     return {key: addresses for key, addresses in found.items() if addresses}

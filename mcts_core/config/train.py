@@ -67,8 +67,8 @@ class TrainSettings(Section):
     objective: Annotated[
         Plugin, one_of_or_address(OBJECTIVES), Changes("pairs", "train"), Changes("search", when=_MAKING_JUDGE)
     ] = "tree"
-    """The loss and its examples: `dpo`, `cdpo`, `ipo`, `sft`, `rwr`, `tree`, `grpo`, `ppo`, `reward`, `value`, or your
-    own."""
+    """The loss and its examples: `dpo`, `cdpo`, `ipo`, `sft`, `rwr`, `tree`, `grpo`, `ppo`, `distill`, `reward`,
+    `value`, or your own."""
     options: Trains[Options] = {}
     """The options of your own loss."""
     data: Selects[Sources] = []

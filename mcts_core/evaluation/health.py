@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
 from statistics import fmean
@@ -41,9 +42,10 @@ class SearchTally:
 
     def __init__(self) -> None:
         self.totals = dict.fromkeys(("trees", "solved", "hinted", "nodes", "merged", "unjudged", "timeouts"), 0)
-        self.totals |= {"sampled_tokens": 0, "kept_tokens": 0, "repaired": 0, "mended": 0}
+        self.totals |= {"sampled_tokens": 0, "kept_tokens": 0, "unscored": 0, "repaired": 0}
         self._means = dict.fromkeys(("length", "repetition", "cut_off_rate"), 0.0)
         self._scores, self._outcomes, self._rewards = array("d"), array("b"), array("d")
+        self._parts = defaultdict[str, "array[float]"](lambda: array("d"))
 
     def add(self, tree: Tree) -> None:
         steps, path = tree.nodes[1:], tree.path(tree.final)
@@ -51,12 +53,12 @@ class SearchTally:
             "trees": 1,
             "solved": tree.solved,
             "repaired": tree.solved and any(node.forced for node in path),
-            "mended": tree.solved and any(node.mended for node in path),
             "hinted": bool(tree.hint),
             "nodes": len(steps),
             "merged": sum(node.count - 1 for node in steps),
             "unjudged": sum(node.unjudged for node in steps),
             "timeouts": sum(node.verdict == "timeout" for node in steps),
+            "unscored": sum(node.verdict == "unscored" for node in steps),
             "sampled_tokens": tree.sampled_tokens,
             "kept_tokens": sum(len(node.tokens) for node in steps),
         }.items():
@@ -66,6 +68,9 @@ class SearchTally:
         self._means["cut_off_rate"] += tree.final.ending == "length"
         if any(node.reward is not None for node in steps):
             self._rewards.extend(tree.rewards(tree.root))
+        for node in steps:
+            for name, part in node.parts.items():
+                self._parts[name].extend([part] * node.count)
         # Only whole answers that the model wrote have an outcome that is independent of the judge's own steering.
         for node in steps:
             if node.score is not None and node.verdict and not node.injected:
@@ -75,8 +80,9 @@ class SearchTally:
     def summary(self) -> dict[str, Any]:
         means = {name: total / max(1, self.totals["trees"]) for name, total in self._means.items()}
         means |= {"reward": fmean(self._rewards)} if self._rewards else {}
+        parts = {"parts": {name: fmean(values) for name, values in self._parts.items()}} if self._parts else {}
         area = auc(self._scores, [bool(outcome) for outcome in self._outcomes])
-        return self.totals | means | ({"judge_auc": asdict(area)} if area else {})
+        return self.totals | means | parts | ({"judge_auc": asdict(area)} if area else {})
 
 
 def _why_so_few(search: Mapping[str, Any]) -> str:
@@ -84,7 +90,9 @@ def _why_so_few(search: Mapping[str, Any]) -> str:
         return "Most answers were cut off, and so not graded. Raise prompt.response_tokens, or set prompt.stop."
     if search.get("timeouts", 0) > MOSTLY * search.get("trees", 0):
         return "The grader often ran out of time. Raise grading.seconds, or for code, grading.sandbox.seconds."
-    if search.get("solved", 0) > MOSTLY * search.get("trees", 0):
+    if search.get("unscored", 0) > MOSTLY * search.get("trees", 0):
+        return "Many answers got no score: every function returned None, or the judge gave none. Try `mcts-dpo grade`."
+    if search.get("solved", 0) > MOSTLY * search.get("trees", 0) and "reward" not in search:
         return "The model solves most of them, so this method finds no worse answer to learn from. Give it harder ones."
     if "reward" in search:
         return (

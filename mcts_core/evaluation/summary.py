@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from mcts_core.evaluation.decoding import Decoded, Response
 from mcts_core.evaluation.health import is_looping
@@ -24,6 +26,7 @@ class Prediction:
     level: str = ""
     reward: float | None = None
     """What a user's grader gave the picked response, if it gave a number."""
+    parts: Annotated[dict[str, float], Field(exclude_if=lambda parts: not parts)] = field(default_factory=dict)
 
     @property
     def response(self) -> Response:
@@ -35,7 +38,9 @@ class Prediction:
 
     @property
     def merit(self) -> float | None:
-        """1 or 0; for an open-ended prompt, the judge's score if it gave one."""
+        """1 or 0; for an open-ended prompt, the judge's score. None if there is no score."""
+        if self.verdict == "unscored":
+            return None
         return float(self.verdict == "correct") if self.verdicts else self.response.score
 
     @property
@@ -51,9 +56,10 @@ def _accuracy(values: Sequence[float]) -> dict[str, Any]:
 
 def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
     """`accuracy` with its 95% interval; for open-ended prompts `judge_score`, which is not an accuracy."""
-    graded = [prediction for prediction in predictions if prediction.verdicts]
-    if graded:
-        summary = _accuracy([prediction.verdict == "correct" for prediction in graded]) | _details(graded)
+    verdicts = Counter(prediction.verdict for prediction in predictions if prediction.verdicts)
+    if verdicts:
+        graded = [prediction for prediction in predictions if prediction.verdict not in (None, "unscored")]
+        summary = _accuracy([p.verdict == "correct" for p in graded]) | {"verdicts": dict(verdicts)} | _details(graded)
     else:
         score = average([p.merit for p in predictions if p.merit is not None])
         summary = {"judge_score": score.mean, "low": score.low, "high": score.high, "n": score.n}
@@ -67,12 +73,15 @@ def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
 
 
 def _details(graded: list[Prediction]) -> dict[str, Any]:
-    details: dict[str, Any] = {"verdicts": dict(Counter(prediction.verdict for prediction in graded))}
+    details: dict[str, Any] = {}
     if any(prediction.reward is not None for prediction in graded):
         details["lowest_reward"] = _lowest(graded)
         reward = average(_earnings(graded, details["lowest_reward"]))
         details |= {"reward": reward.mean, "reward_low": reward.low, "reward_high": reward.high}
-    samples = max(len(prediction.verdicts) for prediction in graded)
+    for name in sorted({name for prediction in graded for name in prediction.parts}):
+        part = average([prediction.parts[name] for prediction in graded if name in prediction.parts])
+        details.setdefault("parts", {})[name] = asdict(part)
+    samples = max((len(prediction.verdicts) for prediction in graded), default=0)
     if samples > 1:
         ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
         rights = [prediction.verdicts.count("correct") for prediction in graded]
@@ -105,6 +114,8 @@ def _earnings(predictions: Sequence[Prediction], floor: float) -> list[float]:
 
 def change_between(before: Sequence[Prediction], after: Sequence[Prediction]) -> Difference:
     """On the same problems, in the same order."""
+    scored = [place for place, p in enumerate(before) if "unscored" not in (p.verdict, after[place].verdict)]
+    before, after = [before[place] for place in scored], [after[place] for place in scored]
     floor = _lowest([*before, *after])
     return paired_difference(_earnings(before, floor), _earnings(after, floor))
 

@@ -3,13 +3,12 @@
 import asyncio
 import functools
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from typing import Self
 
 from mcts_core.config import GradingConfig
-from mcts_core.engine import Tokens
 from mcts_core.errors import UserError
 from mcts_core.grading.answers import notation
 from mcts_core.grading.answers.choice import chosen_options
@@ -18,7 +17,9 @@ from mcts_core.grading.answers.maths import canonical, compare_plainly, without_
 from mcts_core.grading.answers.words import plain_words, same_words, stated_words
 from mcts_core.grading.code.running import Sandbox, run_tests
 from mcts_core.grading.pool import WorkerPool
-from mcts_core.grading.verdict import Grade, Verdict, verdict_of
+from mcts_core.grading.rewards import SECONDS, Rewarder
+from mcts_core.grading.rubric import Chat
+from mcts_core.grading.verdict import UNGRADED, Grade, Verdict, Written, verdict_of
 from mcts_core.problems.python_code import canonical_code, extract_code
 from mcts_core.problems.types import ALL_THAT_APPLY, Problem, Question
 from mcts_core.text.thinking import after_thinking
@@ -45,74 +46,78 @@ def stated_answer(question: Question, response: str) -> str | None:
     return answer and canonical(answer)
 
 
+def _why_ungraded(response: Written) -> Verdict | None:
+    if response.cut_off:
+        return "cut_off"
+    return "no_answer" if after_thinking(response.text) is None else None
+
+
 class Grader:
-    """Quick cases are settled at once; the others wait for a worker process or a sandbox."""
+    """Quick cases are settled at once; the others wait for a worker process, a sandbox or a judge."""
 
     def __init__(
-        self, config: GradingConfig = GradingConfig(), workers: int = 2, sandbox: Sandbox | None = None
+        self,
+        config: GradingConfig = GradingConfig(),
+        workers: int = 2,
+        sandbox: Sandbox | None = None,
+        chat: Chat | None = None,
     ) -> None:
-        self._sandbox = sandbox
+        self._config, self._sandbox, self._seconds = config, sandbox, config.seconds or SECONDS
         self._threads = ThreadPoolExecutor(workers, "grader")
-        self._pool = WorkerPool(config.seconds, config.function, config.options)
-        self._gym_pool = WorkerPool(config.seconds, gym=True)
-        self._config, self.gives_rewards = config, config.function is not None
+        self._pool, self._gym_pool = WorkerPool(), WorkerPool(gym=True)
         self._by_algebra = functools.lru_cache(CACHED_RESULTS)(self._compare)
         self._by_tests = functools.lru_cache(CACHED_RESULTS)(self._test)
         self._by_output = functools.lru_cache(CACHED_RESULTS)(self._run)
-        if self.gives_rewards:
-            self._pool.start_one()  # a function that cannot be imported is found out now
+        self._rewarder = Rewarder(config, self._threads, chat) if config.functions else None
+        self.gives_rewards = self._rewarder is not None
+        self.knows_top_reward = not self.gives_rewards or config.threshold is not None
 
     async def grade(self, problem: Problem, response: str, cut_off: bool = False) -> Verdict:
-        return (await self.grade_in_full(problem, response, cut_off)).verdict
-
-    async def grade_in_full(
-        self, problem: Problem, response: str, cut_off: bool = False, tokens: Tokens | None = None
-    ) -> Grade:
-        """The verdict, and the reward if there is one. `tokens` are the response's ids, for a user's grader."""
-        result = self._plan(problem, response, cut_off, tokens)
-        return self._completed(
-            result if isinstance(result, str) else await asyncio.wrap_future(self._threads.submit(result))
-        )
+        [grade] = await self.grade_group(problem, [Written(response, cut_off)])
+        return grade.verdict
 
     def grade_now(self, problem: Problem, response: str, cut_off: bool = False) -> Verdict:
         """`grade`, blocking. Any thread may call it."""
-        return self.grade_now_in_full(problem, response, cut_off).verdict
+        return self.grade_group_now(problem, [Written(response, cut_off)])[0].verdict
 
-    def grade_now_in_full(
-        self, problem: Problem, response: str, cut_off: bool = False, tokens: Tokens | None = None
-    ) -> Grade:
-        result = self._plan(problem, response, cut_off, tokens)
-        return self._completed(result if isinstance(result, str) else result())
+    async def grade_group(self, problem: Problem, group: Sequence[Written]) -> list[Grade]:
+        """Verdicts and rewards for responses to one problem. A function for TRL gets them in one call."""
+        graded = [await asyncio.wrap_future(job) for job in self._start(problem, group)]
+        return self._completed(group, graded)
 
-    def _completed(self, result: Verdict | Grade) -> Grade:
-        if isinstance(result, Grade):
-            return result
-        return Grade(result, (self._config.lowest_reward or None) if self.gives_rewards else None)
+    def grade_group_now(self, problem: Problem, group: Sequence[Written]) -> list[Grade]:
+        return self._completed(group, [job.result() for job in self._start(problem, group)])
 
-    def _ask_user(self, problem: Problem, response: str, tokens: Tokens | None) -> Verdict | Grade:
-        if (reply := self._pool.reply({"response": response, "problem": asdict(problem), "tokens": tokens})) is None:
-            return "timeout"
-        if (right := reply["right"]) is None:
-            return "no_answer"
-        if isinstance(right, bool):
-            return Grade(verdict_of(right))
-        return Grade(verdict_of(right >= self._config.threshold), right)
+    def _start(self, problem: Problem, group: Sequence[Written]) -> list[Future[list[Grade]]]:
+        """Jobs whose results, joined, are the grades of the responses that have an answer."""
+        answered = [response for response in group if not _why_ungraded(response)]
+        if self._rewarder:
+            return [self._rewarder.submit(problem, answered)] if answered else []
+        return [self._job(self._plan(problem, after_thinking(response.text) or "")) for response in answered]
+
+    def _job(self, plan: Verdict | Callable[[], Verdict | Grade]) -> Future[list[Grade]]:
+        def work() -> list[Grade]:
+            result = plan if isinstance(plan, str) else plan()
+            return [Grade(result) if isinstance(result, str) else result]
+
+        if callable(plan):
+            return self._threads.submit(work)
+        settled = Future[list[Grade]]()
+        settled.set_result(work())
+        return settled
+
+    def _completed(self, group: Sequence[Written], graded: list[list[Grade]]) -> list[Grade]:
+        found, lowest = chain.from_iterable(graded), (self._config.lowest_reward or None) if self._rewarder else None
+        grades = [Grade(reason) if reason else next(found) for reason in map(_why_ungraded, group)]
+        return [Grade(grade.verdict, lowest) if grade.verdict in UNGRADED else grade for grade in grades]
 
     def _ask_gym(self, problem: Problem, answer: str) -> Verdict | Grade:
-        if (reply := self._gym_pool.reply({"answer": answer, "gym": problem.columns})) is None:
+        if (reply := self._gym_pool.ask({"answer": answer, "gym": problem.columns}, self._seconds)) is None:
             return "timeout"
-        return Grade(verdict_of(reply["right"] >= self._config.threshold), float(reply["right"]))
+        enough = 1 if self._config.threshold is None else self._config.threshold
+        return Grade(verdict_of(reply["right"] >= enough), float(reply["right"]))
 
-    def _plan(
-        self, problem: Problem, response: str, cut_off: bool, tokens: Tokens | None
-    ) -> Verdict | Callable[[], Verdict | Grade]:
-        if cut_off:
-            return "cut_off"
-        if (answer := after_thinking(response)) is None:
-            return "no_answer"
-        if self.gives_rewards:
-            return functools.partial(self._ask_user, problem, response, tokens)
-        response = answer
+    def _plan(self, problem: Problem, response: str) -> Verdict | Callable[[], Verdict | Grade]:
         if problem.kind == "choice":
             letters = chosen_options(response, problem.choices, several=len(problem.answer) > 1)
             return verdict_of(letters == set(problem.answer)) if letters else "no_answer"
@@ -142,8 +147,8 @@ class Grader:
         return (lambda: self._by_algebra(answer, gold)) if plainly is None else verdict_of(plainly)
 
     def _compare(self, answer: str, gold: str) -> Verdict:
-        right = self._pool.ask({"answer": answer, "gold": gold})
-        return "timeout" if right is None else verdict_of(right)
+        reply = self._pool.ask({"answer": answer, "gold": gold}, self._seconds)
+        return "timeout" if reply is None else verdict_of(bool(reply["right"]))
 
     def _test(self, code: str, program: str, setup: str, tests: tuple[str, ...]) -> Verdict:
         batches = math.ceil(len(tests) / TESTS_A_TIME_LIMIT)
@@ -163,6 +168,9 @@ class Grader:
         return self._sandbox
 
     def close(self) -> None:
+        if self._rewarder:
+            self._rewarder.close()
+            self._rewarder = None
         self._threads.shutdown(cancel_futures=True)
         self._pool.close()
         self._gym_pool.close()

@@ -1,17 +1,19 @@
 """Grader processes, started on demand and replaced when one overruns its time limit."""
 
+import functools
 import json
 import logging
 import os
 import queue
-import selectors
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import count
+from typing import IO, Any, cast
 
 import psutil
 
@@ -19,7 +21,7 @@ from mcts_core.errors import MctsDpoError, PluginError
 from mcts_core.plugins.finding import source_file
 
 log = logging.getLogger("mcts_dpo")
-START_SECONDS = 120
+START_SECONDS, GRACE_SECONDS = 120, 2
 SHOWN_BYTES = 3000
 
 
@@ -28,8 +30,10 @@ class _DiedError(MctsDpoError):
 
 
 class _Worker:
-    def __init__(self, function: str | None, options: Mapping[str, Any], gym: bool) -> None:
-        self.function = function
+    """Several threads may ask it at once. Replies find their way back by number."""
+
+    def __init__(self, functions: Sequence[str], options: Mapping[str, Any], gym: bool) -> None:
+        self.functions, self.is_stopped = functions, False
         self.output = tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "mcts_core.grading.worker"],
@@ -39,37 +43,60 @@ class _Worker:
             env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"},
             start_new_session=True,
         )
-        file = function and source_file(function)
-        files = [str(file)] if file else []
-        if self.ask({"function": function, "options": options, "files": files, "gym": gym}, START_SECONDS) is None:
+        self._waiting: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
+        self._numbers, self._lock, self._writing = count(), threading.RLock(), threading.Lock()
+        self._failure: MctsDpoError | None = None
+        self._has_ended = False
+        threading.Thread(target=self._listen, name="grader replies", daemon=True).start()
+        files = {address: str(source_file(address) or "") for address in functions}
+        if (ready := self.ask({"functions": files, "options": options, "gym": gym}, START_SECONDS)) is None:
             raise MctsDpoError(f"a grader process did not start in {START_SECONDS} s")
+        self.forms: dict[str, dict[str, bool]] = ready["forms"]
 
-    def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any] | None:
+    def _listen(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout, suppress(ValueError):  # a line that was cut short
+            for reply in map(json.loads, self.process.stdout):
+                if asker := self._waiting.pop(reply["number"], None):
+                    asker.put(reply)
+        self._has_ended = True
+        for asker in list(self._waiting.values()):
+            asker.put({})
+
+    def ask(self, request: dict[str, Any], seconds: float, grace: float = 0) -> dict[str, Any] | None:
         """None if the time ran out. The process is then stopped, as it is after any error."""
-        assert self.process.stdin is not None and self.process.stdout is not None
-        with suppress(BrokenPipeError):
-            self.process.stdin.write(json.dumps(request | {"seconds": seconds}).encode() + b"\n")
+        assert self.process.stdin is not None
+        number, replies = next(self._numbers), queue.SimpleQueue[dict[str, Any]]()
+        self._waiting[number] = replies
+        with self._writing, suppress(BrokenPipeError, ValueError):
+            self.process.stdin.write(json.dumps(request | {"number": number, "seconds": seconds}).encode() + b"\n")
             self.process.stdin.flush()
-        with selectors.DefaultSelector() as selector:
-            selector.register(self.process.stdout, selectors.EVENT_READ)
-            answered = bool(selector.select(seconds))
-        reply: dict[str, Any] = json.loads((answered and self.process.stdout.readline()) or "null")
-        if reply is not None and "error" not in reply:
-            self.output.truncate(0)
-            return reply
+        reply = None
+        with suppress(queue.Empty):
+            reply = {} if self._has_ended else replies.get(timeout=seconds + grace)
+        with self._lock:
+            if reply and "error" not in reply:
+                if not self.is_stopped:
+                    self.output.truncate(0)
+                return reply
+            if not self.is_stopped:  # the first to learn of it names the cause for all
+                self._failure = PluginError(reply["error"]) if reply else self._death(1 if reply == {} else 0)
+                self.stop()
+        if self._failure:
+            raise self._failure
+        return None
+
+    def _death(self, patience: float) -> MctsDpoError | None:
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(1 if answered else 0)
-        code, said = self.process.returncode, self._last_output()
-        self.stop()
-        if reply:
-            raise PluginError(reply["error"])
-        if code is None:
+            self.process.wait(patience)
+        if (code := self.process.returncode) is None:
             return None
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        said = self._last_output()
         cause = how + (f". Its last output:\n{said}" if said else "")
-        if self.function:
-            raise PluginError(f"the process of grading.function {self.function} {cause}")
-        raise _DiedError(f"a grader process {cause}")
+        if self.functions:
+            return PluginError(f"the process of grading.function {', '.join(self.functions)} {cause}")
+        return _DiedError(f"a grader process {cause}")
 
     def _last_output(self) -> str:
         self.output.seek(max(0, self.output.seek(0, os.SEEK_END) - SHOWN_BYTES))
@@ -77,53 +104,74 @@ class _Worker:
 
     def stop(self) -> None:
         """Its children go too: those in its group, and those that have left it."""
-        descendants = []
-        if self.process.returncode is None:
-            with suppress(psutil.Error):
-                descendants = psutil.Process(self.process.pid).children(recursive=True)
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        for process in descendants:
-            with suppress(psutil.Error):
-                process.kill()
-        with suppress(BrokenPipeError), self.output, self.process:
-            pass  # leaving the block closes its pipes and reaps it
+        with self._lock:
+            if self.is_stopped:
+                return
+            self.is_stopped, descendants = True, []
+            if self.process.returncode is None:
+                with suppress(psutil.Error):
+                    descendants = psutil.Process(self.process.pid).children(recursive=True)
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            for process in descendants:
+                with suppress(psutil.Error):
+                    process.kill()
+            self.process.wait()
+            self.output.close()
+            with self._writing, suppress(BrokenPipeError):
+                cast(IO[bytes], self.process.stdin).close()
 
 
 class WorkerPool:
     """Safe to use from any thread. It holds as many processes as threads have used it at once."""
 
-    def __init__(
-        self, seconds: float, function: str | None = None, options: Mapping[str, Any] | None = None, gym: bool = False
-    ) -> None:
+    def __init__(self, functions: Sequence[str] = (), options: Mapping[str, Any] = {}, gym: bool = False) -> None:
         """With `gym`, each process imports reasoning-gym before its clock runs."""
-        self.gym = gym
-        self.seconds, self.function, self.options = seconds, function, options or {}
+        self._start = functools.partial(_Worker, functions, options, gym)
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._shared: _Worker | None = None
+        self._lock, self._is_closed = threading.Lock(), False
 
-    def start_one(self) -> None:
-        self._idle.put(_Worker(self.function, self.options, self.gym))
+    def start_one(self) -> dict[str, dict[str, bool]]:
+        """Returns how each function is to be called."""
+        worker = self._start()
+        self._idle.put(worker)
+        return worker.forms
 
-    def ask(self, request: dict[str, Any]) -> bool | None:
-        """None if the time ran out."""
-        reply = self.reply(request)
-        return None if reply is None else bool(reply["right"])
-
-    def reply(self, request: dict[str, Any]) -> dict[str, Any] | None:
-        """The whole reply, whose `right` may be a user's reward."""
+    def _take(self) -> _Worker:
         try:
-            worker = self._idle.get_nowait()
+            return self._idle.get_nowait()
         except queue.Empty:
-            worker = _Worker(self.function, self.options, self.gym)
+            return self._start()
+
+    def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any] | None:
+        """In a process that does nothing else meanwhile. None if the time ran out."""
+        worker = self._take()
         try:
-            reply = worker.ask(request, self.seconds)
+            return worker.ask(request, seconds)
         except _DiedError as error:  # our algebra, on an answer that is too large for it
             log.warning("An answer counts as wrong, because %s", error)
             return {"right": False}
-        if reply is not None:
-            self._idle.put(worker)
-        return reply
+        finally:
+            if self._is_closed:
+                worker.stop()
+            elif not worker.is_stopped:
+                self._idle.put(worker)
+
+    def ask_shared(self, request: dict[str, Any], seconds: float) -> dict[str, Any] | None:
+        """In the process where async functions wait side by side. It keeps their time; None means that it is stuck."""
+        with self._lock:
+            if self._is_closed:
+                return None
+            if self._shared is None or self._shared.is_stopped:
+                self._shared = self._take()
+            worker = self._shared
+        return worker.ask(request, seconds, GRACE_SECONDS)
 
     def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            if self._shared:
+                self._shared.stop()
         while not self._idle.empty():
             self._idle.get().stop()

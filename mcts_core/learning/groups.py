@@ -27,8 +27,9 @@ class GroupConfig(Section):
     deviation: Selects[Literal["group", "batch", "largest", "mean"]] = "group"
     """What GRPO's advantages are divided by: the standard deviation of the group, that of the batch, the largest of any
     group, or the group's `mean` reward (MaxRL), which favours hard problems."""
-    reward_floor: Selects[float] = 0
-    """`sft` trains on a group's best only if its reward is above this."""
+    reward_floor: Selects[float | None] = None
+    """`sft` trains on a group's best only if its reward is above this. By default that is 0, or a group's lowest reward
+    where that is negative, and `rwr` then counts its weights from there."""
 
 
 class Settings(TrainSettings):
@@ -73,12 +74,21 @@ class _Weighing:
         # A node that stands for several samples counts that often in its group's statistics.
         samples = [member for member in members for _ in range(member.steps[-1].count)]
         forks = [(sample.tree, sample.fork.id) for sample in samples]
-        weights = group_weights(forks, [sample.reward for sample in samples], self.method, config.group.deviation)
+        floors = dict.fromkeys(forks, config.group.reward_floor or 0.0)
+        if config.group.reward_floor is None and not self.keeps_zeros:
+            for fork, sample in zip(forks, samples, strict=True):
+                floors[fork] = min(floors[fork], sample.reward)
+        shifted = self.method == "rwr" and config.group.reward_floor is None
+        rewards = [
+            sample.reward - floors[fork] if shifted else sample.reward
+            for fork, sample in zip(forks, samples, strict=True)
+        ]
+        weights = group_weights(forks, rewards, self.method, config.group.deviation)
         weight_of = {id(member): weight for member, weight in zip(samples, weights, strict=True)}
 
         bundles = [Bundle(tree.problem, tree.prompt) for tree in trees]
         for member in members:
-            if self.imitates and member.reward <= config.group.reward_floor:
+            if self.imitates and member.reward <= floors[member.tree, member.fork.id]:
                 dropped["below_floor"] += 1
             elif (weight := weight_of[id(member)]) or self.keeps_zeros:
                 bundles[member.tree].traces.append(member.as_trace(trees[member.tree], weight))
@@ -91,7 +101,9 @@ class _Weighing:
             candidates = [(tree.root, tree.path(leaf)) for leaf in tree.leaves()]
         else:
             candidates = [(fork, [c]) for fork in tree.nodes if len(fork.children) > 1 for c in tree.children(fork)]
-        by_judge = config.group.reward == "judge" or not tree.outcomes(tree.root)
+        by_judge = config.group.reward == "judge" or not (
+            tree.outcomes(tree.root) or any(n.verdict for n in tree.nodes)
+        )
         members = []
         for fork, steps in candidates:
             rewards = tree.rewards(steps[-1])

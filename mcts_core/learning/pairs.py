@@ -123,6 +123,10 @@ def _earns_more(tree: Tree, best: Side, other: Side) -> bool:
     return bool(first and second) and not other.node.injected and max(first) > max(second)
 
 
+def _is_unscored(tree: Tree, side: Side) -> bool:
+    return not tree.outcomes(side.node) and any(node.verdict for node in tree.subtree(side.node))
+
+
 def _was_never_graded(tree: Tree, best: Side, other: Side) -> bool:
     """A commit's statistics may date from before the reward of such an answer was lowered to that of the worst."""
     ends = [node for node in tree.subtree(best.node) if node.verdict]
@@ -156,7 +160,7 @@ def _solved(tree: Tree) -> bool:
 
 
 def _objection(tree: Tree, best: Side, other: Side, config: PairsConfig) -> DropReason | None:
-    if best.node.unjudged or other.node.unjudged:
+    if any(side.node.unjudged or _is_unscored(tree, side) for side in (best, other)):
         return "unjudged"
     if best.q - other.q <= TIE or _was_never_graded(tree, best, other):
         return "tie"

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
+from mcts_core.grading.verdict import UNGRADED
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.search.leaves import by_token
 from mcts_core.search.tree import Node, Tree
 
 
-def right_answers(searched: Tree, contrast: str, best_if_unsolved: bool) -> Bundle:
+def right_answers(searched: Tree, contrast: str, by_reward: bool) -> Bundle:
     """Each right answer from where it leaves the earlier ones, and a contrast wherever it leaves a wrong branch."""
     tree, seen = by_token(searched), set[int]()
     bundle = Bundle(tree.problem, tree.prompt)
     right = [node for node in tree.nodes if node.verdict == "correct"]
-    wanted = right or (_best_rewarded(tree) if best_if_unsolved else [])
+    has_rewards = any(node.reward is not None and node.verdict not in UNGRADED for node in tree.nodes)
+    wanted = _best_rewarded(tree) if by_reward and has_rewards else right
     leading = {step.id for leaf in wanted for step in tree.path(leaf)}
     for leaf in wanted:
         new = [step for step in tree.path(leaf) if step.id not in seen]
@@ -29,10 +31,10 @@ def right_answers(searched: Tree, contrast: str, best_if_unsolved: bool) -> Bund
 
 
 def _best_rewarded(tree: Tree) -> list[Node]:
-    """The graded answers with the highest reward, if some other answer earned less."""
-    graded = [node for node in tree.nodes if node.verdict == "wrong" and node.reward is not None]
-    best = max((node.earned for node in graded), default=0)
-    return [node for node in graded if node.earned == best] if min(tree.rewards(tree.root), default=0) < best else []
+    """The likeliest of the graded answers with the highest reward, if it is correct or some other earned less."""
+    graded = [node for node in tree.nodes if node.verdict in ("correct", "wrong")]
+    best = max(graded, key=lambda node: (node.earned, sum(sum(step.logprobs) for step in tree.path(node))))
+    return [best] if best.verdict == "correct" or min(tree.rewards(tree.root)) < best.earned else []
 
 
 def step_advantages(searched: Tree) -> Bundle:
@@ -40,17 +42,27 @@ def step_advantages(searched: Tree) -> Bundle:
     tree, traces = by_token(searched), []
     for step in tree.nodes[1:]:
         fork = _parent(tree, step)
-        if not tree.copied(step) and (advantage := _mean(tree.rewards(step)) - _mean(tree.rewards(fork))):
+        advantage = _mean(tree.rewards(step)) - _mean(tree.rewards(fork))
+        if advantage and tree.rewards(step) and not tree.copied(step):
             count, forced = len(tree.outcomes(step)), [0] if step.forced else []
             traces.append(Trace(tree.response(fork), step.tokens, advantage, count, step.logprobs, forced))
     return Bundle(tree.problem, tree.prompt, traces=traces)
 
 
+def every_token(searched: Tree) -> Bundle:
+    """Each stretch between forks, counted once for each answer through it. No answer needs a grade."""
+    tree, traces = by_token(searched), []
+    for step in tree.nodes[1:]:
+        count = sum(node.count for node in tree.subtree(step) if node.ending)
+        traces.append(Trace(tree.response(_parent(tree, step)), step.tokens, count=max(1, count)))
+    return Bundle(tree.problem, tree.prompt, traces=traces)
+
+
 def value_targets(searched: Tree) -> Bundle:
-    """The response up to each fork and leaf, weighted by the share of right answers that begin with it."""
+    """The response up to each fork and leaf, weighted by the mean reward, from 0 to 1, of the answers that follow."""
     tree = by_token(searched)
     graded = (node for node in tree.nodes[1:] if tree.outcomes(node))
-    traces = [Trace([], tree.response(node), _mean(tree.outcomes(node))) for node in graded]
+    traces = [Trace([], tree.response(node), min(1.0, max(0.0, _mean(tree.rewards(node))))) for node in graded]
     return Bundle(tree.problem, tree.prompt, traces=traces)
 
 

@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from mcts_core.modelling import onednn
 
+ENTROPY_ROWS = 32  # at a time, so that no second copy of the logits is held
+
 
 class _LogSoftmaxAt(torch.autograd.Function):
     """`logits.log_softmax(-1)[rows, targets]`, in the logits' own memory. Autograd would take four times as much."""
@@ -37,6 +39,8 @@ class ChunkedHead(nn.Module):
         self.weight, self.bias, self.chunk = head.weight, head.bias, chunk
         self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.cap = getattr(config, "final_logit_softcapping", None)
+        self.entropies: list[Tensor] | None = None
+        """While this is a list, the entropy at each scored position is added to it."""
 
     def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         """log p(targets[i] | hidden[rows[i]]), for sorted `rows`."""
@@ -52,7 +56,9 @@ class ChunkedHead(nn.Module):
     def _pick(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         logits = onednn.linear(hidden, self.weight, self.bias).float()
         logits = logits if self.scale == 1 else logits * self.scale
-        picked: Tensor = _LogSoftmaxAt.apply(
-            (logits / self.cap).tanh() * self.cap if self.cap else logits, rows, targets
-        )
+        logits = (logits / self.cap).tanh() * self.cap if self.cap else logits
+        if self.entropies is not None:
+            each = [torch.special.entr(few.softmax(-1)).sum(-1) for few in logits.detach().split(ENTROPY_ROWS)]
+            self.entropies.append(torch.cat(each)[rows])
+        picked: Tensor = _LogSoftmaxAt.apply(logits, rows, targets)
         return picked

@@ -110,10 +110,10 @@ class Expander:
         await self._settle(tree, node, samples, leaves, seed)
         return leaves
 
-    async def score(self, tree: Tree, before: Tokens, tokens: Tokens) -> list[float]:
-        """The log-probabilities of tokens that follow the response `before`. They are counted as if sampled."""
-        tree.sampled_tokens += len(tokens)
-        return await self.engine.score(self.prompt + before, tokens, affinity=self.question.key)
+    def is_done(self, tree: Tree) -> bool:
+        """Whether the tree has an answer that none can beat. A reward on an unknown scale always can be."""
+        open_ended = self._has_rewards and self.labels is not None and not self.labels.knows_top_reward
+        return tree.solved and not open_ended
 
     async def add_reference(self, tree: Tree) -> None:
         """Attach the whole reference solution, if there is one."""
@@ -132,9 +132,14 @@ class Expander:
         node.offshoots += [Node(sample.tokens, sample.logprobs) for sample in samples if sample.tokens not in held]
         before = tree.response(node)
         await together(
-            self._value(tree, node, child, before + child.tokens, derive_seed(seed, "judge", place))
+            self._assess(tree, node, child, before + child.tokens, derive_seed(seed, "judge", place))
             for place, child in enumerate(children)
         )
+        if self.labels:
+            answers = [child for child in children if child.ending not in (None, "settled")]
+            await self.labels.mark(before, answers, self.prompter)
+            for answer in answers:
+                answer.value += self._outcome(answer.earned, before + answer.tokens, node.depth)
         self._lower_ungraded(tree, node, children)
 
     def _lower_ungraded(self, tree: Tree, parent: Node, children: list[Node]) -> None:
@@ -143,7 +148,7 @@ class Expander:
         if not self._has_rewards:
             return
         steps = [*tree.nodes[1:], *(child for child in children if child.parent is None)]
-        answers = [(step, answer) for step in steps for answer in (step, *step.offshoots) if answer.verdict]
+        answers = [(step, answer) for step in steps for answer in (step, *step.offshoots) if answer.is_scored]
         floor, values = min(answer.earned for _, answer in answers), self.config.outcome
         for step, answer in answers:
             if answer.verdict not in UNGRADED or answer.earned == floor:
@@ -238,8 +243,8 @@ class Expander:
             ending = "length"
         return Node(tokens, logprobs, self.prompter.decode(tokens), ending)
 
-    async def _value(self, tree: Tree, parent: Node, child: Node, response: Tokens, seed: int) -> None:
-        """value = confidence / max(parent's depth - 3, 1) + outcome"""
+    async def _assess(self, tree: Tree, parent: Node, child: Node, response: Tokens, seed: int) -> None:
+        """value = confidence / max(parent's depth - 3, 1) + outcome, of which a finished answer's is added later"""
         attempt = Attempt(self.question, self.prompt, response, child.ending is not None, seed, self.labels)
         assessment = await self.judge.assess(attempt)
         if assessment is None:
@@ -249,10 +254,8 @@ class Expander:
             child.score, child.rollouts, child.offshoots = assessment.score, assessment.rollouts, [*assessment.branches]
             child.value = assessment.confidence / discount + assessment.expected_outcome
             tree.sampled_tokens += assessment.sampled_tokens
-        if child.ending and self.labels:
-            await self.labels.mark(child, response, self.prompter)
-            child.value += self._outcome(child.earned, response, parent.depth)
-        elif self.config.stop_when_settled and len(set(child.rollouts)) == 1 and not child.injected:
+        rewards = {rollout.earned for rollout in child.offshoots if rollout.is_scored} or set(child.rollouts)
+        if self.config.stop_when_settled and len(rewards) == 1 and not (child.injected or child.ending):
             child.ending = "settled"
 
     def _outcome(self, reward: float, response: Tokens, depth: int) -> float:

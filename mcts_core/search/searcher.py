@@ -51,8 +51,8 @@ class Searcher:
         """Search with the answer in view. An unsolved problem gets a second search with a hint, if hints are on."""
         question, labels = problem.without_labels(), None
         if problem.kind != "open":
-            grade = functools.partial(grader.grade_in_full, problem)
-            labels = Labels(problem.shown_answer, self.prompter.reference(problem), grade)
+            grade = functools.partial(grader.grade_group, problem)
+            labels = Labels(problem.shown_answer, self.prompter.reference(problem), grade, grader.knows_top_reward)
         tree = await self._search(question, labels, seed)
         lines = problem.solution.splitlines()
         hint = "\n".join(lines[: int(len(lines) * self.config.hint)])

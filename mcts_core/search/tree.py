@@ -50,8 +50,13 @@ class Node:
     """What else was sampled from its end, and is no child: rollouts, and samples that were cut short or merged."""
     alternatives: Annotated[list[list[Alternative]], Field(exclude=True)] = field(default_factory=list, compare=False)
     """The likeliest tokens at each position, if the strategy asked for them. They are not stored."""
-    mended: bool = False
-    """What the search chose was the known answer, in the place of a wrong one."""
+    parts: Annotated[dict[str, float], Field(exclude_if=lambda parts: not parts)] = field(default_factory=dict)
+    """The parts of its reward, by name."""
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether an answer ends here that counts for or against the model."""
+        return self.verdict not in (None, "unscored")
 
     @property
     def earned(self) -> float:
@@ -117,7 +122,6 @@ class Tree:
         head = Node(tail.tokens[:length], tail.logprobs[:length], decode(tail.tokens[:length]))
         head.temperature, head.injected, head.count = tail.temperature, tail.injected, tail.count
         head.forced, head.promise, head.alternatives = tail.forced, tail.promise, tail.alternatives[:length]
-        head.mended, tail.mended = tail.mended, False
         head.id, head.parent, head.depth, head.children = len(self.nodes), tail.parent, tail.depth, [tail.id]
         siblings = self.nodes[tail.parent].children
         siblings[siblings.index(tail.id)] = head.id
@@ -158,17 +162,17 @@ class Tree:
         """Right or wrong, for every answer reached through `node`, by search or by rollout."""
         results: list[bool] = []
         for step in self.subtree(node):
-            results += step.rollouts if step.verdict is None else [step.verdict == "correct"] * step.count
+            results += [step.verdict == "correct"] * step.count if step.is_scored else step.rollouts
         return results
 
     def rewards(self, node: Node) -> list[float]:
         """The reward of each of those answers. Where the grader gives only a verdict, it is 1 or 0."""
         results: list[float] = []
         for step in self.subtree(node):
-            if step.verdict:
+            if step.is_scored:
                 results += [step.earned] * step.count
             else:
-                results += [rollout.earned for rollout in step.offshoots if rollout.verdict] or step.rollouts
+                results += [rollout.earned for rollout in step.offshoots if rollout.is_scored] or step.rollouts
         return results
 
     def leaves(self) -> list[Node]:

@@ -85,7 +85,7 @@ def _score(summary: dict[str, Any]) -> dict[str, Any]:
     if "reward" not in summary:
         return {key: summary[key] for key in _SCORE if key in summary}
     bounds = {key: summary.get(f"reward_{key}", summary["reward"]) for key in ("low", "high")}
-    return {"reward": summary["reward"], "n": summary["n"]} | bounds
+    return {"reward": summary["reward"], "n": summary["n"], "parts": summary.get("parts", {})} | bounds
 
 
 def _round(record: RunRecord, number: int) -> dict[str, Any]:

@@ -23,6 +23,12 @@ function accuracy() {
   const axes = { round: ["By round", String], tokens: ["By sampled tokens", compact], elapsed: ["By seconds of work", compact] };
   const charts = Object.entries(axes).map(([axis, [title, across]]) =>
     chart(title, series(axis), { width: 340, height: 190, label: graded ? points : short, across }));
+  const partsOf = (round) => round.eval[sets[0]]?.parts ?? {};
+  const parts = [...new Set(data.rounds.flatMap((round) => Object.keys(partsOf(round))))].map((name) => ({
+    name,
+    points: data.rounds.filter((round) => name in partsOf(round)).map((round) => ({ x: round.round, y: partsOf(round)[name].mean, ...partsOf(round)[name] })),
+  }));
+  if (parts.length) charts.push(chart(`Its parts, on ${sets[0]}`, parts, { width: 340, height: 190, label: short, across: String }));
   const table = (run) => h("div", {}, data.other && h("b", {}, run.name), h("table", {}, row("th", ["round", "sampled tokens", ...sets]),
     run.rounds.map((round) => row("td",
       [`${round.round}${round.round === run.best ? " (best)" : ""}`, round.tokens.toLocaleString("en"), ...sets.map((name) => round.eval[name] && describe(round.eval[name]))],
@@ -44,6 +50,8 @@ function training() {
     "Pairs ranked right": { accuracy: "" },
     "Log-prob.": { chosen_logprob: "chosen", rejected_logprob: "rejected", logprob: "" },
     "KL to the reference": { kl: "" },
+    "Divergence from the teacher": { divergence: "" },
+    "Tokens clipped": { clipped_share: "" },
     "Gradient norm": { gradient_norm: "" },
     "Learning rate": { learning_rate: "" },
   };

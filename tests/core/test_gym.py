@@ -6,6 +6,7 @@ from infra import read_problems
 from infra.data import sources
 from mcts_core import Grader, Problem, UserError, records
 from mcts_core.config import Source
+from mcts_core.grading.verdict import Written
 
 
 def test_problems_follow_their_options_and_differ_by_split():
@@ -20,7 +21,7 @@ def test_a_stored_problem_is_scored_with_its_partial_credit():
     problem = records.load(Problem, records.dump(made))
     responses = [f"So.\nThe answer is {made.answer}.", f"<answer>{made.answer[:4]}____</answer>", "The answer is"]
     with Grader() as grader:
-        found = [tuple(grader.grade_now_in_full(problem, response)) for response in responses]
+        found = [grade[:2] for grade in grader.grade_group_now(problem, [Written(text) for text in responses])]
     assert found == [("correct", 1), ("wrong", 0.5), ("no_answer", None)]
 
 

@@ -59,3 +59,37 @@ def test_a_function_for_trl_gets_the_sampled_ids_and_is_refused_where_there_are_
         pytest.raises(UserError, match="completion_ids"),
     ):
         grader.grade_now(SUM, "7")
+
+
+@pytest.mark.parametrize(("worse", "better"), [(0.1, 0.4), (1, 2), (3, 9), (-5, -2)])
+@pytest.mark.parametrize("objective", ["tree", "sft", "rwr", "grpo", "dpo"])
+def test_the_better_answer_is_favoured_on_any_scale(prompter, tmp_path, objective, worse, better):
+    source = f"def grade(response): return {better} if '8' in response else {worse}"
+    tree = searched(prompter, tmp_path, source, strategy="sample", leaves=12, until_right=objective == "tree")
+    if objective == "dpo":
+        assert {pair.chosen.node.text[0] for pair in pairs_of(tree)} == {"b"}
+        return
+    [bundle], _ = weigh_traces([tree], TrainConfig(objective=objective))
+    weights = {"a": 0, "b": 0} | {prompter.decode(trace.tokens)[0]: trace.weight for trace in bundle.traces}
+    assert weights["b"] > max(0, weights["a"])
+
+
+@pytest.mark.parametrize("settings", STRATEGIES, ids=str)
+def test_an_answer_to_which_no_function_applies_is_neither_favoured_nor_pushed_down(prompter, tmp_path, settings):
+    source = "def grade(completions, **_): return [None if '8' in text else 0.5 for text in completions]"
+    tree = searched(prompter, tmp_path, source, **settings)
+    assert {side.node.text[0] for p in pairs_of(tree, filter="none") for side in (p.chosen, p.rejected)} == {"a", "c"}
+    for of in ("answers", "tree"):
+        [bundle], _ = weigh_traces([tree], TrainConfig(objective="grpo", group={"of": of}))
+        assert {prompter.decode(trace.tokens)[0] for trace in bundle.traces} == {"a", "c"}
+
+
+def test_a_mean_reward_has_its_parts_and_leaves_out_what_is_unscored():
+    decoded = Decoded([Response("", 1, False)], 0, 1)
+    grades = [("wrong", 0.2, {"form": 1}), ("wrong", 0.6, {"form": 0, "facts": 0.5}), ("unscored", None, {})]
+    summary = summarise([Prediction("", "", "", decoded, [v], reward=r, parts=parts) for v, r, parts in grades])
+    assert (summary["reward"], summary["n"], summary["verdicts"]["unscored"]) == (pytest.approx(0.4), 2, 1)
+    assert {name: (part["mean"], part["n"]) for name, part in summary["parts"].items()} == {
+        "form": (0.5, 2),
+        "facts": (0.5, 1),
+    }

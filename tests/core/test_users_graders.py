@@ -9,6 +9,7 @@ import pytest
 from infra.data import sources
 from mcts_core import Grader, Problem, UserError
 from mcts_core.config import GradingConfig, Source
+from mcts_core.grading.verdict import Written
 from tests.support.runs import lines
 
 PROBLEM = Problem(question="1+1?", answer="2", columns={"Hint": "two", "extra_info": {"n": 3}})
@@ -41,7 +42,7 @@ def test_what_may_be_returned(grader):
         "<think>1": ("no_answer", -1),
         "<think>0</think>1": ("correct", 1),
     }
-    assert {text: graded.grade_now_in_full(PROBLEM, text) for text in expected} == expected
+    assert {text: graded.grade_group_now(PROBLEM, [Written(text)])[0][:2] for text in expected} == expected
     for text in ("'wrong'", "None", "[1]", "{'ok': 1}", "float('nan')"):
         with pytest.raises(UserError, match="must return a bool, a finite number"):
             graded.grade_now(PROBLEM, text)
@@ -97,3 +98,50 @@ def test_rows_need_no_answer_and_keep_their_columns(tmp_path, cli):
     (tmp_path / "mine.py").write_text("def reward(completions, nums, **_): return [sum(n) / 11 for n in nums]")
     [graded] = lines(cli("grade", file, f"grading.function={tmp_path}/mine.py:reward").out)
     assert graded == row | {"response": "5", "correct": False, "verdict": "wrong", "reward": 0.5}
+
+
+SEVERAL = """
+def length(completions, log_metric, **_):
+    log_metric("group", len(completions))
+    return [None if text == "?" else len(text) for text in completions]
+def is_two(completions, *, wanted, **_):
+    return [None if text in ("?", "!!") else text == wanted for text in completions]
+"""
+
+
+def test_several_functions_are_weighted_and_one_that_does_not_apply_is_left_out(tmp_path):
+    (tmp_path / "mine.py").write_text(SEVERAL)
+    functions = [f"{tmp_path}/mine.py:{name}" for name in ("length", "is_two")]
+    with Grader(GradingConfig(function=functions, weights=[0.5, 2], options={"wanted": "2"}), 1) as grader:
+        group = [Written("2", copies=2), Written("333"), Written("!!"), Written("?"), Written("4", cut_off=True)]
+        assert grader.grade_group_now(PROBLEM, group) == [
+            ("correct", 2.5, {"length": 1, "is_two": 1, "group": 5}),
+            ("wrong", 1.5, {"length": 3, "is_two": 0, "group": 5}),
+            ("correct", 1, {"length": 2, "group": 5}),
+            ("unscored", None, {}),
+            ("cut_off", None, {}),
+        ]
+    with pytest.raises(ValueError, match="1 weights for 2 functions"):
+        GradingConfig(function=functions, weights=[1])
+
+
+def test_one_slow_completion_costs_the_rest_of_its_group_nothing(grader):
+    source = "import time\ndef grade(completions, **_): return [time.sleep(float(text)) or 1 for text in completions]"
+    grades = grader(source, seconds=1).grade_group_now(PROBLEM, [Written("60"), Written("0")])
+    assert [grade.verdict for grade in grades] == ["timeout", "correct"]
+
+
+def test_grade_takes_chat_rows_and_groups_those_of_one_prompt(tmp_path, cli):
+    (tmp_path / "mine.py").write_text(
+        "def size(completions, **_): return [len(completions) + len(c[0]['content']) / 10 for c in completions]"
+    )
+    rows = [
+        {"prompt": [{"role": "user", "content": asked}], "completion": [{"role": "assistant", "content": said}]}
+        for asked, said in (("A?", "x"), ("A?", "xx"), ("B?", "x"))
+    ]
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert [row["reward"] for row in lines(cli("grade", file, f"grading.function={tmp_path}/mine.py:size").out)] == [
+        2.1,
+        2.2,
+        1.1,
+    ]

@@ -68,3 +68,14 @@ def test_doctor_names_the_setting_to_change(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"activations.*trainer.gradient_checkpointing=true"):
         check("train.lora.rank=8", "prompt.max_tokens=16000")
     assert "a rank" in check("train.lora.rank=8", "prompt.max_tokens=16000", "trainer.gradient_checkpointing=true")
+
+
+def test_doctor_sizes_a_run_for_another_machine(cli, tmp_path):
+    from transformers import LlamaConfig
+
+    LlamaConfig().save_pretrained(tmp_path)  # 7B, with no weights
+    (tmp_path / "model.safetensors").touch()
+    asked = ["doctor", "grpo", f"model={tmp_path}", "trainer.zero=2", "trainer.gradient_checkpointing=true"]
+    assert "training needs about" in cli(*asked, "--gpu", "80GB", code=2).out
+    assert "there are 80 GB a GPU" in cli(*asked, "--gpu", "80GB", "--gpus", "8").out
+    assert "such as 80GB" in cli(*asked, "--gpu", "H100", code=2).err

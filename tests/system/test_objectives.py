@@ -3,11 +3,13 @@ import random
 from itertools import permutations
 
 import pytest
+import torch
 
 from infra import models
 from infra.runs.record import RunRecord
 from mcts_core.learning.normaliser import CONFIG_KEY
-from tests.support.learning import assert_learned
+from tests.support.learning import assert_learned, examples
+from tests.support.models import plain_logprobs
 from tests.support.needs import DATA, SMOLLM, needs_data
 from tests.support.runs import do, one_round, opened
 
@@ -27,6 +29,29 @@ def test_each_objective_moves_the_model_its_way_in_each_round(warmed, flow, obje
 def test_the_tree_objective_favours_the_repaired_answers(warmed, contrast):
     repair = ["search.strategy=repair", "search.judge={kind: outcome}", "train.objective=tree", "train.epochs=2"]
     assert_learned(one_round(warmed, *repair, f"train.contrast={contrast}", "train.contrast_weight=1"))
+
+
+@pytest.mark.parametrize("search", [["search.strategy=sample"], ["search.strategy=repair"]], ids=str)
+def test_a_student_comes_closer_to_its_teacher_with_no_labels(smoke, tmp_path, search):
+    (tmp_path / "prompts.json").write_text(json.dumps([{"question": f"{a}+{b}"} for a in range(8) for b in range(8)]))
+    given = [f"data.train={{source: {tmp_path}/prompts.json, kind: open}}", "search.judge={kind: outcome}", *search]
+    given += ["train.objective=distill", f"train.teacher={smoke.address}@0", "train.learning_rate=1e-3"]
+    record = one_round(tmp_path / "run", *COLD, *given, "search.problems=32", "search.leaves=2", "train.batch_size=8")
+    traces = [(bundle.prompt + trace.prefix, trace.tokens) for bundle in examples(record, 1) for trace in bundle.traces]
+
+    def logprobs(folder):
+        model = models.load_model(folder, "float32")
+        return torch.tensor([logprob for trace in traces for logprob in plain_logprobs(model, *trace)])
+
+    before, after = ((logprobs(record.model(n)) - logprobs(smoke.model(0))).square().mean() for n in (0, 1))
+    assert after < 0.95 * before
+
+
+def test_a_teacher_needs_the_students_vocabulary(smoke, tmp_path, cli):
+    given = [f"model={smoke.address}", "train.objective=distill"]
+    assert "needs train.teacher" in cli("run", "smoke", "--out", tmp_path / "a", *given, code=2).err
+    refusal = cli("run", "smoke", "--out", tmp_path / "b", *given, f"train.teacher={SMOLLM}", code=2).err
+    assert "another vocabulary" in refusal
 
 
 def test_a_value_model_learns_which_beginnings_end_right(smoke, tmp_path):

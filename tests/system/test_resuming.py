@@ -50,7 +50,7 @@ def test_every_new_setting_names_its_old_behaviour_and_every_changed_default_its
         fields = {name: {f"{section}.{key}" for key in own.model_fields} for name, own in own_settings(table).items()}
         unknown |= set().union(*fields.values()).difference(*(fields[name] for name in names))
     assert now.keys() - released.keys() - unknown == history.ADDED_SETTINGS.keys() - unknown
-    released |= {"search.strategy": "puct", "search.leaves": 4}  # these came with the second release
+    released |= {"search.strategy": "puct", "search.leaves": 4, "grading.threshold": 1}  # of the second release
     assert {key: value for key, value in released.items() if now[key] != value} == history.FORMER_DEFAULTS
 
 

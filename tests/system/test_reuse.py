@@ -71,6 +71,7 @@ TEXTS = {
     "prompt.examples": [{"question": "1+1", "solution": "####2"}],
     "prompt.stop": ["Q"],
     "grading.function": None,
+    "grading.weights": [],
     "pairs.rule": "ranked",
     "eval.modes": ["sample"],
     "eval.judge.kind": "graded",

@@ -34,6 +34,8 @@ class Objective:
     """Those that it reads, from the `config` that its loss and its view are given."""
     ignores: Callable[[Any], Collection[str]] = lambda config: ()
     """Those of them that it has no use for under this config."""
+    teacher: Callable[[Any], str | None] | None = None
+    """Names the model that takes the reference's place. Its scores are all that is learned from, so no label is."""
 
     @property
     def on_pairs(self) -> bool:
@@ -53,6 +55,8 @@ class Objective:
                 f"train.objective={config.objective} learns from the model's own samples; remove train.data, or set "
                 "train.objective to sft for instructions or to dpo for pairs"
             )
+        if self.teacher and not self.teacher(config):
+            return f"train.objective={config.objective} needs train.teacher"
         if self.head == "reward" and config.ptx_data:
             return "a reward model has no language head to train on train.ptx_data"
         return None

@@ -25,7 +25,10 @@ def surrogate(batch: Batch, config: ClipSettings, advantages: "Tensor", extra_cl
     old = answers.logprobs.detach().where(forced, batch.sampled_logprobs)
     advantages = advantages.clamp(min=0).where(forced, advantages)
     loss = losses.clipped_policy(answers.logprobs, old, advantages, answers.mask, config.ratio_clip, extra_clip)
-    figures = {"loss": loss, "logprob": -answers.nll}
+    ratio = (answers.logprobs.detach() - old).exp()
+    too_far = (ratio > 1 + config.ratio_clip + extra_clip).where(advantages > 0, ratio < 1 - config.ratio_clip)
+    clipped = losses.masked_mean((too_far & (advantages != 0)).float(), answers.mask)
+    figures = {"loss": loss, "logprob": -answers.nll, "clipped_share": clipped}
     if batch.baseline.reference is not None:
         figures["kl"] = losses.kl_estimate(answers.logprobs, answers.reference, answers.mask & ~forced)
     return figures

@@ -8,5 +8,5 @@ rwr = Objective(
     weighted_likelihood,
     groups.rewarded,
     settings=groups.Settings,
-    ignores=lambda config: ["group.deviation", "group.reward_floor"],
+    ignores=lambda config: ["group.deviation"],
 )

@@ -18,9 +18,8 @@ class Settings(dpo.Settings):
     contrast: Annotated[Literal["token", "dpo", "none"], Changes("pairs", "train")] = "none"
     """What `tree` adds where a right answer leaves a wrong branch: the odds of the one token against the other, or a
     DPO term on the two branches."""
-    best_if_unsolved: Selects[bool] = True
-    """Where a grader gives rewards and no answer reaches `grading.threshold`, `tree` imitates the best answer, if it
-    earned more than another."""
+    by_reward: Selects[bool] = True
+    """Where a grader gives rewards, `tree` imitates each problem's best answer, and not all that count as correct."""
     contrast_weight: Annotated[NonNegativeFloat, Changes("train", when=_WITH_CONTRAST)] = 0.05
     """The weight of that term."""
 
@@ -40,7 +39,7 @@ def _loss(batch: Batch, config: Settings) -> Figures:
 
 tree = Objective(
     _loss,
-    groups.each_tree(lambda tree, config: whole_tree.right_answers(tree, config.contrast, config.best_if_unsolved)),
+    groups.each_tree(lambda tree, config: whole_tree.right_answers(tree, config.contrast, config.by_reward)),
     needs_reference=lambda config: config.contrast == "dpo",
     needs_right_answers=True,
     settings=Settings,

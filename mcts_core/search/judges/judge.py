@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from mcts_core.config.search import JudgeSettings, StepSettings
 from mcts_core.engine import Engine, Tokens
 from mcts_core.errors import PluginError
-from mcts_core.grading.verdict import Grade
+from mcts_core.grading.verdict import Grade, Written
 from mcts_core.plugins import loading
 from mcts_core.problems.types import Question
 from mcts_core.search.tree import Node
@@ -23,12 +23,16 @@ class Labels:
 
     answer: str
     reference: str
-    grade: Callable[[str, bool, Tokens], Awaitable[Grade]]
-    """Grades a response, given whether it was cut off, and its ids."""
+    grade: Callable[[Sequence[Written]], Awaitable[list[Grade]]]
+    knows_top_reward: bool = True
+    """Whether an answer whose reward makes it correct is as good as any can be."""
 
-    async def mark(self, answer: Node, response: Tokens, prompter: Prompter) -> None:
-        """Give the node that ends a response its verdict, and its reward if the grader has one."""
-        answer.verdict, answer.reward = await self.grade(prompter.text(response), answer.ending == "length", response)
+    async def mark(self, before: Tokens, answers: Sequence[Node], prompter: Prompter) -> None:
+        """Grade, as one group, the nodes that end a response which begins with `before`."""
+        responses = [(before + node.tokens, node) for node in answers]
+        group = [Written(prompter.text(ids), node.ending == "length", ids, node.count) for ids, node in responses]
+        for node, grade in zip(answers, await self.grade(group), strict=True):
+            node.verdict, node.reward, node.parts = grade.verdict, grade.reward, dict(grade.parts)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 
 from mcts_core.config.effects import Judges
 from mcts_core.config.search import JudgeSettings, StepSettings
-from mcts_core.engine import Engine, Sampling, together
+from mcts_core.engine import Engine, Sampling
 from mcts_core.search.judges.judge import Assessment, Attempt, JudgeKind
 from mcts_core.search.steps import cut_at_new_question, sample_response
 from mcts_core.search.tree import Node
@@ -39,9 +39,9 @@ class RolloutJudge:
         branches = [
             Node(e.tokens, e.logprobs, self.prompter.decode(e.tokens), e.finish, config.temperature) for e in endings
         ]
-        await together(attempt.labels.mark(node, before + node.tokens, self.prompter) for node in branches)
-        rollouts = [node.verdict == "correct" for node in branches]
-        share = sum(node.earned for node in branches) / len(branches)
+        await attempt.labels.mark(before, branches, self.prompter)
+        rollouts = [node.verdict == "correct" for node in branches if node.is_scored]
+        share = sum(node.earned for node in branches) / max(1, len(rollouts))
         branches += [Node(s.tokens, s.logprobs) for s, e in zip(samples, endings, strict=True) if s.tokens != e.tokens]
         return Assessment(
             score=share,

@@ -19,7 +19,7 @@ async def search(tree: Tree, expander: Expander) -> None:
     temperatures = [0.0 if config.greedy_first and not n else config.temperature for n in range(config.leaves)]
     for group in [[t] for t in temperatures] if config.until_right and expander.labels else [temperatures]:
         await expander.finish(tree, tree.root, group)
-        if tree.solved:
+        if expander.is_done(tree):
             break
 
 

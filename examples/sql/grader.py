@@ -1,0 +1,29 @@
+"""A query is right if it gives the rows that the reference gives. It is a model's code, so it runs in the sandbox."""
+
+import json
+import re
+
+from infra.sandbox import Bubblewrap
+from mcts_core.config import SandboxConfig
+
+SANDBOX = Bubblewrap(SandboxConfig(seconds=3))
+COMPARE = """
+import json, sqlite3, sys
+from collections import Counter
+
+database, reference, query = json.load(sys.stdin)
+connection = sqlite3.connect(":memory:")
+connection.executescript(database)
+connection.execute("PRAGMA query_only = ON")
+wanted = Counter(connection.execute(reference))
+print(Counter(connection.execute(query)) == wanted)
+"""
+
+
+def same_rows(response, problem):
+    """1 for the right rows, in any order; 0.2 for a query that at least runs."""
+    query = re.search(r"(?is)\bSELECT\b.*?(?=;|```|\Z)", response)
+    if not query:
+        return 0.0
+    result = SANDBOX.run(COMPARE, json.dumps([problem.columns["database"], problem.columns["answer"], query[0]]))
+    return {"True": 1.0, "False": 0.2}.get(result.output.strip(), 0.0)

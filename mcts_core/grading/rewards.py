@@ -1,0 +1,129 @@
+"""Rewards from `grading.function`: each function's score for a group of responses, and their weighted sum."""
+
+import asyncio
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from mcts_core.config.data import JUDGE, GradingConfig
+from mcts_core.engine import together
+from mcts_core.grading.pool import WorkerPool
+from mcts_core.grading.rubric import Chat, RubricJudge
+from mcts_core.grading.verdict import Grade, Verdict, Written, verdict_of
+from mcts_core.outages import BusyError, wait_out
+from mcts_core.problems.types import Problem
+
+SECONDS, CALL_SECONDS = 5, 300  # without `grading.seconds`: for work done here, and for a call to a service
+ROUNDING = 1e-9
+
+
+class Score(NamedTuple):
+    """One function's word on one response. A `value` of None means that the function does not apply."""
+
+    value: bool | float | None = None
+    figures: Mapping[str, float] = {}
+    failure: Verdict | None = None
+
+
+class Rewarder:
+    """Its event loop has a thread of its own, so that callers on any loop, or on none, share one limit on calls."""
+
+    def __init__(self, config: GradingConfig, workers: Executor, chat: Chat | None) -> None:
+        self.config, self._workers = config, workers
+        self._weights = config.weights or [1.0] * len(config.functions)
+        self._names = _names(config.functions)
+        self._call_seconds = config.seconds or CALL_SECONDS
+        self._judge = RubricJudge(config, chat, self._call_seconds) if JUDGE in config.functions else None
+        own = [address for address in config.functions if address != JUDGE]
+        self._pool = WorkerPool(own, config.options)
+        self._forms = self._pool.start_one() if own else {}  # a function that cannot be imported is found out now
+        self._calls, self._callers = asyncio.Semaphore(config.calls), ThreadPoolExecutor(config.calls, "caller")
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rewards", daemon=True)
+        self._thread.start()
+
+    def submit(self, problem: Problem, group: Sequence[Written]) -> Future[list[Grade]]:
+        return asyncio.run_coroutine_threadsafe(self._grade(problem, group), self._loop)
+
+    async def _grade(self, problem: Problem, group: Sequence[Written]) -> list[Grade]:
+        scores = await together(self._scores(address, problem, group) for address in self.config.functions)
+        return [self._sum(each) for each in zip(*scores, strict=True)]
+
+    def _sum(self, scores: Sequence[Score]) -> Grade:
+        if failure := next((score.failure for score in scores if score.failure), None):
+            return Grade(failure)
+        given = [
+            (name, weight, float(score.value))
+            for name, weight, score in zip(self._names, self._weights, scores, strict=True)
+            if score.value is not None
+        ]
+        if not given:
+            return Grade("unscored")
+        parts = {name: figure for score in scores for name, figure in score.figures.items()}
+        if len(scores) > 1:
+            parts |= {name: value for name, _, value in given}
+        elif isinstance(scores[0].value, bool) and not self.config.weights:
+            return Grade(verdict_of(scores[0].value), None, parts)
+        reward, enough = sum(weight * value for _, weight, value in given), self.config.threshold
+        if enough is None:
+            enough = sum(max(0, weight) for _, weight, _ in given)
+        return Grade(verdict_of(reward >= enough - ROUNDING), reward, parts)
+
+    async def _scores(self, address: str, problem: Problem, group: Sequence[Written]) -> list[Score]:
+        if address == JUDGE:
+            return await together(self._ask_judge(problem, response) for response in group)
+        if self._forms[address]["takes_group"] and (scores := await self._ask(address, problem, group)):
+            return scores
+        # A slow response must not cost the others of its group their rewards.
+        retried = len(group) > 1 or not self._forms[address]["takes_group"]
+        singly = await together(self._ask(address, problem, [response]) for response in group if retried) or [None]
+        is_outage = self._forms[address]["is_async"] and self.config.seconds is None
+        return [found[0] if found else Score(failure="unscored" if is_outage else "timeout") for found in singly]
+
+    async def _ask_judge(self, problem: Problem, response: Written) -> Score:
+        assert self._judge is not None
+        async with self._calls:
+            score = await self._judge.score(problem, response.text)
+        return Score(failure="unscored") if score is None else Score(score)
+
+    async def _ask(self, address: str, problem: Problem, group: Sequence[Written]) -> list[Score] | None:
+        """None if the time ran out."""
+        config, is_async = self.config, self._forms[address]["is_async"]
+        request = {"function": address, "problem": asdict(problem), "group": [list(response) for response in group]}
+        seconds = (self._call_seconds if is_async else config.seconds or SECONDS) * sum(each.copies for each in group)
+
+        async def attempt() -> dict[str, Any] | None:
+            reply = None
+            if is_async:
+                reply = await self._loop.run_in_executor(self._callers, self._pool.ask_shared, request, seconds)
+            # If the shared process stood still, a function has blocked it, and each call gets a process to itself.
+            reply = reply or await self._loop.run_in_executor(self._workers, self._pool.ask, request, seconds)
+            if reply and "busy" in reply:
+                raise BusyError(reply["busy"])
+            return reply
+
+        async with self._calls:
+            reply = await wait_out(attempt, f"grading.function {address}", config.retries, config.retry_seconds)
+        return [Score(*score) for score in reply["scores"]] if reply and "scores" in reply else None
+
+    def close(self) -> None:
+        async def cancel() -> None:
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+        asyncio.run_coroutine_threadsafe(cancel(), self._loop).result()
+        self._pool.close()
+        self._callers.shutdown(cancel_futures=True)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+def _names(addresses: Sequence[str]) -> list[str]:
+    """Each function's own name, with its place in the list where two are alike."""
+    names = [address.rpartition(":")[2] for address in addresses]
+    return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
