@@ -23,7 +23,7 @@ refused, and needs a [fork](experiments.md). A setting with nothing in that colu
 marked *rounding*, but forks, sweeps and `eval` do not reuse work that was done with another value of it.
 
 A setting that only some methods read says which. If you change one that nothing in your run reads, you are told before
-the run starts. `mcts-dpo config RECIPE` prints just the settings that a recipe's methods read.
+the run starts. `mcts-dpo config smoke` prints just the settings that a recipe's methods read.
 
 No setting may hold a secret, since settings are stored and published: pass keys in the environment.
 

@@ -19,7 +19,7 @@ from mcts_core.engine import for_each
 from mcts_core.evaluation.decoding import Decoded, decode
 from mcts_core.evaluation.summary import Prediction, change_between, summarise
 from mcts_core.grading.grader import Grader
-from mcts_core.grading.verdict import Written
+from mcts_core.grading.verdict import UNGRADED, Written
 from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.seeds import derive_seed, fingerprint
@@ -178,8 +178,10 @@ def _judge_for(judge: JudgeConfig, problems: Sequence[Problem]) -> JudgeConfig:
 
 def describe_score(summary: dict[str, Any]) -> str:
     notes = [f"{name} {part['mean']:.3f}" for name, part in summary.get("parts", {}).items()]
-    if unscored := summary.get("verdicts", {}).get("unscored"):
-        notes.append(f"{unscored} unscored")
+    named = ("unscored", *UNGRADED) if notes else ("unscored",)  # the parts' means leave these out
+    notes += [
+        f"{count} {name.replace('_', ' ')}" for name, count in summary.get("verdicts", {}).items() if name in named
+    ]
     return _headline(summary) + (f" [{', '.join(notes)}]" if notes else "")
 
 

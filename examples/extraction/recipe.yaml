@@ -2,7 +2,7 @@
 #   mcts-dpo run examples/extraction/recipe.yaml --out runs/extraction
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 rounds: 2
-data: {train: examples/extraction/data.jsonl, validation_size: 32, test_size: 100}
+data: {train: examples/extraction/data.jsonl, validation_size: 32, test_size: 80}
 prompt: {response_tokens: 48}
 grading:
   function: [examples/extraction/rewards.py:right_fields, examples/extraction/rewards.py:only_json]

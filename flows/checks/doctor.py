@@ -155,7 +155,7 @@ class Doctor:
 
         away = {"search": pools.search or config.engine.urls, "training": pools.train or config.trainer.hostfile}
         where, half = place(config.trainer, away["training"])
-        sglang = config.engine.kind != "embedded" if planned else uses_sglang(config.engine)
+        sglang = uses_sglang(config.engine)
         needs = {
             "search": footprint.searching(shape, config, *place(config.engine, away["search"]), sglang),
             "training": footprint.training(shape, config, where, ranks, half),

@@ -216,3 +216,10 @@ def test_the_value_loss_is_the_cross_entropy_of_the_share_of_right_answers():
     bundle = Bundle("", [0], traces=[Trace([], [5, 6], weight=0.25)])
     loss = row_loss([bundle], scores, Baseline(), TrainConfig(objective="value"))["loss"]
     assert float(loss) == pytest.approx(0.25 * softplus(2) + 0.75 * softplus(-2))
+
+
+def test_the_clipped_share_counts_tokens_that_have_already_moved_far_enough():
+    traces = [Trace([], [5, 6], weight, 1, [-1.0, -1.0]) for weight in (1, -1)]
+    now, mask = torch.tensor([[-0.5, -2.0], [-0.5, -0.9]]), torch.ones(2, 2, dtype=torch.bool)
+    figures = row_loss([Bundle("", [0], traces=traces)], Scores(now, mask), Baseline(), TrainConfig(objective="grpo"))
+    assert figures["clipped_share"] == 0.5  # summed over the two answers: one token of the first

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from mcts_core.config import TrainConfig
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.learning.objectives.batch import Baseline
+from mcts_core.modelling.head import ChunkedHead
 from mcts_core.modelling.packing import Completion, completions, cost, pack, plan_rows
 from mcts_core.modelling.scoring import Scorer
 from tests.support.learning import row_loss
@@ -116,3 +117,13 @@ def test_a_reward_is_the_classifiers_own_score_at_the_last_token(packing):
     expected = [model(torch.tensor([item.tokens])).logits.item() for item in batch]
     scorer = Scorer(model, packing=packing)
     assert scorer.packed == packing and scorer(batch).scores[:, 0].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_head_reports_the_entropy_at_each_scored_position():
+    layer, hidden = torch.nn.Linear(4, 9), torch.randn(70, 4, generator=torch.Generator().manual_seed(0))
+    head, rows = ChunkedHead(layer, 50, None), torch.tensor([0, 0, 40, 69])
+    head.entropies = []
+    with torch.no_grad():
+        head(hidden, rows, torch.zeros_like(rows))
+        expected = torch.distributions.Categorical(logits=layer(hidden[rows])).entropy()
+    assert torch.allclose(torch.cat(head.entropies), expected, atol=1e-5)
