@@ -186,6 +186,8 @@ def describe_score(summary: dict[str, Any]) -> str:
 
 
 def _headline(summary: dict[str, Any]) -> str:
+    if summary.get("n") == 0:
+        return "no score"
     if "reward" in summary:
         interval = " ({reward_low:.3f} to {reward_high:.3f})".format(**summary) if "reward_low" in summary else ""
         return f"mean reward {summary['reward']:.3f}{interval}"

@@ -5,11 +5,11 @@ import json
 import logging
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from cyclopts import App
 
@@ -37,6 +37,8 @@ from mcts_core.text.prompts import Prompter, messages_for
 
 log = logging.getLogger("mcts_dpo")
 SURVEYED_ROWS = 100  # for the columns that are named, since rows of JSON may differ in theirs
+GROUPS_AT_ONCE = 1024
+RESULTS = ("correct", "verdict", "reward", "parts")  # the columns that `grade` writes
 ALWAYS_SHOWN = ("id", "kind", "question", "answer", "choices", "solution")
 
 
@@ -147,7 +149,13 @@ class _GradeSettings(Section):
     flow: FlowConfig = FlowConfig()
 
 
-def _case(row: Row) -> tuple[Problem, str]:
+class Case(NamedTuple):
+    row: Row
+    problem: Problem
+    response: Written
+
+
+def _case(row: Row) -> tuple[Problem, Written]:
     values = row.values
     if "response" not in values or isinstance(values["response"], list | dict):
         raise row.error("a row needs a `response` that is text")
@@ -159,18 +167,18 @@ def _case(row: Row) -> tuple[Problem, str]:
         str("" if values.get("answer") is None else values["answer"]).strip(),
     )
     if kind in ("math", "program", "text") and answer and "####" not in answer:
-        return Problem("", cast(Kind, kind), str(values.get("question", "")), answer), response
+        return Problem("", cast(Kind, kind), str(values.get("question", "")), answer), Written(response)
     if kind == "choice" and not values.get("choices") and answer.upper() in set(LETTERS):
-        return Problem("", "choice", "", answer.upper()), response
+        return Problem("", "choice", "", answer.upper()), Written(response)
     rest = {name: value for name, value in values.items() if name not in ("response", "correct", "verdict")}
     asked = rest if rest.keys() & {"question", "problem", "prompt", "text"} else rest | {"question": "(not given)"}
     try:
-        return to_problem(Row(row.place, asked, row.original), Source(source=row.place)), response
+        return to_problem(Row(row.place, asked, row.original), Source(source=row.place)), Written(response)
     except SkippedRow as reason:
         raise row.error(str(reason)) from None
 
 
-def _for_own_grader(row: Row) -> tuple[Problem, str]:
+def _for_own_grader(row: Row) -> tuple[Problem, Written]:
     """Such a grader needs no answer, and sees every column."""
     names = {column_key(name): name for name in row.original}
     response = row.values.get("response", row.values.get("completion"))
@@ -178,15 +186,20 @@ def _for_own_grader(row: Row) -> tuple[Problem, str]:
         response = turns[-1]["content"]
     if not isinstance(response, str):
         raise row.error("a row needs a `response` that is text")
-    rest = {name: row.original[name] for key, name in names.items() if key not in ("response", "completion")}
+    its_own = ("response", "completion", "completionids", *(RESULTS if "verdict" in names else ()))
+    rest = {name: row.original[name] for key, name in names.items() if key not in its_own}
     asked = {} if names.keys() & {"question", "problem", "prompt", "text"} else {"question": "(not given)"}
-    return to_problem(make_row(row.place, rest | asked), Source(source=row.place), own_grader=True), response
+    problem = to_problem(make_row(row.place, rest | asked), Source(source=row.place), own_grader=True)
+    return problem, Written(response, tokens=row.original.get("completion_ids"))
 
 
-async def _grade_rows(grader: Grader, cases: list[tuple[Problem, str]]) -> list[Grade]:
+def _grade_rows(grader: Grader, cases: Iterable[Case]) -> Iterator[tuple[Row, Grade]]:
     """Neighbouring rows that differ only in their response are a group."""
-    groups = [(problem, [Written(text) for _, text in rows]) for problem, rows in groupby(cases, lambda case: case[0])]
-    return [grade for grades in await together(grader.grade_group(*group) for group in groups) for grade in grades]
+    groups = (list(group) for _, group in groupby(cases, lambda case: case.problem))
+    while batch := list(islice(groups, GROUPS_AT_ONCE)):
+        work = (grader.grade_group(group[0].problem, [case.response for case in group]) for group in batch)
+        for group, grades in zip(batch, asyncio.run(together(work)), strict=True):
+            yield from zip((case.row for case in group), grades, strict=True)
 
 
 def grade(file: str, /, *, settings: Settings) -> None:
@@ -199,14 +212,13 @@ def grade(file: str, /, *, settings: Settings) -> None:
     refuse_secrets(flatten(config.model_dump(mode="json")), {})
     rows, read = sources.rows(Source(source=file)), _for_own_grader if config.grading.function else _case
     with open_grader(config.grading, workers) as grader:
-        while batch := list(islice(rows, 1024)):
-            grades = asyncio.run(_grade_rows(grader, [read(row) for row in batch]))
-            for row, (verdict, reward, parts) in zip(batch, grades, strict=True):
-                found: dict[str, Any] = {"correct": verdict == "correct", "verdict": verdict}
-                found |= ({} if reward is None else {"reward": reward}) | ({"parts": parts} if parts else {})
-                kept = {name: value for name, value in row.original.items() if column_key(name) not in found}
-                print(json.dumps(kept | found, ensure_ascii=False, default=str))
-                counts[verdict] += 1
+        for row, (verdict, reward, parts) in _grade_rows(grader, (Case(row, *read(row)) for row in rows)):
+            found: dict[str, Any] = {"correct": verdict == "correct", "verdict": verdict}
+            found |= ({} if reward is None else {"reward": reward}) | ({"parts": parts} if parts else {})
+            replaced = RESULTS if grader.gives_rewards else found
+            kept = {name: value for name, value in row.original.items() if column_key(name) not in replaced}
+            print(json.dumps(kept | found, ensure_ascii=False, default=str))
+            counts[verdict] += 1
     log.info(
         "Graded %d: %s", counts.total(), ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     )

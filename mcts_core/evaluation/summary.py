@@ -84,8 +84,8 @@ def _details(graded: list[Prediction]) -> dict[str, Any]:
     samples = max((len(prediction.verdicts) for prediction in graded), default=0)
     if samples > 1:
         ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
-        rights = [prediction.verdicts.count("correct") for prediction in graded]
-        details["pass_at"] = {str(k): _accuracy([pass_at_k(samples, right, k) for right in rights]) for k in ks}
+        counts = [(samples - p.verdicts.count("unscored"), p.verdicts.count("correct")) for p in graded]
+        details["pass_at"] = {str(k): _accuracy([pass_at_k(n, right, min(k, n)) for n, right in counts]) for k in ks}
     judged = [
         (response.score, verdict == "correct")
         for prediction in graded
@@ -137,4 +137,4 @@ def headlines(summaries: Mapping[int, dict[str, Any]]) -> dict[int, float]:
         ungraded = sum(summary.get("verdicts", {}).get(verdict, 0) for verdict in UNGRADED) / max(1, summary["n"])
         return float(headline(summary) + ungraded * (floor - summary.get("lowest_reward", 0)))
 
-    return {number: lowered(summary) for number, summary in summaries.items()}
+    return {number: lowered(summary) for number, summary in summaries.items() if summary["n"]}

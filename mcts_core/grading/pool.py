@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count
@@ -129,20 +130,25 @@ class WorkerPool:
         """With `gym`, each process imports reasoning-gym before its clock runs."""
         self._start = functools.partial(_Worker, functions, options, gym)
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._all: weakref.WeakSet[_Worker] = weakref.WeakSet()
         self._shared: _Worker | None = None
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock, self._sharing, self._is_closed = threading.Lock(), threading.Lock(), False
 
     def start_one(self) -> dict[str, dict[str, bool]]:
         """Returns how each function is to be called."""
-        worker = self._start()
+        worker = self._take()
         self._idle.put(worker)
         return worker.forms
 
     def _take(self) -> _Worker:
-        try:
+        with suppress(queue.Empty):
             return self._idle.get_nowait()
-        except queue.Empty:
-            return self._start()
+        worker = self._start()
+        with self._lock:
+            self._all.add(worker)
+            if self._is_closed:
+                worker.stop()
+        return worker
 
     def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any] | None:
         """In a process that does nothing else meanwhile. None if the time ran out."""
@@ -153,25 +159,20 @@ class WorkerPool:
             log.warning("An answer counts as wrong, because %s", error)
             return {"right": False}
         finally:
-            if self._is_closed:
-                worker.stop()
-            elif not worker.is_stopped:
+            if not worker.is_stopped:
                 self._idle.put(worker)
 
     def ask_shared(self, request: dict[str, Any], seconds: float) -> dict[str, Any] | None:
         """In the process where async functions wait side by side. It keeps their time; None means that it is stuck."""
-        with self._lock:
-            if self._is_closed:
-                return None
-            if self._shared is None or self._shared.is_stopped:
+        with self._sharing:
+            if self._shared is None or (self._shared.is_stopped and not self._is_closed):
                 self._shared = self._take()
             worker = self._shared
         return worker.ask(request, seconds, GRACE_SECONDS)
 
     def close(self) -> None:
+        """Busy processes are ended too, so that no one waits for their time limits."""
         with self._lock:
             self._is_closed = True
-            if self._shared:
-                self._shared.stop()
-        while not self._idle.empty():
-            self._idle.get().stop()
+            for worker in list(self._all):
+                worker.stop()

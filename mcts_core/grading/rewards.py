@@ -74,13 +74,20 @@ class Rewarder:
     async def _scores(self, address: str, problem: Problem, group: Sequence[Written]) -> list[Score]:
         if address == JUDGE:
             return await together(self._ask_judge(problem, response) for response in group)
-        if self._forms[address]["takes_group"] and (scores := await self._ask(address, problem, group)):
+        form = self._forms[address]
+        late = Score(failure="unscored" if form["is_async"] and self.config.seconds is None else "timeout")
+        if form["takes_group"] and (scores := await self._ask(address, problem, group)):
             return scores
-        # A slow response must not cost the others of its group their rewards.
-        retried = len(group) > 1 or not self._forms[address]["takes_group"]
-        singly = await together(self._ask(address, problem, [response]) for response in group if retried) or [None]
-        is_outage = self._forms[address]["is_async"] and self.config.seconds is None
-        return [found[0] if found else Score(failure="unscored" if is_outage else "timeout") for found in singly]
+        if form["takes_group"] and len(group) == 1:
+            return [late]
+        # A slow response must not cost the others of its group their rewards, or change them.
+        singly = await together(self._ask(address, problem, [response]) for response in group)
+        quick = [response for response, found in zip(group, singly, strict=True) if found]
+        scores = [found[0] for found in singly if found]
+        if form["takes_group"] and len(quick) > 1:
+            scores = await self._ask(address, problem, quick) or [late] * len(quick)
+        remaining = iter(scores)
+        return [next(remaining) if found else late for found in singly]
 
     async def _ask_judge(self, problem: Problem, response: Written) -> Score:
         assert self._judge is not None
@@ -98,8 +105,8 @@ class Rewarder:
             reply = None
             if is_async:
                 reply = await self._loop.run_in_executor(self._callers, self._pool.ask_shared, request, seconds)
-            # If the shared process stood still, a function has blocked it, and each call gets a process to itself.
-            reply = reply or await self._loop.run_in_executor(self._workers, self._pool.ask, request, seconds)
+            if not reply or "late" in reply:  # other calls may have held it up, so it gets a process to itself
+                reply = await self._loop.run_in_executor(self._workers, self._pool.ask, request, seconds)
             if reply and "busy" in reply:
                 raise BusyError(reply["busy"])
             return reply

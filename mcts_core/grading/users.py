@@ -17,6 +17,7 @@ from mcts_core.problems.types import Problem
 from mcts_core.text.thinking import after_thinking
 
 _PLAIN = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_OUTAGES = ("Connect", "Timeout", "RateLimit", "NetworkError", "RemoteProtocol", "ClientPayload")  # in classes' names
 # A verdict, a reward, or None where a function for TRL does not apply; and the figures that it reports beside.
 Score = tuple[bool | float | None, dict[str, float]]
 
@@ -47,7 +48,7 @@ class UsersGrader:
         self.function: Callable[..., Any] = found
         self.parameters, self.options = inspect.signature(found).parameters, dict[str, Any]()
         self.is_for_trl = "completions" in self.parameters
-        self.is_async = any(map(inspect.iscoroutinefunction, (found, inspect.unwrap(found), type(found).__call__)))
+        self.is_async = any(map(inspect.iscoroutinefunction, (found, type(found).__call__)))
         self._runner = asyncio.Runner()
 
     def takes(self, name: str) -> bool:
@@ -107,23 +108,22 @@ class UsersGrader:
         samples = [response for response in group for _ in range(response.copies)]
         return {name: [value] * len(samples) for name, value in row.items() if name not in ("prompt", "completion")} | {
             "completions": [[{"role": "assistant", "content": s.text}] if chat else s.text for s in samples],
-            "completion_ids": [
-                columns.get("completion_ids", _NO_IDS) if s.tokens is None else s.tokens for s in samples
-            ],
+            "completion_ids": [_NO_IDS if s.tokens is None else s.tokens for s in samples],
         }
 
     def _apply(self, first: tuple[Any, ...], offered: Mapping[str, Any]) -> Any:
         """Of what is offered, the function gets what it names, or everything if it takes `**kwargs`."""
         filled = list(self.parameters)[: len(first)]
         named = {name: value for name, value in offered.items() if name not in filled and self.takes(name)}
+        named |= self.options
         try:
-            bound = inspect.signature(self.function).bind(*first, **named | self.options)
+            inspect.signature(self.function).bind(*first, **named)
         except TypeError as error:
             raise PluginError(
                 f"grading.function {self.address} cannot be called: {error}. "
                 f"It can have {', '.join(offered) or 'no columns'}"
             ) from None
-        return self.function(*bound.args, **bound.kwargs)
+        return self.function(*first, **named)
 
     def _read(self, result: Any, group: Sequence[Written], logged: Mapping[str, Any]) -> list[Score]:
         if not self.is_for_trl:
@@ -161,7 +161,7 @@ def is_outage(error: Exception) -> bool:
     holders = (error, getattr(error, "response", None))
     statuses = (getattr(holder, name, None) for holder in holders for name in ("status", "status_code", "code"))
     kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
-    return any(map(is_busy, statuses)) or any(word in kinds for word in ("Connect", "Timeout", "RateLimit"))
+    return any(map(is_busy, statuses)) or any(word in kinds for word in _OUTAGES)
 
 
 def _number(value: Any) -> bool | float | None:

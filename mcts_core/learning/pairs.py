@@ -123,10 +123,6 @@ def _earns_more(tree: Tree, best: Side, other: Side) -> bool:
     return bool(first and second) and not other.node.injected and max(first) > max(second)
 
 
-def _is_unscored(tree: Tree, side: Side) -> bool:
-    return not tree.outcomes(side.node) and any(node.verdict for node in tree.subtree(side.node))
-
-
 def _was_never_graded(tree: Tree, best: Side, other: Side) -> bool:
     """A commit's statistics may date from before the reward of such an answer was lowered to that of the worst."""
     ends = [node for node in tree.subtree(best.node) if node.verdict]
@@ -142,6 +138,7 @@ def _ranked_forks(tree: Tree, every: bool) -> Iterator[tuple[Node, list[Side]]]:
         standings.setdefault(node.id, ([c.q for c in children], [0.0] * len(children), [c.visits for c in children]))
     for fork, columns in standings.items():
         rows = list(zip(*columns, tree.children(tree.nodes[fork]), strict=True))
+        rows = [row for row in rows if not tree.is_unscored(row[3])]
         if len(rows) > 1:
             rows.sort(key=lambda row: (row[0], row[1], row[3].value, row[2]), reverse=True)
             yield tree.nodes[fork], [Side(_chain(tree, child), q, visits) for q, _, visits, child in rows]
@@ -160,7 +157,7 @@ def _solved(tree: Tree) -> bool:
 
 
 def _objection(tree: Tree, best: Side, other: Side, config: PairsConfig) -> DropReason | None:
-    if any(side.node.unjudged or _is_unscored(tree, side) for side in (best, other)):
+    if best.node.unjudged or other.node.unjudged:
         return "unjudged"
     if best.q - other.q <= TIE or _was_never_graded(tree, best, other):
         return "tie"

@@ -24,7 +24,8 @@ def right_answers(searched: Tree, contrast: str, by_reward: bool) -> Bundle:
         bundle.traces.append(Trace(whole[: -len(tokens)], tokens, len(tokens) / len(whole)))
         for step in new if contrast != "none" else ():
             fork = _parent(tree, step)
-            if rival := next((other for other in tree.children(fork) if other.id not in leading), None):
+            rivals = (other for other in tree.children(fork) if other.id not in leading and not tree.is_unscored(other))
+            if rival := next(rivals, None):
                 reach = 1 if contrast == "token" else None
                 bundle.pairs.append(Pair(tree.response(fork), step.tokens[:reach], rival.tokens[:reach]))
     return bundle

@@ -85,7 +85,9 @@ def checked_options(
     parameters = list(_signature(function).parameters.values())
     fields: dict[str, Any] = {
         f"option_{place}": (
-            Any if p.annotation is p.empty or isinstance(p.annotation, str) else p.annotation,
+            p.annotation
+            if p.name in options and not (p.annotation is p.empty or isinstance(p.annotation, str))
+            else Any,
             Field(... if complete and p.default is p.empty else None, alias=p.name),
         )
         for place, p in enumerate(parameters)

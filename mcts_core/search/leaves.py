@@ -12,13 +12,19 @@ def back_up(tree: Tree) -> None:
 
     The path to the best answer is committed: the first one, among equals.
     """
+    some_unscored = any(node.verdict == "unscored" for node in tree.nodes)
     for node in reversed(list(tree.subtree(tree.root))):
         children = tree.children(node)
         node.visits = sum(child.visits for child in children) or node.count
-        node.v = sum(child.visits * child.v for child in children) / node.visits if children else node.value
+        counted = [child for child in children if not (some_unscored and tree.is_unscored(child))] or children
+        total = sum(child.visits * child.v for child in counted)
+        node.v = total / sum(child.visits for child in counted) if children else node.value
         for child in children:
             child.q, child.prior = child.v - node.v, math.exp(child.logprobs[0])
-    best = max((n for n in tree.nodes if not n.children), key=lambda n: (n.ending != "length", n.value))
+    best = max(
+        (n for n in tree.nodes if not n.children),
+        key=lambda n: (n.ending != "length", n.verdict != "unscored", n.value),
+    )
     for step in tree.path(best):
         assert step.parent is not None
         siblings = tree.children(tree.nodes[step.parent])

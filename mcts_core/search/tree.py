@@ -175,6 +175,11 @@ class Tree:
                 results += [rollout.earned for rollout in step.offshoots if rollout.is_scored] or step.rollouts
         return results
 
+    def is_unscored(self, node: Node) -> bool:
+        """Whether answers follow `node`, and none of them counts for or against it."""
+        verdicts = {each.verdict for step in self.subtree(node) for each in (step, *step.offshoots)}
+        return verdicts - {None} == {"unscored"}
+
     def leaves(self) -> list[Node]:
         """The nodes that end an answer."""
         return [node for node in self.nodes[1:] if node.ending not in (None, "settled")]

@@ -118,6 +118,7 @@ def _problems(record: RunRecord, number: int) -> dict[str, Any] | None:
     if not number or not {0, number} <= stages.keys():
         return None
     both = list(zip(*(record.predictions(each, stages[each].stage) for each in (0, number)), strict=True))
+    both = [(a, b) for a, b in both if "unscored" not in (a.verdict, b.verdict)]
     ever = {
         p.problem for each, m in stages.items() for p in record.predictions(each, m.stage) if p.verdict == "correct"
     }
@@ -126,6 +127,11 @@ def _problems(record: RunRecord, number: int) -> dict[str, Any] | None:
         "Newly failed": [(a, b) for a, b in both if a.verdict == "correct" != b.verdict],
         "Never solved": [(a, b) for a, b in both if a.verdict and a.problem not in ever],
     }
+    if any(b.reward is not None for _, b in both):
+        groups = {
+            "Higher reward": [(a, b) for a, b in both if b.earned > a.earned],
+            "Lower reward": [(a, b) for a, b in both if b.earned < a.earned],
+        }
 
     def shown(found: list[tuple[Prediction, Prediction]]) -> list[Any]:
         texts = ((a.question, a.answer, a.response.text, b.response.text) for a, b in found[:MAX_FLIPS])

@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcts_core import Grader, Problem, UserError, pairs_of
+from mcts_core import Grader, Node, Problem, Tree, UserError, pairs_of
 from mcts_core.config import GradingConfig, TrainConfig
 from mcts_core.evaluation.decoding import Decoded, Response
 from mcts_core.evaluation.summary import Prediction, headlines, summarise
 from mcts_core.learning.traces import weigh_traces
+from mcts_core.learning.whole_tree import right_answers
+from mcts_core.search.leaves import back_up
 from tests.support.scripted import WeightedEngine, searcher_for
 
 SUM = Problem("sum", "math", "3+4", "7")
@@ -93,3 +95,21 @@ def test_a_mean_reward_has_its_parts_and_leaves_out_what_is_unscored():
         "form": (0.5, 2),
         "facts": (0.5, 1),
     }
+
+
+def test_a_round_with_no_score_is_not_ranked():
+    decoded = Decoded([Response("", 1, False)], 0, 1)
+    rounds = {0: ("wrong", -0.3), 1: ("unscored", None)}
+    summaries = {n: summarise([Prediction("", "", "", decoded, [v], reward=r)]) for n, (v, r) in rounds.items()}
+    assert headlines(summaries) == {0: -0.3}
+
+
+def test_an_unscored_answer_does_not_drag_down_the_step_before_it():
+    tree = Tree("p", [0])
+    shared = tree.attach(tree.root, Node([1], [0.0], "a"))
+    for parent, token, reward in ((shared, 2, 0.9), (shared, 3, None), (tree.root, 4, 0.6)):
+        verdict, value = ("unscored", -1) if reward is None else ("wrong", 2 * reward - 1)
+        tree.attach(parent, Node([token], [0.0], "x", "eos", verdict=verdict, reward=reward, value=value))
+    back_up(tree)
+    assert [pair.chosen.node for pair in pairs_of(tree)] == [shared]
+    assert [pair.rejected for pair in right_answers(tree, "dpo", True).pairs] == [[4]]

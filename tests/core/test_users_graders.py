@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -126,9 +127,32 @@ def test_several_functions_are_weighted_and_one_that_does_not_apply_is_left_out(
 
 
 def test_one_slow_completion_costs_the_rest_of_its_group_nothing(grader):
-    source = "import time\ndef grade(completions, **_): return [time.sleep(float(text)) or 1 for text in completions]"
-    grades = grader(source, seconds=1).grade_group_now(PROBLEM, [Written("60"), Written("0")])
-    assert [grade.verdict for grade in grades] == ["timeout", "correct"]
+    source = "import time\ndef grade(completions, **_):\n    time.sleep(60 * ('slow' in completions))\n"
+    source += "    return [len(text) / max(map(len, completions)) for text in completions]"
+    grades = grader(source, seconds=1).grade_group_now(PROBLEM, [Written("a"), Written("slow"), Written("bb")])
+    assert [grade[:2] for grade in grades] == [("wrong", 0.5), ("timeout", None), ("correct", 1)]
+
+
+def test_closing_does_not_wait_for_a_function_that_hangs(grader, tmp_path):
+    graded = grader("import os, time\ndef grade(response):\n    os.mkdir(response)\n    time.sleep(9999)", seconds=9999)
+    with ThreadPoolExecutor(1) as thread:
+        asked = thread.submit(graded.grade_now, PROBLEM, str(tmp_path / "begun"))
+        while not (tmp_path / "begun").exists():
+            time.sleep(0.05)
+        graded.close()
+        assert isinstance(asked.exception(), CancelledError)
+
+
+def test_a_decorated_and_annotated_function_is_called_by_keyword(grader):
+    source = """
+import functools, typing
+class Message(typing.TypedDict):
+    content: str
+def inner(completions: list[list[Message]], prompts, **_): return [float(text == "2") for text in completions]
+@functools.wraps(inner)
+def grade(prompts, completions, **more): return inner(completions, prompts, **more)
+"""
+    assert grader(source).grade_now(PROBLEM, "2") == "correct"
 
 
 def test_grade_takes_chat_rows_and_groups_those_of_one_prompt(tmp_path, cli):

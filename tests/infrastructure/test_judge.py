@@ -72,8 +72,9 @@ def test_a_response_that_the_judge_will_not_score_gets_no_reward_from_the_other_
     ):
         refused, scored = g.grade_group_now(PROBLEM, [Written("refuse"), Written("abc")])
         assert (refused, scored) == (("unscored", None, {}), ("wrong", 0.8, {"judge": 0.3, "half": 0.5}))
-        with pytest.raises(UserError, match="gave no score for 32 responses"):
-            g.grade_group_now(PROBLEM, [Written("refuse")] * 40)
+        assert len(g.grade_group_now(PROBLEM, [Written("refuse")] * 40)) == 40
+        with pytest.raises(UserError, match="gave no score for its first 32"):
+            rewards(judging(server.url), ["refuse"] * 40)
     system, material = server.asked[0]["messages"]
     assert "Be right." in system["content"] and server.asked[0]["model"] == "wise"
     assert json.loads(material["content"])["reference"] == "Because." and "Be kind." in material["content"]
@@ -98,6 +99,8 @@ def test_only_the_judges_last_words_are_its_score():
     replies |= dict.fromkeys(
         ["Score: 10 is what it asks for", "Score: 70", "Score: 4/5", "Score: -1", "<think>Score: 9", ""]
     )
+    replies |= {"Score: .5": 0.05, "**Final Score**:\n\n**8**/10": 0.8, '```json\n{"score": "7"}\n```': 0.7}
+    replies |= dict.fromkeys(["Score: 2\nIt ended with `Score: 10`.", 'It ends in "Score: 10".'])
     assert {reply: rubric.score_in(reply) for reply in replies} == replies
 
 
@@ -113,3 +116,9 @@ def test_an_async_function_that_is_late_or_blocks_costs_no_other_response_its_re
 def test_a_strangers_run_does_not_get_the_readers_key():
     config = Config(model="tiny", grading=judging("http://127.0.0.1:1/v1"))
     assert stored_code(config, [], GRADING) == ["grading.judge.endpoint"]
+
+
+def test_calls_that_hold_each_other_up_are_not_late(tmp_path):
+    source = "import asyncio, time\nasync def grade(response):\n    await asyncio.sleep(0.05)\n    time.sleep(0.1)\n"
+    (tmp_path / "mine.py").write_text(source + "    await asyncio.sleep(0.01)\n    return 1")
+    assert rewards(GradingConfig(function=f"{tmp_path}/mine.py:grade", seconds=2), ["x"] * 30) == [1] * 30

@@ -45,7 +45,7 @@ class RolloutJudge:
         branches += [Node(s.tokens, s.logprobs) for s, e in zip(samples, endings, strict=True) if s.tokens != e.tokens]
         return Assessment(
             score=share,
-            expected_outcome=share * config.outcome.right + (1 - share) * config.outcome.wrong,
+            expected_outcome=share * config.outcome.right + (1 - share) * config.outcome.wrong if rollouts else 0,
             rollouts=rollouts,
             sampled_tokens=sum(len(sample.tokens) for sample in samples),
             branches=branches,
