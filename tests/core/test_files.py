@@ -244,11 +244,10 @@ def test_public_files_need_no_flags(file):
 
 
 @pytest.mark.parametrize("control", ["\x1b[31m", "\x08", "\x07"])
-def test_a_control_character_does_not_make_a_file_binary(read, control):
-    assert [problem.answer for problem in read(f"question,answer\n{control}Café 1+1?,2\n2+2?,4\n".encode())] == [
-        "2",
-        "4",
-    ]
+@pytest.mark.parametrize("word", ["Cafe", "Café"])
+def test_a_control_character_does_not_make_a_file_binary(read, control, word):
+    problems = read(f"question,answer\n{control}{word} 1+1?,2\n2+2?,4\n")
+    assert [problem.answer for problem in problems] == ["2", "4"] and word in problems[0].question
 
 
 @pytest.mark.parametrize("place", [0, 1])
