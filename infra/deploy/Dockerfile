@@ -22,4 +22,4 @@ RUN useradd --create-home worker && mkdir /data && chown worker /data
 USER worker
 WORKDIR /data
 ENV SGLANG_PYTHON=/opt/sglang/bin/python MCTS_DPO_HOME=/data/mcts-dpo HF_HOME=/data/huggingface DO_NOT_TRACK=true
-CMD ["prefect", "worker", "start", "--pool", "gpu", "--type", "process"]
+CMD ["prefect", "worker", "start", "--pool", "gpu", "--type", "process", "--limit", "1"]

@@ -48,8 +48,9 @@ def answers(url: str, seconds: float = 5) -> bool:
         return False
 
 
-def child_environment(changes: Mapping[str, str]) -> dict[str, str]:
-    environment = {**os.environ, **changes}
+def child_environment(changes: Mapping[str, str | None]) -> dict[str, str]:
+    """A change to None takes the variable out."""
+    environment = {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
     # An environment that was never activated still needs its own programs, such as `prefect` and `ninja`.
     return environment | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{environment.get('PATH', '')}"}
 
@@ -78,7 +79,7 @@ class Child:
         self,
         command: Sequence[str],
         log: Path,
-        environment: Mapping[str, str] | None = None,
+        environment: Mapping[str, str | None] | None = None,
         descriptors: Sequence[int] = (),
     ) -> None:
         self.log, self.command = log, Command(command, log, child_environment(environment or {}))

@@ -136,7 +136,9 @@ def _hostfile_ranks(job: Job, file: Path) -> Iterator[Callable[[], bool]]:
             raise _failure(job, launcher.command, code)
         return code == 0
 
-    with Child(words, _log("launcher"), {"PYTHONSAFEPATH": "1"}) as launcher:
+    # The launcher would put MLflow's variables, passwords included, on a command line, where `ps` shows them.
+    withheld = dict.fromkeys(name for name in os.environ if name.startswith("MLFLOW"))
+    with Child(words, _log("launcher"), withheld | {"PYTHONSAFEPATH": "1"}) as launcher:
         yield have_ended
     launcher.log.unlink()
 

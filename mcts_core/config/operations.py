@@ -57,7 +57,7 @@ class TrainerConfig(Section):
     hostfile: TrainerSpeed[str | None] = None
     """A DeepSpeed hostfile, to train on several machines. They must share `flow.scratch_dir`."""
     launcher_arguments: TrainerSpeed[list[str]] = []
-    """More flags for DeepSpeed's launcher, such as `[--launcher, slurm]`."""
+    """More flags for DeepSpeed's launcher, such as `[--ssh_port, 2222]`. Its Slurm and MPI runners do not work."""
     zero: TrainerSpeed[Literal[0, 1, 2, 3]] = 0
     """The ZeRO stage. In bfloat16, 0 runs as 1."""
     offload_optimizer: TrainerSpeed[bool] = False

@@ -4,8 +4,10 @@ import asyncio
 import json
 import logging
 import os
+import resource
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +48,13 @@ class _Replica:
     url: str
     rank: int | None
     slots: asyncio.Semaphore
+
+
+def _allow_many_sockets() -> None:
+    """Each request in flight is an open file, and eight replicas' worth pass the usual soft limit of 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class SGLangEngine:
@@ -231,6 +240,7 @@ class SGLangEngine:
 
     async def _request(self, url: str, route: str, body: dict[str, Any] | None = None, admin: bool = False) -> Any:
         if self._session is None:
+            _allow_many_sockets()
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
             timeout = aiohttp.ClientTimeout(total=self.config.request_seconds, sock_connect=30)
             self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)

@@ -35,6 +35,8 @@ class Server:
             flags.append("--enable-memory-saver")
         if config.deterministic:
             flags.append("--enable-deterministic-inference")
-        environment = {"SGLANG_ADMIN_API_KEY": self.admin_key, "SGLANG_RETURN_ORIGINAL_LOGPROB": "1"}
+        # Users set these for the trainer, and SGLang's memory saver does not start under `expandable_segments`.
+        environment: dict[str, str | None] = dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))
+        environment |= {"SGLANG_ADMIN_API_KEY": self.admin_key, "SGLANG_RETURN_ORIGINAL_LOGPROB": "1"}
         log = home() / "logs" / f"sglang-{port}.log"
         self.child = Child([*launch_command(config), *flags, *config.arguments], log, environment)
