@@ -1,6 +1,7 @@
 """What does SmolLM2-135M learn from SmolLM2-360M? Its divergence on held-out prompts, and its accuracy.
 
-Both see two worked examples. Training reads only the questions of train.jsonl. The same command resumes.
+On the prompts of examples/extraction, or with --data on word problems. No label or reward is trained on. The same
+command resumes.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from infra.runs.record import resolve_model
 from mcts_core import Expander, Tree
 from mcts_core.config import EngineConfig
 from mcts_core.engine import Engine, Sampling
+from mcts_core.evaluation.summary import headline, measure
 from mcts_core.modelling import onednn
 from mcts_core.modelling.packing import Completion
 from mcts_core.modelling.scoring import Scorer
@@ -78,21 +80,34 @@ def divergence(run: Run, number: int) -> float:
     return float((logprobs(f"{run.record.address}@{number}", answers) - logprobs(TEACHER, answers)).mean())
 
 
+def extraction() -> list[str]:
+    example = load_config("examples/extraction/recipe.yaml")
+    sections = [f"{name}={getattr(example, name).model_dump_json()}" for name in ("data", "prompt", "grading")]
+    return [*sections, "rounds=3", "eval.samples=4"]
+
+
+def word_problems(folder: Path) -> list[str]:
+    """Both models see two worked examples."""
+    return [
+        f"prompt={load_config('self-taught').prompt.model_dump_json()}",
+        f"data.train={{source: {folder}/train.jsonl, kind: open}}",
+        f"data.validation={folder}/validation.jsonl",
+        f"data.test={{source: {folder}/test.jsonl, count: 200}}",
+        *("prompt.response_tokens=40", "eval.samples=2"),
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with train.jsonl, validation.jsonl and test.jsonl")
+    parser.add_argument("--data", type=Path, help="a folder with train.jsonl, validation.jsonl and test.jsonl")
     parser.add_argument("--out", default="runs/teacher")
     parser.add_argument("--search", choices=SEARCHES, default="sample")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
-    settings = [
-        f"prompt={load_config('self-taught').prompt.model_dump_json()}",
-        f"data.train={{source: {options.data}/train.jsonl, kind: open}}",
-        f"data.validation={options.data}/validation.jsonl",
-        f"data.test={{source: {options.data}/test.jsonl, count: 200}}",
-        *("prompt.response_tokens=40", "search.tokens=3000", "eval.samples=2", "eval.temperature=1"),
-    ]
-    config = load_config("distill", [*settings, *SEARCHES[options.search], *options.set])
+    settings = word_problems(options.data) if options.data else extraction()
+    config = load_config(
+        "distill", [*settings, "search.tokens=3000", "eval.temperature=1", *SEARCHES[options.search], *options.set]
+    )
     with Run(options.out, config) as run, run.writer.advancing():
         perform(run, Stage("prepare"))
         perform(run, Stage("train"))
@@ -101,7 +116,8 @@ def main() -> None:
                 perform(run, Stage(name, number))
         figures = {}
         for when, number in (("before", 0), ("after", config.rounds)):
-            figures[f"accuracy_{when}"] = 100 * evaluate_set(run, number, "test", "greedy").summary["accuracy"]
+            summary = evaluate_set(run, number, "test", "greedy").summary
+            figures[f"{measure(summary)}_{when}"] = headline(summary)
             figures[f"divergence_{when}"] = divergence(run, number)
     publish(figures | {"fall": 1 - figures["divergence_after"] / figures["divergence_before"]})
 
