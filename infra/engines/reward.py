@@ -68,5 +68,5 @@ class RewardModel:
 
     @torch.inference_mode()
     def _run(self, batch: list[Completion]) -> list[float]:
-        scores, mask, allowances = self.scorer(batch)
+        scores, mask, allowances, *_ = self.scorer(batch)
         return list((scores[:, 0] if allowances is None else log_odds(scores, allowances, mask)).tolist())

@@ -43,10 +43,11 @@ from mcts_core.plugins import finding, loading
 PROBE_TOKENS = 64
 BRAKE_AFTER = {2 * 4**n for n in range(10)}  # updates; each look costs a forward pass
 TAG = "checkpoint"
+TEACHERS_TOKENS = 20  # the likeliest at each position, at which the two models are compared
 
 
-def _score(model: Any, row: list[Bundle]) -> Scores:
-    scores: Scores = model(completions(row) or [FILLER])
+def _score(model: Any, row: list[Bundle], candidates: torch.Tensor | int = 0) -> Scores:
+    scores: Scores = model(completions(row) or [FILLER], candidates)
     return scores
 
 
@@ -60,6 +61,7 @@ class Trainer:
         self.curve: list[dict[str, float]] = []
         self.average: dict[str, torch.Tensor] = {}
         self.positions, self.seconds, self.next_check = 0, 0.0, 0
+        self.candidates = TEACHERS_TOKENS if job.train.teacher_model else 0
         self.peak = job.train.learning_rate or job.peak_rate or first_peak(models.width(job.model), job.train)
 
     def run(self) -> None:
@@ -130,8 +132,7 @@ class Trainer:
         if job.trainer.zero == 3:
             scorer.choose_path()
         if is_own_reference:
-            for baseline, _, scores in self._pass(engine, scorer.packed):
-                baseline.reference = scores.scores
+            self._note_reference(engine, scorer.packed)
         if job.train.definition.head == "critic":
             self._estimate_advantages(engine, scorer.packed)
         return scorer, engine
@@ -141,9 +142,13 @@ class Trainer:
         with distributed.for_scoring(self.job, scorer, self.device) as model:
             if self.job.trainer.zero == 3:
                 scorer.choose_path()
-            for baseline, _, scores in self._pass(model, scorer.packed):
-                baseline.reference = scores.scores
+            self._note_reference(model, scorer.packed)
         self.positions = scorer.positions_run
+
+    def _note_reference(self, model: Any, packed: bool) -> None:
+        for baseline, _, scores in self._pass(model, packed):
+            baseline.reference = scores.scores
+            baseline.candidates, baseline.candidate_scores = scores.candidates, scores.candidate_scores
 
     @torch.no_grad()
     def _pass(self, model: Any, packed: bool) -> Any:
@@ -151,9 +156,13 @@ class Trainer:
         for number in range(len(self.batches)):
             for place, row in enumerate(self.batches.load(number, packed).rows):
                 if any(bundle.size for bundle in row):
-                    yield self.baselines.setdefault((number, place), Baseline()), row, _score(model, row)
+                    yield (
+                        self.baselines.setdefault((number, place), Baseline()),
+                        row,
+                        _score(model, row, self.candidates),
+                    )
                 elif self.job.trainer.zero == 3:  # the other ranks need this one's shards
-                    _score(model, [])
+                    _score(model, [], self.candidates)
         self.seconds += time.perf_counter() - started
 
     def _estimate_advantages(self, model: Any, packed: bool) -> None:
@@ -170,11 +179,13 @@ class Trainer:
     def _update(self, engine: Any, number: int, batch: Batch, rate: float) -> dict[str, float]:
         train, sums = self.job.train, Counter[str]()
         for place, row in enumerate(batch.rows):
-            scores = _score(engine, row)
+            baseline = self.baselines.get((number, place), Baseline())
+            scores = _score(engine, row, self._candidates(row, baseline))
             # Every parameter takes part in every backward pass, or ranks would reduce different sets of gradients.
-            loss = 0 * (scores.scores.sum() + (0 if scores.values is None else scores.values.sum()))
+            outputs = (scores.scores, scores.values, scores.candidate_scores)
+            loss = 0 * torch.stack([output.sum() for output in outputs if output is not None]).sum()
             if row:
-                figures = self.loss(row, scores, self.baselines.get((number, place), Baseline()), batch.mean_length)
+                figures = self.loss(row, scores, baseline, batch.mean_length)
                 loss += figures["loss"] / batch.examples + train.ptx_weight * figures["ptx_loss"] / max(
                     1, batch.lessons
                 )
@@ -191,6 +202,18 @@ class Trainer:
         if (norm := engine.get_global_grad_norm()) is not None and math.isfinite(norm):
             means["gradient_norm"] = float(norm)
         return means | ({"ptx_loss": ptx_loss / batch.lessons} if batch.lessons else {})
+
+    def _candidates(self, row: list[Bundle], baseline: Baseline) -> torch.Tensor | int:
+        """A row that the teacher has not scored gets stand-ins, since every rank must call the same modules."""
+        if not self.candidates:
+            return 0
+        items = completions(row) or [FILLER]
+        shape = (len(items), max(len(item.tokens) - item.start for item in items), 1)
+        return (
+            torch.zeros(shape, dtype=torch.long, device=self.device)
+            if baseline.candidates is None
+            else baseline.candidates
+        )
 
     def _brake(self, watch: Watch, engine: Any) -> None:
         """Lower the rate within a round that has already gone too far."""

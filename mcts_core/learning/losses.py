@@ -57,6 +57,12 @@ def kl_estimate(logprobs: Tensor, reference: Tensor, mask: Tensor) -> Tensor:
     return masked_mean(difference.exp() - difference - 1, mask)
 
 
+def divergence(own: Tensor, other: Tensor) -> Tensor:
+    """The KL divergence, sum(p (log p - log q)), over the tokens of the last dimension and all the rest as one."""
+    own_rest, other_rest = ((1 - side.exp().sum(-1)).clamp(min=1e-6) for side in (own, other))
+    return (own.exp() * (own - other)).sum(-1) + own_rest * (own_rest / other_rest).log()
+
+
 def clipped_value(values: Tensor, old: Tensor, returns: Tensor, mask: Tensor, clip: float) -> Tensor:
     """mean(max((V - R) ** 2, (clip(V, old - c, old + c) - R) ** 2)) / 2"""
     clipped = values.clamp(old - clip, old + clip)

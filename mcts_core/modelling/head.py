@@ -42,8 +42,11 @@ class ChunkedHead(nn.Module):
         self.entropies: list[Tensor] | None = None
         """While this is a list, the entropy at each scored position is added to it."""
 
-    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        """log p(targets[i] | hidden[rows[i]]), for sorted `rows`."""
+    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor | int) -> Tensor:
+        """log p(targets[i] | hidden[rows[i]]), for sorted `rows`. Given a number: that many likeliest tokens a row."""
+        if isinstance(targets, int):
+            chunks = (self._logits(chunk) for chunk in hidden[rows].split(self.chunk))
+            return torch.cat([logits.topk(targets).indices for logits in chunks])
         if len(hidden) <= self.chunk:
             return self._pick(hidden, rows, targets)
         parts = []
@@ -53,10 +56,14 @@ class ChunkedHead(nn.Module):
             parts.append(checkpoint(self._pick, *arguments, use_reentrant=False))
         return torch.cat(parts)
 
-    def _pick(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    def _logits(self, hidden: Tensor) -> Tensor:
         logits = onednn.linear(hidden, self.weight, self.bias).float()
         logits = logits if self.scale == 1 else logits * self.scale
-        logits = (logits / self.cap).tanh() * self.cap if self.cap else logits
+        capped: Tensor = (logits / self.cap).tanh() * self.cap if self.cap else logits
+        return capped
+
+    def _pick(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        logits = self._logits(hidden)
         if self.entropies is not None:
             each = [torch.special.entr(few.softmax(-1)).sum(-1) for few in logits.detach().split(ENTROPY_ROWS)]
             self.entropies.append(torch.cat(each)[rows])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from mcts_core.errors import UserError
 from mcts_core.modelling import attention, families, tree_attention
 from mcts_core.modelling.families import rounding_tolerance
 from mcts_core.modelling.head import ChunkedHead
@@ -23,6 +24,9 @@ class Scores(NamedTuple):
     scores: Tensor
     mask: Tensor
     values: Tensor | None = None
+    candidates: Tensor | None = None
+    """If they were asked for: several token ids at each position, in a third dimension."""
+    candidate_scores: Tensor | None = None
 
 
 class Scorer(nn.Module):
@@ -106,24 +110,26 @@ class Scorer(nn.Module):
                     inner.set_attn_implementation(plain)
         self.positions_run = 0
 
-    def forward(self, batch: Sequence[Completion]) -> Scores:
+    def forward(self, batch: Sequence[Completion], candidates: Tensor | int = 0) -> Scores:
+        """`candidates` are further tokens to score at each position: given ones, or that many of the likeliest."""
         if not (limit := families.rescales_at(self._inner.config)):
-            return self._score(batch)
+            return self._score(batch, candidates)
         # A long sequence would change how its short neighbours are encoded. Both groups always run, on every rank.
         groups = [[i for i, item in enumerate(batch) if (len(item.tokens) > limit) == long] for long in (False, True)]
-        parts = [self._score([batch[i] for i in group] or [FILLER]) for group in groups]
+        wanted = [candidates if isinstance(candidates, int) else candidates[group or [0]] for group in groups]
+        parts = [self._score([batch[i] for i in g] or [FILLER], w) for g, w in zip(groups, wanted, strict=True)]
         order = sorted((i, side, row) for side, group in enumerate(groups) for row, i in enumerate(group))
         width = max(part.mask.shape[1] for part in parts)
 
         def joined(tensors: Sequence[Any]) -> Any:
             if tensors[0] is None:
                 return None
-            whole = torch.cat([nn.functional.pad(tensor, (0, width - tensor.shape[1])) for tensor in tensors])
+            whole = torch.cat([nn.functional.pad(t, (0, 0) * (t.ndim - 2) + (0, width - t.shape[1])) for t in tensors])
             return whole[[side * len(tensors[0]) + row for _, side, row in order]]
 
         return Scores(*map(joined, zip(*parts, strict=True)))
 
-    def _score(self, batch: Sequence[Completion]) -> Scores:
+    def _score(self, batch: Sequence[Completion], candidates: Tensor | int) -> Scores:
         device = self._inner.get_input_embeddings().weight.device
         if self.is_reward_model:
             rewards = (self._packed_rewards if self.packed else self._plain_rewards)(batch, device).float()[:, None]
@@ -133,7 +139,19 @@ class Scorer(nn.Module):
         mask = torch.arange(int(lengths.max()), device=device) < lengths[:, None]
         blank = torch.zeros(mask.shape, device=device)
         values = None if self.critic is None else blank.masked_scatter(mask, self.critic(hidden)[:, 0].float())
-        return Scores(blank.masked_scatter(mask, logprobs), mask, values)
+        others = (
+            (None, None) if isinstance(candidates, int) and not candidates else self._among(hidden, mask, candidates)
+        )
+        return Scores(blank.masked_scatter(mask, logprobs), mask, values, *others)
+
+    def _among(self, hidden: Tensor | None, mask: Tensor, wanted: Tensor | int) -> tuple[Tensor, Tensor]:
+        if self.head is None or hidden is None or not self.chunked:
+            raise UserError(f"{type(self._inner).__name__} has an unusual head, so it can neither teach nor be taught")
+        rows = torch.arange(len(hidden), device=hidden.device)
+        ids = self.head(hidden, rows, wanted) if isinstance(wanted, int) else wanted[:, : mask.shape[1]][mask]
+        scores = self.head(hidden, rows.repeat_interleave(ids.shape[1]), ids.flatten())
+        shape, where = (*mask.shape, ids.shape[1]), mask[..., None]
+        return ids.new_zeros(shape).masked_scatter(where, ids), scores.new_zeros(shape).masked_scatter(where, scores)
 
     def _run_packed(self, sequences: list[list[int]], device: torch.device) -> tuple[Tensor, list[list[int]]]:
         row = pack(sequences)

@@ -223,3 +223,9 @@ def test_the_clipped_share_counts_tokens_that_have_already_moved_far_enough():
     now, mask = torch.tensor([[-0.5, -2.0], [-0.5, -0.9]]), torch.ones(2, 2, dtype=torch.bool)
     figures = row_loss([Bundle("", [0], traces=traces)], Scores(now, mask), Baseline(), TrainConfig(objective="grpo"))
     assert figures["clipped_share"] == 0.5  # summed over the two answers: one token of the first
+
+
+def test_the_divergence_takes_the_other_tokens_as_one():
+    own, other = torch.tensor([0.5, 0.2]).log(), torch.tensor([0.1, 0.8]).log()
+    expected = 0.5 * math.log(0.5 / 0.1) + 0.2 * math.log(0.2 / 0.8) + 0.3 * math.log(0.3 / 0.1)
+    assert float(losses.divergence(own, other)) == pytest.approx(expected) and losses.divergence(own, own) == 0

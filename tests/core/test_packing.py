@@ -127,3 +127,21 @@ def test_the_head_reports_the_entropy_at_each_scored_position():
         head(hidden, rows, torch.zeros_like(rows))
         expected = torch.distributions.Categorical(logits=layer(hidden[rows])).entropy()
     assert torch.allclose(torch.cat(head.entropies), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_the_likeliest_tokens_and_given_ones_are_scored_as_a_plain_pass_scores_them(packing):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=30, initializer_range=0.5, **shape))
+    scorer, batch = (
+        Scorer(model, packing=packing, logit_chunk=2),
+        [Completion([3, 4, 5, 6, 7], 2), Completion([3, 4, 9], 2)],
+    )
+    with torch.no_grad():
+        found = scorer(batch, 3)
+        again = scorer(batch, found.candidates.flip(-1))
+        for row, item in enumerate(batch):
+            plain = model(torch.tensor([item.tokens])).logits[0, item.start - 1 : -1].log_softmax(-1).topk(3)
+            assert found.candidates[row, : len(plain.indices)].equal(plain.indices)
+            assert torch.allclose(again.candidate_scores[row, : len(plain.values)].flip(-1), plain.values, atol=1e-5)

@@ -45,6 +45,7 @@ def test_a_mistake_exits_with_2_and_one_message_and_writes_nothing(cli, tmp_path
 def test_data_show_and_grade(cli, tmp_path):
     (file := tmp_path / "mine.csv").write_text("Nr,Frage,Antwort\n1,Bond?,007\n")
     shown = lines(cli("data", "show", file, "columns.question=Frage", "columns.answer=Antwort", "columns.id=Nr").out)
+    assert shown[0].pop("prompt")[0]["content"].startswith("Bond?")
     assert shown == [{"id": "1", "kind": "math", "question": "Bond?", "answer": "007", "choices": [], "solution": ""}]
     rows = [
         {"kind": "math", "response": "So 7.", "answer": 7, "My_Note": [1.5], "correct": False},

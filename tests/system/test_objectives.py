@@ -31,7 +31,9 @@ def test_the_tree_objective_favours_the_repaired_answers(warmed, contrast):
     assert_learned(one_round(warmed, *repair, f"train.contrast={contrast}", "train.contrast_weight=1"))
 
 
-@pytest.mark.parametrize("search", [["search.strategy=sample"], ["search.strategy=repair"]], ids=str)
+@pytest.mark.parametrize(
+    "search", [["search.strategy=sample"], ["search.strategy=repair", "trainer.ranks=2", "trainer.zero=3"]], ids=str
+)
 def test_a_student_comes_closer_to_its_teacher_with_no_labels(smoke, tmp_path, search):
     (tmp_path / "prompts.json").write_text(json.dumps([{"question": f"{a}+{b}"} for a in range(8) for b in range(8)]))
     given = [f"data.train={{source: {tmp_path}/prompts.json, kind: open}}", "search.judge={kind: outcome}", *search]

@@ -72,6 +72,7 @@ TEXTS = {
     "prompt.stop": ["Q"],
     "grading.function": None,
     "grading.weights": [],
+    "train.teacher": None,
     "pairs.rule": "ranked",
     "eval.modes": ["sample"],
     "eval.judge.kind": "graded",
@@ -128,8 +129,9 @@ def what_training_does(config):
     traces = [] if config.definition.on_pairs else [Trace([], [5, 6], weight, 1, [-0.1, -3.0]) for weight in (1, -1)]
     scores, baseline = -torch.rand(4, 2 * len(pairs) + len(traces), 2), torch.rand(3, len(traces), 2)
     mask = torch.ones_like(scores[0], dtype=torch.bool)
-    known = Baseline(scores[1] if config.needs_reference else None, *baseline)
-    loss = row_loss([Bundle("", [0], pairs, traces)], Scores(scores[0], mask, scores[2]), known, config)["loss"]
+    known = Baseline(scores[1] if config.needs_reference else None, *baseline, candidate_scores=scores[1, ..., None])
+    own = Scores(scores[0], mask, scores[2], candidate_scores=scores[3, ..., None])
+    loss = row_loss([Bundle("", [0], pairs, traces)], own, known, config)["loss"]
     rates = [learning_rate(config.learning_rate or config.movement, config, 0, done, 9) for done in range(9)]
     used = config.model_dump(include={"epochs", "adam_betas", "weight_decay", "max_grad_norm", "keep_optimizer"})
     lora = config.lora.model_dump() if config.lora.rank else None

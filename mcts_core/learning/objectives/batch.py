@@ -27,6 +27,9 @@ class Baseline:
     values: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None
+    candidates: Tensor | None = None
+    """A teacher's likeliest tokens at each position."""
+    candidate_scores: Tensor | None = None
 
 
 class Scored:
@@ -35,6 +38,7 @@ class Scored:
     def __init__(self, scores: Scores, baseline: Baseline, rows: slice) -> None:
         self.logprobs, self.mask = scores.scores[rows], scores.mask[rows]
         self._values, self._reference, self._rows = scores.values, baseline.reference, rows
+        self._candidate_scores = scores.candidate_scores, baseline.candidate_scores
 
     @property
     def reference(self) -> Tensor:
@@ -48,6 +52,13 @@ class Scored:
         """The output of the critic or the value head."""
         assert self._values is not None
         return self._values[self._rows]
+
+    @property
+    def at_teachers_tokens(self) -> tuple[Tensor, Tensor]:
+        """The model's log-probabilities and the teacher's, as [examples, tokens, the teacher's likeliest there]."""
+        own, teachers = self._candidate_scores
+        assert own is not None and teachers is not None
+        return own[self._rows], teachers[self._rows]
 
     @property
     def nll(self) -> Tensor:

@@ -1,8 +1,8 @@
-"""Learning from a teacher: each token that the model wrote is made as likely as a larger model finds it."""
+"""Learning from a teacher: all along the model's own answers, its odds are brought closer to a larger model's."""
 
 from mcts_core.config.effects import Trains
 from mcts_core.config.train import TrainSettings
-from mcts_core.learning import groups, whole_tree
+from mcts_core.learning import groups, losses, whole_tree
 from mcts_core.learning.objectives.batch import Batch, Figures
 from mcts_core.learning.objectives.objective import Objective
 
@@ -13,13 +13,16 @@ class Settings(TrainSettings):
 
 
 def _loss(batch: Batch, config: Settings) -> Figures:
-    """Half the squared gap in log-probability, as a mean over the update's tokens.
+    """The gap in log-probability that the model would show on average at each position, as a mean over tokens.
 
-    On sampled tokens its gradient is that of the KL divergence to the teacher. On greedy or forced ones, and after
-    earlier updates, it still pulls only towards the teacher's value, so it needs no ratio and no clip.
+    The gap at the one token that was sampled estimates the same, but so noisily that short runs drifted away.
     """
-    gap = batch.answers.logprobs - batch.answers.reference
-    return {"loss": gap.square().sum(-1) / 2 / batch.mean_length, "divergence": gap.sum(-1) / batch.mean_length}
+    answers = batch.answers
+    expected, sampled = (
+        losses.divergence(*answers.at_teachers_tokens) * answers.mask,
+        answers.logprobs - answers.reference,
+    )
+    return {"loss": expected.sum(-1) / batch.mean_length, "divergence": sampled.sum(-1) / batch.mean_length}
 
 
 distill = Objective(
