@@ -178,10 +178,10 @@ def _judge_for(judge: JudgeConfig, problems: Sequence[Problem]) -> JudgeConfig:
 
 def describe_score(summary: dict[str, Any]) -> str:
     notes = [f"{name} {part['mean']:.3f}" for name, part in summary.get("parts", {}).items()]
-    named = ("unscored", *UNGRADED) if notes else ("unscored",)  # the parts' means leave these out
-    notes += [
-        f"{count} {name.replace('_', ' ')}" for name, count in summary.get("verdicts", {}).items() if name in named
-    ]
+    verdicts = summary.get("verdicts", {})
+    # The means of parts leave out what is ungraded. Where all is, a score of 0 says nothing of the answers.
+    named = ("unscored", *UNGRADED) if notes or not {"correct", "wrong"} & verdicts.keys() else ("unscored",)
+    notes += [f"{count} {name.replace('_', ' ')}" for name, count in verdicts.items() if name in named]
     return _headline(summary) + (f" [{', '.join(notes)}]" if notes else "")
 
 

@@ -92,11 +92,11 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
                 "The trainer's layout was %s and has changed, so AdamW's moments start afresh",
                 weights.details["layout"],
             )
-    reference: Path | None
+    reference = None
     if teacher := config.train.teacher_model:
         reference = shared(teacher_for(run.record.starting_model(), teacher))
-    else:
-        reference = model(0 if config.train.reference == "fixed" else start) if config.train.needs_reference else None
+    elif config.train.needs_reference:
+        reference = model(0 if config.train.reference == "fixed" else start)
     return Job(
         train=config.train,
         trainer=_trainer(run),

@@ -159,7 +159,7 @@ def doctor(
         gpus: How many GPUs that machine has. By default 1.
         out: Where the run lives or will live. By default, a new folder in this one. Nothing is left there.
     """
-    planned = Machine.parse(gpu or "", 1 if gpus is None else gpus) if gpu or gpus else None
+    planned = Machine.parse(gpu or "", gpus or 1) if gpu or gpus else None
     failed, place = False, out or f"run-{secrets.token_hex(4)}"
     stored = RunRecord(place)
     if stored.header and not recipe:

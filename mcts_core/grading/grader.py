@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Self
 
 from mcts_core.config import GradingConfig
+from mcts_core.config.data import JUDGE
 from mcts_core.errors import UserError
 from mcts_core.grading.answers import notation
 from mcts_core.grading.answers.choice import chosen_options
@@ -107,7 +108,10 @@ class Grader:
         return settled
 
     def _completed(self, group: Sequence[Written], graded: list[list[Grade]]) -> list[Grade]:
-        found, lowest = chain.from_iterable(graded), (self._config.lowest_reward or None) if self._rewarder else None
+        config, found = self._config, chain.from_iterable(graded)
+        # One function may turn out to give verdicts, and then a 0 here must not make them a mean reward.
+        is_number = config.lowest_reward or config.weights or config.functions[1:] or JUDGE in config.functions
+        lowest = config.lowest_reward if self.gives_rewards and is_number else None
         grades = [Grade(reason) if reason else next(found) for reason in map(_why_ungraded, group)]
         return [Grade(grade.verdict, lowest) if grade.verdict in UNGRADED else grade for grade in grades]
 

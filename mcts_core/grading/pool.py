@@ -81,15 +81,15 @@ class _Worker:
                     self.output.truncate(0)
                 return reply
             if not self.is_stopped:  # the first to learn of it names the cause for all
-                self._failure = PluginError(reply["error"]) if reply else self._death(1 if reply == {} else 0)
+                self._failure = PluginError(reply["error"]) if reply else self._death(has_ended=reply == {})
                 self.stop()
         if self._failure:
             raise self._failure
         return None
 
-    def _death(self, patience: float) -> MctsDpoError | None:
+    def _death(self, has_ended: bool) -> MctsDpoError | None:
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience)
+            self.process.wait(1 if has_ended else 0)
         if (code := self.process.returncode) is None:
             return None
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"

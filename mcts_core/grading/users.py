@@ -101,7 +101,8 @@ class UsersGrader:
         prompt, columns = problem.columns.get("prompt"), problem.columns
         turns = [{"role": role, "content": text} for role, text in (*problem.earlier, ("user", problem.question))]
         chat = (isinstance(prompt, list) or bool(problem.earlier)) != other_form
-        asked = prompt if isinstance(prompt, list if chat else str) else {True: turns, False: problem.question}[chat]
+        made = turns if chat else problem.question
+        asked = prompt if isinstance(prompt, type(made)) else made
         # A row in TRL's own form is passed as it is, unless the function asks for the answer by a name that it lacks.
         names = [name for name in ("answer", "solution", "ground_truth") if prompt is None or name in self.parameters]
         row = dict.fromkeys(names, problem.answer) | columns | {"prompts": asked}

@@ -135,7 +135,7 @@ def test_the_likeliest_tokens_and_given_ones_are_scored_as_a_plain_pass_scores_t
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=30, initializer_range=0.5, **shape))
     scorer, batch = (
-        Scorer(model, packing=packing, logit_chunk=2),
+        Scorer(copy.deepcopy(model), packing=packing, logit_chunk=2),
         [Completion([3, 4, 5, 6, 7], 2), Completion([3, 4, 9], 2)],
     )
     with torch.no_grad():

@@ -120,7 +120,7 @@ def test_several_functions_are_weighted_and_one_that_does_not_apply_is_left_out(
             ("wrong", 1.5, {"length": 3, "is_two": 0, "group": 5}),
             ("correct", 1, {"length": 2, "group": 5}),
             ("unscored", None, {}),
-            ("cut_off", None, {}),
+            ("cut_off", 0, {}),
         ]
     with pytest.raises(ValueError, match="1 weights for 2 functions"):
         GradingConfig(function=functions, weights=[1])

@@ -6,11 +6,12 @@ import pytest
 
 from infra.serving.folder import write_model_folder
 from infra.serving.mcts_dpo_model import Answerer
-from mcts_core import Grader, Problem
+from mcts_core import Attempt, Grader, Problem
 from mcts_core.config import GradingConfig, PromptConfig
 from mcts_core.problems.overlap import HeldOut
 from mcts_core.text.prompts import messages_for
 from tests.support.runs import do, lines, opened
+from tests.support.scripted import WeightedEngine, searcher_for
 
 ASKED = "How many jars are in three of these crates?"
 
@@ -31,6 +32,12 @@ def test_examples_come_between_a_rows_system_message_and_its_turns():
     problem = Problem(question="And then?", earlier=(("system", "Theirs."), ("user", "Hi."), ("assistant", "Yes?")))
     said = [message["content"] for message in messages_for(problem.without_labels(), config)]
     assert said == ["Theirs.", "1+1?\nGo.", "2", "Hi.", "Yes?", "And then?\nGo."]
+
+
+def test_the_model_sees_the_conversation_when_it_judges_itself(prompter):
+    judge = searcher_for(WeightedEngine(prompter, [0], {"x": 1}), judge={"kind": "self"}).judge.judge
+    question = Problem(question=ASKED, earlier=(("system", "A crate holds 2 jars."),)).without_labels()
+    assert "A crate holds 2 jars." in prompter.decode(judge.prompt(Attempt(question, [0], [], False)))
 
 
 def test_another_preamble_hides_no_held_out_problem_but_other_facts_make_another_problem():

@@ -18,8 +18,7 @@ from tests.support.judge import judge_server
 from tests.support.needs import ROOT
 from tests.support.runs import do, opened
 
-SMALL = ["rounds=1", "data.validation_size=2", "data.test_size=2", "search.problems=3", "search.leaves=3"]
-SMALL += ["train.keep_optimizer=false"]
+SMALL = ["data.validation_size=0", "data.test_size=0", "search.problems=4", "search.leaves=2"]
 
 
 @pytest.fixture(autouse=True)
@@ -51,28 +50,31 @@ def test_sql_is_graded_by_its_rows():
 
 
 @pytest.mark.slow
-def test_extraction_runs_and_mlflow_has_its_rewards(flow, tmp_path):
-    out = tmp_path / "run"
-    said = flow("run", "examples/extraction/recipe.yaml", "--out", out, *SMALL, "search.problems=6").out
-    record = RunRecord(str(out))
-    assert "mean reward" in said and "right_fields" in said and record.summary(1, "train")["updates"]
-    assert all("JSON" in record.prompter().decode(tree.prompt).partition("user")[0] for tree in record.trees(1))
-    logged = Tracker(record.config.tracking).parent_of(record.header, record.address)
-    wanted = {"search/reward", "search/parts/only_json", "search/length", "train/entropy"}
-    assert wanted | {"validation/reward", "validation/parts/right_fields/mean"} <= logged.data.metrics.keys()
-    assert "data.jsonl (train)" in [each.dataset.name for each in logged.inputs.dataset_inputs]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("task", ["sql", "judged"])
+@pytest.mark.parametrize("task", ["extraction", "sql", "judged"])
 def test_a_round_finds_something_to_train_on(task, tmp_path):
+    shown = 'prompt.examples=[{question: Ann is 9., solution: \'{"name": "Ann", "age": 9}\'}]'  # so that few will do
     with judge_server([429]) as server:
-        settings = [f"grading.judge.endpoint={server.url}"] if task == "judged" else ["search.problems=6"]
+        settings = {"judged": [f"grading.judge.endpoint={server.url}"], "extraction": [shown]}.get(task, [])
         with opened(tmp_path / "run", *SMALL, *settings, recipe=f"examples/{task}/recipe.yaml") as run:
-            do(run, 0, "prepare", "train", "evaluate")
+            do(run, 0, "prepare", "train")
             do(run, 1, "search", "pairs")
             assert run.record.summary(1, "pairs")["traces"] and run.record.summary(1, "search")["reward"] > 0
             assert not any("The answer is" in run.prompter.decode(tree.prompt) for tree in run.record.trees(1))
+
+
+@pytest.mark.slow
+def test_the_terminal_and_mlflow_have_a_reward_and_its_parts(flow, smoke, tmp_path):
+    mine, out = tmp_path / "mine.py", tmp_path / "run"
+    mine.write_text("def right(text, problem): return text.endswith(problem.answer)\ndef size(text): return len(text)")
+    given = [f"model={smoke.model(0)}", "warm_start.problems=0", "rounds=1", "search.problems=8", "data.test_size=4"]
+    given += [f"grading.function=[{mine}:right, {mine}:size]", "grading.weights=[1, -0.01]", "train.objective=grpo"]
+    said = flow("run", "smoke", "--out", out, *given, "search.strategy=sample", "search.judge={kind: outcome}").out
+    assert "mean reward" in said and ", size " in said
+    record = RunRecord(str(out))
+    logged = Tracker(record.config.tracking).parent_of(record.header, record.address)
+    wanted = {"search/reward", "search/parts/size", "search/length", "train/entropy", "update/clipped_share"}
+    assert wanted | {"validation/reward", "validation/parts/right/mean"} <= logged.data.metrics.keys()
+    assert "small-sums (train)" in [each.dataset.name for each in logged.inputs.dataset_inputs]
 
 
 RECORDER = """

@@ -1,6 +1,7 @@
 """Users' own code in a run, and the Python interface."""
 
 import asyncio
+import re
 import shutil
 import sys
 
@@ -186,6 +187,7 @@ def test_a_reward_that_never_reaches_the_threshold_is_learned_from_and_shown_by_
     assert_learned(record)
     before, after = (record.summary(number, "eval-validation-greedy")["reward"] for number in (0, 1))
     assert f"mean reward {after:.3f} (" in cli("status", warmed).out
-    assert f"B - A: {after - before:+.3f} in mean reward" in cli("compare", f"{warmed}@0", f"{warmed}@1").out
+    [shown] = re.findall(r"B - A: (\S+) in mean reward", cli("compare", f"{warmed}@0", f"{warmed}@1").out)
+    assert float(shown) == pytest.approx(after - before, abs=1e-3)
     assert "mean reward" in sweep_table([{"settings": "all"} | over_seeds([record])])[1][-1]
     assert overview(record)["rounds"][1]["eval"]["validation"]["reward"] == after

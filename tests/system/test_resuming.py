@@ -76,11 +76,15 @@ def test_a_setting_that_a_manifest_lacks_counts_as_its_old_value(old_run, monkey
         (old_run / name).write_bytes(seal(json.dumps(content).encode()))
     for name in ("pairs", "train", "eval-validation-greedy"):
         (old_run / f"commits/0001/{name}.json").unlink()
-    Run(str(old_run), load_config("smoke", LEAST)).writer.check()
+
+    def writer_with(*changes):
+        return Run(str(old_run), config_for_run(RunRecord(str(old_run)).header, "smoke", [*LEAST, *changes])[0]).writer
+
+    writer_with().check()
     with pytest.raises(UserError, match=r"search.exploration \(was 1.0, now 2.0\)"):
-        Run(str(old_run), load_config("smoke", [*LEAST, "search.exploration=2"])).writer.check()
+        writer_with("search.exploration=2").check()
     # Trees that were finished before the upgrade are found again, but only under the old value.
-    writer = Run(str(old_run), load_config("smoke", LEAST)).writer
+    writer = writer_with()
     folders = [writer.partial_folder(2, "search", {"seed": 0, "search.exploration": value}, {}) for value in (1.0, 2.0)]
     assert folders[0] == f"partial/0002/search/{fingerprint({'seed': 0}, {})}" != folders[1]
 

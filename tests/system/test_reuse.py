@@ -292,7 +292,7 @@ def test_every_setting_says_what_it_changes():
 
 @pytest.mark.parametrize("objective", built_in.OBJECTIVES)
 def test_no_loss_reads_a_setting_that_it_does_not_declare(objective):
-    config = load_config("smoke", [f"train.objective={objective}"])
+    config = load_config("smoke", [f"train.objective={objective}", "train.teacher=larger"])
     idle = [key for key in unread(config) if key.startswith("train.")]
     other = changed(config, idle, random.Random(0))
     assert other != config and what_training_does(other.train) == what_training_does(config.train)

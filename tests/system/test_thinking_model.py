@@ -53,7 +53,7 @@ def test_the_right_text_is_at_each_point(thinker, tmp_path, cli, monkeypatch, st
         assert bundle.pairs and all(RIGHT.startswith(thinker.decode(p.prefix + p.chosen).strip()) for p in bundle.pairs)
         assert_learned(run.record)
 
-    cli("export", tmp_path / "run", "--pairs", tmp_path / "pairs.jsonl")
+    cli("export", tmp_path / "run", "--pairs", tmp_path / "pairs.jsonl", "--steps")
     rows = lines((tmp_path / "pairs.jsonl").read_text())
     for row, pair in zip(rows, bundle.pairs, strict=True):
         assert (row["prompt"] + row["chosen"]).count("<think>") == 1

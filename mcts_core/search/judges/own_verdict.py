@@ -51,7 +51,8 @@ class SelfJudge:
 
     def _frame(self, attempt: Attempt) -> tuple[Tokens, Tokens]:
         labels = attempt.labels if self.config.show_reference else None
-        key = (with_choices(attempt.question), (labels.reference or labels.answer) if labels else "")
+        earlier = "".join(f"{role.capitalize()}: {text}\n" for role, text in attempt.question.earlier)
+        key = (earlier + with_choices(attempt.question), (labels.reference or labels.answer) if labels else "")
         if key not in self._frames:
             if len(self._frames) > 4096:
                 self._frames.clear()
