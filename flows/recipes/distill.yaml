@@ -1,5 +1,5 @@
-# SmolLM2-135M learns from SmolLM2-360M, which scores every token of its answers. No label is trained on: for prompts
-# that have no answers, write data.train={source: FILE, kind: open}.
+# SmolLM2-135M learns from SmolLM2-360M, which scores every token of its answers, on a CPU with 16 GB. No label is
+# trained on: for prompts that have no answers, write data.train={source: FILE, kind: open}.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 rounds: 4
 prompt: {response_tokens: 64}

@@ -31,8 +31,15 @@ MODELS = {
         | {"num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True},
         0.1345,
     ),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": (
+        "llama",
+        {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32, "num_attention_heads": 15}
+        | {"num_key_value_heads": 5, "vocab_size": 49152, "tie_word_embeddings": True},
+        0.3618,
+    ),
 }
 HARDWARE = {"a CPU with 8 GB": ("cpu", 1, 8), "one 80 GB GPU": ("cuda", 1, 80), "eight 40 GB GPUs": ("cuda", 8, 40)}
+HARDWARE["a CPU with 16 GB"] = ("cpu", 1, 16)
 
 
 def hardware_of(recipe):

@@ -35,7 +35,7 @@ def test_examples_come_between_a_rows_system_message_and_its_turns():
 
 
 def test_the_model_sees_the_conversation_when_it_judges_itself(prompter):
-    judge = searcher_for(WeightedEngine(prompter, [0], {"x": 1}), judge={"kind": "self"}).judge.judge
+    judge = searcher_for(WeightedEngine(prompter, [0], {"x": 1}), judge={"kind": "self"}).judge
     question = Problem(question=ASKED, earlier=(("system", "A crate holds 2 jars."),)).without_labels()
     assert "A crate holds 2 jars." in prompter.decode(judge.prompt(Attempt(question, [0], [], False)))
 

@@ -142,7 +142,7 @@ def test_a_judges_prompt_that_only_just_fits_the_context_is_unjudged_and_no_erro
             bench.serve(tiny), models.load_prompter(tiny, config.prompt), JudgeConfig(kind="self")
         ).judge
         empty = Attempt(Question("", "math", "1+1"), [0], [], False)
-        room = 2048 - len(judge.prompt(empty))
+        room = 2048 - len(judge.judge.prompt(empty))
         found = [bench.wait(judge.assess(replace(empty, response=[9] * (room - spare)))) for spare in range(1, 10)]
     assert found[0] is None and found[-1] is not None
 
