@@ -15,15 +15,18 @@ database, reference, query = json.load(sys.stdin)
 connection = sqlite3.connect(":memory:")
 connection.executescript(database)
 connection.execute("PRAGMA query_only = ON")
-wanted = Counter(connection.execute(reference))
-print(Counter(connection.execute(query)) == wanted)
+wanted, found = connection.execute(reference), connection.execute(query)
+if Counter(wanted) == Counter(found):
+    print("rows")
+else:
+    print("columns" if wanted.description == found.description else "runs")
 """
 
 
 def same_rows(response, problem):
-    """1 for the right rows, in any order; 0.2 for a query that at least runs."""
+    """1 for the right rows, in any order; 0.4 for the right columns; 0.2 for a query that at least runs."""
     query = re.search(r"(?is)\bSELECT\b.*?(?=;|```|\Z)", response)
     if not query:
         return 0.0
     result = SANDBOX.run(COMPARE, json.dumps([problem.columns["database"], problem.columns["answer"], query[0]]))
-    return {"True": 1.0, "False": 0.2}.get(result.output.strip(), 0.0)
+    return {"rows": 1.0, "columns": 0.4, "runs": 0.2}.get(result.output.strip(), 0.0)
