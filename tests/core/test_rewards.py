@@ -68,6 +68,7 @@ def test_a_function_for_trl_gets_the_sampled_ids_and_is_refused_where_there_are_
 def test_the_better_answer_is_favoured_on_any_scale(prompter, tmp_path, objective, worse, better):
     source = f"def grade(response): return {better} if '8' in response else {worse}"
     tree = searched(prompter, tmp_path, source, strategy="sample", leaves=12, until_right=objective == "tree")
+    assert sum(leaf.count for leaf in tree.leaves()) == 12  # no reward is taken for the highest
     if objective == "dpo":
         assert {pair.chosen.node.text[0] for pair in pairs_of(tree)} == {"b"}
         return
