@@ -17,8 +17,8 @@ from benchmarks.measuring import MODEL
 from benchmarks.table import publish
 from infra import models
 from infra.engines.embedded.engine import EmbeddedEngine
-from infra.trainer import launch
 from infra.trainer.job import Job
+from infra.trainer.learner import train_once
 from mcts_core import records
 from mcts_core.config import EngineConfig, PromptConfig, TrainConfig, TrainerConfig
 from mcts_core.learning.examples import Bundle, Trace
@@ -63,7 +63,7 @@ def main() -> None:
                 objective="sft", epochs=updates, learning_rate=RATE, schedule="constant", lora={"rank": RANK}
             )
             job = Job(train, TrainerConfig(precision="bfloat16"), 0, Path(work), base, examples)
-            launch.train(job)
+            train_once(job)
             adapted = peft.PeftModel.from_pretrained(models.load_model(base, "float32"), job.output / "adapter")
             fall = before - loss_of(adapted, bundles)
             figures[f"fall_{updates}"] = fall

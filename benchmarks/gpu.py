@@ -203,15 +203,17 @@ def served(rig: Rig, zero: int, kind: str) -> None:
 
     from infra import models
     from infra.engines import create_engine
-    from infra.trainer import launch
+    from infra.machine.devices import Machine
+    from infra.machine.placement import Placement
     from infra.trainer.job import MODEL, Job
+    from infra.trainer.learner import train_once
     from mcts_core import records
-    from mcts_core.config import EngineConfig, TinyModelConfig, TrainConfig, TrainerConfig
+    from mcts_core.config import Config, TinyModelConfig, TrainConfig, TrainerConfig
 
     async def serve(start: Path, trained: Path, probe: Any) -> None:
-        engine = create_engine(
-            EngineConfig.model_validate({"kind": kind, "precision": "bfloat16", "start_seconds": 180})
-        )
+        settings = {"kind": kind, "precision": "bfloat16", "start_seconds": 180}
+        config = Config.model_validate({"model": str(start), "engine": settings})
+        engine = create_engine(Placement(config, Machine.here(), start))
         try:
             await engine.load_weights(start)
             await engine.release()
@@ -226,7 +228,8 @@ def served(rig: Rig, zero: int, kind: str) -> None:
         records.write_lines(work / "examples.jsonl", [rig.tree(), rig.tree()])
         train = TrainConfig(objective="dpo", epochs=3, learning_rate=1e-4, warmup_updates=0, keep_optimizer=False)
         trainer = TrainerConfig.model_validate({"zero": zero, "precision": "bfloat16"})
-        result = launch.train(job := Job(train, trainer, 0, work, start, work / "examples.jsonl", start))
+        job = Job(train, trainer, 0, work, start, work / "examples.jsonl", start, yields_gpus=True)
+        result = train_once(job)
         rig.figures[f"zero_{zero}_positions_per_second"] = result.positions / result.seconds
         expect(result.packed and result.curve[-1]["loss"] < result.curve[0]["loss"] - 0.01, "the loss did not fall")
         asyncio.run(serve(start, job.output / MODEL, result.probe))

@@ -19,6 +19,7 @@ from infra import models
 from infra.machine import footprint
 from infra.trainer import launch
 from infra.trainer.job import Job
+from infra.trainer.learner import train_once
 from mcts_core import records
 from mcts_core.config import Config, TinyModelConfig
 from mcts_core.engine import Sampling, together
@@ -58,7 +59,7 @@ def job_for(config: Config, work: Path, reference: Path) -> Job:
 def train(model: str, overrides: list[str]) -> dict[str, float]:
     config, folder = configured(model, overrides), models.find_model(model)
     with tempfile.TemporaryDirectory() as work:
-        launch.train(job_for(config, Path(work), folder))
+        train_once(job_for(config, Path(work), folder))
     launch.shut_down()  # only a process that has ended counts towards peak memory
     parts = footprint.training(footprint.Shape.of(folder), config, "cpu", 1, config.trainer.precision == "bfloat16")
     return {"estimate_mb": footprint.total(parts) / MEGABYTE}
@@ -77,7 +78,7 @@ def search(model: str) -> dict[str, float]:
         await engine.close()
 
     asyncio.run(work())
-    parts = footprint.searching(footprint.Shape.of(folder), config, "cpu", False, sglang=False)
+    parts = footprint.searching(footprint.Shape.of(folder), config, "cpu", False)
     return {"estimate_mb": footprint.total(parts) / MEGABYTE}
 
 
@@ -96,7 +97,7 @@ def rank_peak(folder: Path, overrides: list[str]) -> float:
     with tempfile.TemporaryDirectory() as work:
         reference = shutil.copytree(folder, Path(work, "reference"))
         threading.Thread(target=watch, daemon=True).start()
-        launch.train(job_for(config, Path(work), reference), lambda _: updated.set())
+        train_once(job_for(config, Path(work), reference), lambda _: updated.set())
     return max(peaks) / MEGABYTE
 
 

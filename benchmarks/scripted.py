@@ -28,7 +28,7 @@ class InstantEngine:
     async def score_next(self, prefix: Tokens, candidates: Tokens, *, affinity: str = "") -> list[float]:
         return [-1 - random.Random(sum(prefix)).random()] * len(candidates)
 
-    async def load_weights(self, folder: Path, probe: Probe | None = None) -> None:
+    async def load_weights(self, folder: Path, probe: Probe | None = None, adapter: Path | None = None) -> None:
         """It has none."""
 
     async def close(self) -> None:

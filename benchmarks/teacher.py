@@ -15,7 +15,7 @@ from benchmarks.table import publish
 from flows.recipes.configuring import load_config
 from flows.scheduling.work import Stage, perform
 from infra import models
-from infra.engines import create_engine
+from infra.engines.embedded.engine import EmbeddedEngine
 from infra.run import Run
 from infra.runs.record import resolve_model
 from mcts_core import Expander, Tree
@@ -47,7 +47,7 @@ def logprobs(address: str, answers: list[Completion]) -> torch.Tensor:
 
 @functools.cache
 def teacher_engine() -> tuple[Engine, asyncio.Future[None]]:
-    engine = create_engine(EngineConfig(cache_mb=512))
+    engine = EmbeddedEngine(EngineConfig(cache_mb=512))
     return engine, asyncio.ensure_future(engine.load_weights(resolve_model(TEACHER)))
 
 

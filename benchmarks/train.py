@@ -18,6 +18,7 @@ from infra.engines.embedded.engine import EmbeddedEngine
 from infra.machine import allocator
 from infra.trainer import launch
 from infra.trainer.job import Job
+from infra.trainer.learner import train_once
 from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
 from mcts_core.learning.examples import Bundle
@@ -53,7 +54,7 @@ def ours(examples: str, pairs: int, precision: str) -> dict[str, float]:
     train = TrainConfig(objective="dpo", batch_size=pairs, learning_rate=RATE, keep_optimizer=False)
     with tempfile.TemporaryDirectory() as work:
         file, trainer = Path(examples), TrainerConfig(precision=precision)
-        result = launch.train(
+        result = train_once(
             Job(train, trainer, 0, Path(work), models.find_model(MODEL), file, file.with_name("reference"))
         )
     launch.shut_down()  # only a process that has ended counts towards peak memory

@@ -3,7 +3,7 @@
 import logging
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from prefect import flow, get_client, runtime
@@ -11,19 +11,18 @@ from prefect.states import Completed, Failed
 
 from flows.checks.preflight import preflight, warn_of_unread
 from flows.publishing.mirror import mirror
-from flows.publishing.reporting import BackgroundReports
-from flows.publishing.summary import log_warnings
 from flows.recipes.configuring import config_for_run
 from flows.scheduling.logs import attach_logging
 from flows.scheduling.pools import GAVE_UP, REFUSED, STAGE_FLOW
+from flows.scheduling.rounds import advance, stages_of
 from flows.scheduling.stages import as_task, run_stage
 from flows.scheduling.work import Stage, StageName, perform
 from infra.processes.children import redact
+from infra.processes.keeper import pool_worker
 from infra.run import Run
 from infra.runs.record import RunRecord
-from mcts_core.errors import FinalError, LeaseError, UserError, may_pass
-from mcts_core.evaluation.promotion import has_stalled
-from tasks.train import retire_old_models, warm_up_trainer
+from mcts_core.errors import FinalError, LeaseError, MctsDpoError, UserError, may_pass
+from tasks.train import warm_up_trainer
 
 log = logging.getLogger("mcts_dpo")
 FLOW = "mcts-dpo"
@@ -32,55 +31,6 @@ SCHEDULED = "next-round-"  # how the name of one run's own deployment begins
 
 def _run_name() -> str:
     return str(runtime.flow_run.parameters["out"]).rstrip("/").rpartition("/")[2] + f" ({runtime.flow_run.id[:6]})"
-
-
-def _stages_of(run: Run, number: int) -> list[Stage]:
-    config = run.config
-    if number == 0:
-        return [Stage("prepare"), Stage("train"), Stage("evaluate", test=True)]
-    stages = [*([Stage("search", number)] if config.searches else []), Stage("pairs", number), Stage("train", number)]
-    due = number % config.eval.every == 0 and not run.record.get(number + 1, "pairs")
-    due |= number in run.record.header.get("owed", ()) and number in run.record.rounds and run.record.has_model(number)
-    return stages + ([Stage("evaluate", number, test=config.eval.test == "always")] if due else [])
-
-
-def _advance(run: Run, one_round: bool) -> int:
-    """Run the rounds that are still to do, or only the next one. Returns how many it worked on."""
-    advanced = 0
-    with BackgroundReports(run.record) as reports:
-        for number in range(run.config.rounds + 1):
-            stages = _stages_of(run, number)
-            if all(stage.is_done(run) for stage in stages):
-                continue
-            if number and (reason := _reason_to_stop(run, number, one_round)):
-                log.info("Stopping before round %d: %s", number, reason)
-                break
-            for stage in stages:
-                run_stage(run, stage)
-                if stage.name == "prepare":
-                    reports.add()
-            if run.config.flow.keep_models:
-                as_task(lambda: retire_old_models(run), "tidy", f"round {number} tidy", run.config.flow)
-            log_warnings(run.record, number)
-            reports.add(number)
-            advanced += 0 < number == run.record.rounds[-1]
-            if one_round and advanced:
-                break
-        run_stage(run, Stage("evaluate", run.record.rounds[-1]))
-        run_stage(run, Stage("evaluate", run.record.best() or 0, test=True))
-    return advanced
-
-
-def _reason_to_stop(run: Run, number: int, one_round: bool) -> str | None:
-    if run.record.get(number, "train"):
-        return None
-    if has_stalled(run.record.validation_scores(), run.record.best() or 0, run.config.flow.patience):
-        return f"validation has not improved on round {run.record.best()}"
-    if not run.plan(number).has_unseen_problems():
-        if one_round:
-            return "too few unseen problems are left"
-        log.info("Round %d comes back to problems that the run has seen", number)
-    return None
 
 
 def check_out(out: str) -> None:
@@ -113,6 +63,8 @@ def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | No
             ending = "FAILED"
             raise
         finally:
+            with suppress(MctsDpoError, OSError):  # for what another thread has committed
+                run.record.refresh()
             mirror(run.record, ending)
 
 
@@ -127,7 +79,7 @@ def improve(recipe: str, out: str, rounds: int | None = None, overrides: list[st
         overrides: Settings to change, each as key=value, such as train.learning_rate=2e-6.
     """
     with _opened(recipe, out, rounds, overrides) as run:
-        _advance(run, one_round=False)
+        advance(run)
 
 
 @flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
@@ -135,7 +87,7 @@ def improve_beside(recipe: str, out: str, overrides: list[str], siblings: list[s
     """`improve`, for a member of a sweep. It takes a stage from a sibling only when it would else make that stage."""
     with _opened(recipe, out, None, overrides) as run:
         run.siblings = [RunRecord(sibling) for sibling in siblings]
-        _advance(run, one_round=False)
+        advance(run)
 
 
 @flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
@@ -153,7 +105,7 @@ def next_round(recipe: str, out: str, rounds: int | None = None, overrides: list
             run = stack.enter_context(_opened(recipe, out, rounds, overrides))
         except LeaseError as busy:
             return Completed(name="Skipped", message=str(busy))
-        if _advance(run, one_round=True):
+        if advance(run, one_round=True):
             return None
     if (runtime.deployment.name or "").startswith(SCHEDULED):
         with get_client(sync_client=True) as client:
@@ -178,7 +130,7 @@ def up_to_stage(recipe: str, out: str, stage: StageName, round: int | None, over
             raise UserError(f"the next round of {run.record.address} is {upcoming}, so round {last} cannot run")
         run_stage(run, Stage("prepare"))
         run_stage(run, Stage("train"))
-        for step in _stages_of(run, last):
+        for step in stages_of(run, last):
             run_stage(run, step)
             if step.name == stage:
                 break
@@ -201,6 +153,7 @@ def stage_on_pool(
     attach_logging()
     try:
         with Run(out, RunRecord.existing(out).config) as run:
+            run.bench.worker = pool_worker()
             perform(run, Stage(stage, round, test, shard, shards))
     except LeaseError:
         raise  # for the parent this may pass: it waits for whoever holds the stage now

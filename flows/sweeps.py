@@ -1,16 +1,21 @@
 """A grid of settings and seeds as one flow. Its runs are ordinary ones, which share the stages that are alike."""
 
+import contextvars
 import json
 import logging
 from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from prefect import artifacts, flow
 
 from flows.loop import FLOW, check_out, improve_beside
 from flows.publishing.summary import markdown_table, sweep_table
-from flows.recipes.grid import Variant, variants
+from flows.recipes.grid import variants
 from flows.scheduling.logs import attach_logging
+from flows.scheduling.pools import runs_at_once
+from infra.behind import interrupt_all
 from infra.runs.compare import over_seeds
 from infra.runs.record import RunRecord
 from infra.store import open_store
@@ -19,6 +24,22 @@ from tasks.report import render_sweep
 
 log = logging.getLogger("mcts_dpo")
 TABLE, PAGE = "sweep.json", "sweep.html"
+
+
+def _side_by_side(attempt: Callable[[int], str | None], count: int, at_once: int) -> list[str | None]:
+    if at_once == 1:  # on this thread, so that signals reach a stage that runs here
+        return list(map(attempt, range(count)))
+    threads = ThreadPoolExecutor(at_once, "sweep")
+    try:
+        futures = [threads.submit(contextvars.copy_context().run, attempt, place) for place in range(count)]
+        return [future.result() for future in futures]
+    except BaseException as error:
+        threads.shutdown(wait=False, cancel_futures=True)
+        if not isinstance(error, Exception):
+            interrupt_all(error)
+        raise
+    finally:
+        threads.shutdown()
 
 
 @flow(name=FLOW, flow_run_name="sweep", persist_result=False)
@@ -32,20 +53,26 @@ def sweep(recipe: str, out: str, overrides: list[str] | None = None) -> list[dic
     """
     attach_logging()
     check_out(out)
-    planned, done, failures = variants(out, overrides or []), list[Variant](), []
-    for variant in planned:
-        variant.config(recipe)  # a mistake in the last should not wait for the first to end
-    for place, variant in enumerate(planned, 1):
-        log.info("Run %d of %d: %s", place, len(planned), " ".join(variant.varied))
+    planned = variants(out, overrides or [])
+    configs = [variant.config(recipe) for variant in planned]  # a mistake in the last should not wait for the first
+
+    def attempt(place: int) -> str | None:
+        variant = planned[place]
+        log.info("Run %d of %d: %s", place + 1, len(planned), " ".join(variant.varied))
         try:
-            improve_beside(recipe, variant.out, variant.overrides, [sibling.out for sibling in done])
-            done.append(variant)
+            improve_beside(recipe, variant.out, variant.overrides, [sibling.out for sibling in planned[:place]])
         except (UserError, LeaseError):
             raise
         except FinalError as error:  # such as a rate at which the loss diverges, which is a finding
-            failures.append(f"{variant.out}: {error}")
-            log.warning("%s", failures[-1])
-        attach_logging()
+            log.warning("%s: %s", variant.out, error)
+            return f"{variant.out}: {error}"
+        finally:
+            attach_logging()
+        return None
+
+    outcomes = _side_by_side(attempt, len(planned), min(map(runs_at_once, configs)))
+    done = [variant for variant, failure in zip(planned, outcomes, strict=True) if not failure]
+    failures = list(filter(None, outcomes))
     groups = defaultdict(list)
     for variant in done:
         groups[variant.label].append(RunRecord(variant.out))

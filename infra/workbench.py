@@ -1,21 +1,26 @@
-"""The costly things that stages share within one process: an event loop, the engine, the grader and judges."""
+"""The costly things that stages share within one process: the engine, the learner, the grader and judges."""
 
 import asyncio
 import functools
 import gc
 import sys
 import threading
-from collections.abc import Coroutine
-from contextlib import ExitStack
+import time
+from collections.abc import Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from infra.behind import Behind
 from infra.engines import create_engine
 from infra.grading import open_grader
+from infra.machine.devices import Machine, gpu_count
+from infra.machine.placement import Placement
 from infra.runs.record import resolve_model
 from infra.sandbox import Bubblewrap
+from infra.trainer.learner import Learner
 from mcts_core.config import Config, JudgeConfig
-from mcts_core.engine import Engine, Probe
+from mcts_core.engine import Engine, Probe, Stopwatch
 from mcts_core.grading.grader import Grader
 from mcts_core.search.judges.judge import JudgeContext, Scorer
 from mcts_core.search.merging import Merger
@@ -25,14 +30,23 @@ from mcts_core.text.prompts import Prompter
 Result = TypeVar("Result")
 
 
+def judge_names(config: Config) -> list[str]:
+    """The reward and value models that search and evaluation load."""
+    names = (getattr(judge, "model", None) for judge in (config.search.judge, config.eval.judge))
+    return sorted({name for name in names if name})
+
+
 class Workbench:
     """The loop has a thread of its own, so that Ctrl-C and Prefect's signals always reach the waiting caller."""
 
     def __init__(self, config: Config, engine: Engine | None = None) -> None:
         self.config, self._engine = config, engine
-        self._serving: Path | None = None
-        self.lightened = 0
-        """How often the trainer has had to shrink its rows. Later rounds begin at that size."""
+        self._serving: str | None = None
+        self._placement: Placement | None = None
+        self.worker: int | None = None
+        """The process of the pool's worker that this stage runs on."""
+        self.behind = Behind()
+        self.learner = Learner(self.behind.check)
         self._cleanup = ExitStack()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="workbench", daemon=True)
@@ -47,13 +61,33 @@ class Workbench:
             self._serving = None  # the engine may have died, so the next attempt loads and proves its weights again
             raise
 
-    def serve(self, model: Path, probe: Probe | None = None) -> Engine:
+    def placement(self, model: Path) -> Placement:
+        """Settled once, while the memory is as free as it will be."""
+        if not self._placement:
+            judges = [resolve_model(name) for name in judge_names(self.config)] if gpu_count() else []
+            self._placement = Placement(self.config, Machine.here(), model, judges)
+        return self._placement
+
+    def serving(self, version: str) -> Engine | None:
+        return self._engine if self._serving == version else None
+
+    def serve(
+        self, model: Path, probe: Probe | None = None, adapter: Path | None = None, version: str | None = None
+    ) -> Engine:
         """The engine with these weights. It stays warm from stage to stage."""
-        self._engine = self._engine or create_engine(self.config.engine)
-        if self._serving != model:
-            self.wait(self._engine.load_weights(model, probe))
-            self._serving = model
+        self._engine, version = self._engine or create_engine(self.placement(model), self.worker), version or str(model)
+        if self._serving != version:
+            self.wait(self._engine.load_weights(model, probe, adapter))
+            self._serving = version
         return self._engine
+
+    @contextmanager
+    def timing(self) -> Iterator[list[float]]:
+        """A list that then holds the block's start and end, and how long the engine worked in it."""
+        watch = self._engine.usage.busy if self._engine else Stopwatch()
+        span, before = [time.time()], watch.seconds
+        yield span
+        span += [time.time(), watch.seconds - before]
 
     def release(self) -> None:
         """Give the GPU to a trainer: the engine's memory, and what a reward model has left behind."""
@@ -94,6 +128,7 @@ class Workbench:
 
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
+            self._cleanup.callback(self.learner.close)
             if self._engine:
                 self.wait(self._engine.close())
         self._loop.call_soon_threadsafe(self._loop.stop)

@@ -1,6 +1,7 @@
 """The model as search and evaluation see it: token ids in, token ids and log-probabilities out."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,13 +43,31 @@ class Sample:
     """If they were asked for: each position's likeliest tokens, likeliest first. The one taken may be among them."""
 
 
+class Stopwatch:
+    """Adds up the time in which at least one `with` block of it was open."""
+
+    def __init__(self) -> None:
+        self.seconds, self._open, self._since = 0.0, 0, 0.0
+
+    def __enter__(self) -> None:
+        self._open += 1
+        if self._open == 1:
+            self._since = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self._open -= 1
+        if not self._open:
+            self.seconds += time.monotonic() - self._since
+
+
 @dataclass(slots=True)
 class Usage:
-    """Tokens since the engine started: asked about, found in its cache, and generated."""
+    """Since the engine started: tokens asked about, found in its cache, and generated; and its time with work to do."""
 
     prompt: int = 0
     cached: int = 0
     sampled: int = 0
+    busy: Stopwatch = field(default_factory=Stopwatch)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +95,8 @@ class Engine(Protocol):
     async def score_next(self, prefix: Tokens, candidates: Tokens, *, affinity: str = "") -> list[float]:
         """The log-probability of each candidate as the next token."""
 
-    async def load_weights(self, folder: Path, probe: Probe | None = None) -> None:
-        """Serve this model from now on, with an empty cache. Raises `EngineError` if it fails the probe."""
+    async def load_weights(self, folder: Path, probe: Probe | None = None, adapter: Path | None = None) -> None:
+        """Serve this model, under a LoRA adapter if one is given. Raises `EngineError` if it fails the probe."""
 
     async def release(self) -> None:
         """Give up memory for a trainer, until weights are loaded again."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, cast, get_args
@@ -24,6 +25,7 @@ from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.seeds import derive_seed, fingerprint
 from mcts_core.text.prompts import with_choices
+from tasks.early import EarlyJournal
 
 log = logging.getLogger("mcts_dpo")
 JUDGED_MODES = ("best_of_n", "search")
@@ -37,8 +39,8 @@ def _wanted(run: Run, test: bool) -> list[tuple[str, EvalMode]]:
 
 
 def wanted_stages(run: Run, number: int, test: bool) -> list[str]:
-    if run.record.weights(number).details.get("reward"):  # a reward model answers nothing
-        return []
+    if run.record.get(number, "train") and run.record.weights(number).details.get("reward"):
+        return []  # a reward model answers nothing
     return [_identify(run, name, mode)[0] for name, mode in _wanted(run, test)]
 
 
@@ -128,26 +130,35 @@ def _grade_all(
 ) -> Manifest:
     """`answerer` is asked for only if there is something left to answer, since it may load a model."""
     label = f"Round {number}: {details['set']}" + (f" ({details['mode']})" if details["mode"] != "greedy" else "")
-    with run.writer.draft(
-        number, stage, [run.record.require(0, "prepare"), run.record.require(number, "train")], settings
-    ) as draft:
-        journal = Journal(run.record.store, run.writer.partial_folder(number, stage, draft.settings, draft.inputs))
-        finished = journal.finished()
-        if todo := [item for item in enumerate(problems) if str(item[0]) not in finished]:
-            grader, answer = run.bench.grader, answerer()
-            with progress(label, len(problems), len(finished)) as bar:
+    started, settings = time.time(), run.writer.plugins.stamp(settings)
 
-                async def predict(item: tuple[int, Problem]) -> None:
-                    place, problem = item
-                    prediction = await _graded(problem, await answer(problem), grader)
-                    await asyncio.to_thread(journal.add, str(place), records.dump(prediction))
-                    bar.advance()
+    def inputs() -> list[Manifest]:
+        return [run.record.require(0, "prepare"), run.record.require(number, "train")]
 
-                run.bench.wait(for_each(todo, predict, run.config.engine.problems_in_flight))
+    def open_journal() -> Journal:
+        fingerprints = {manifest.name: manifest.fingerprint for manifest in inputs()}
+        return Journal(run.record.store, run.writer.partial_folder(number, stage, settings, fingerprints))
+
+    early = EarlyJournal(run, number, open_journal)
+    finished = early.stored.finished() if early.stored else set()
+    if todo := [item for item in enumerate(problems) if str(item[0]) not in finished]:
+        grader, answer = run.bench.grader, answerer()
+        with progress(label, len(problems), len(finished)) as bar, run.bench.timing() as span:
+
+            async def predict(item: tuple[int, Problem]) -> None:
+                place, problem = item
+                prediction = await _graded(problem, await answer(problem), grader)
+                await asyncio.to_thread(early.add, str(place), records.dump(prediction))
+                bar.advance()
+
+            run.bench.wait(for_each(todo, predict, run.config.engine.problems_in_flight))
+        details = details | {"busy": [span]}
+    journal, earlier = early.settled(), time.time() - started
+    with run.writer.draft(number, stage, inputs(), settings) as draft:
         predictions = [records.load(Prediction, record) for record in journal.records(map(str, range(len(problems))))]
         records.write_lines(draft.output / "predictions.jsonl", predictions)
         change = _change(run, number, predictions) if stage == evaluation_stage(VALIDATION) else {}
-        manifest = run.writer.commit(draft, summarise(predictions) | change, details)
+        manifest = run.writer.commit(draft, summarise(predictions) | change, details, earlier)
     log.info("%s: %s on %d problems", label, describe_score(manifest.summary), manifest.summary["n"])
     return manifest
 

@@ -6,7 +6,6 @@ import logging
 import secrets
 import time
 from collections import Counter
-from dataclasses import asdict
 from itertools import islice
 
 from infra.machine.progress import progress
@@ -23,6 +22,7 @@ from mcts_core.problems.types import Problem
 from mcts_core.search.budget import problems_within
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
+from tasks.early import EarlyJournal
 
 log = logging.getLogger("mcts_dpo")
 
@@ -74,8 +74,8 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
     if run.record.get(number, "search"):
         return
     config, started = run.config, time.monotonic()
-    trees, costs = _journals(run, number)
-    finished = _finished(run, trees)
+    trees = EarlyJournal(run, run.plan(number).sampled_by, lambda: _journals(run, number)[0])
+    finished = _finished(run, trees.stored) if trees.stored else {}
 
     def mine() -> range:
         return range(shard, _planned(run, number, finished), shards)
@@ -84,14 +84,16 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
         return
     engine = run.engine(run.plan(number).sampled_by)
     searcher = run.bench.searcher(engine, run.prompter, config.search.judge)
-    grader, seed, before = run.bench.grader, derive_seed(config.seed, number), asdict(engine.usage)
+    grader, seed, usage = run.bench.grader, derive_seed(config.seed, number), engine.usage
+    prompt, cached = usage.prompt, usage.cached
 
     counts, live = (
         Counter[str](),
         LiveFeed(run.record, config.tracking, number, "search", shard if shards > 1 else None),
     )
     earlier = sum(run.record.summary(each, "search").get("trees", 0) for each in range(number))
-    with live, progress(f"Round {number}: search", len(mine()), len(finished.keys() & mine())) as bar:
+    shown = progress(f"Round {number}: search", len(mine()), len(finished.keys() & mine()))
+    with live, shown as bar, run.bench.timing() as span:
 
         async def grow(item: tuple[int, Problem]) -> None:
             tree = await searcher.for_training(item[1], grader, seed)
@@ -108,10 +110,10 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
             bar.move(len(wave) - len(missing), len(wave))
             todo = (item for item in enumerate(islice(run.plan(number).problems(), wave.stop)) if item[0] in missing)
             run.bench.wait(for_each(todo, grow, config.engine.problems_in_flight))
-    spent = {
-        f"{name}_tokens": count - before[name] for name, count in asdict(engine.usage).items() if name != "sampled"
-    }
-    costs.add(secrets.token_hex(4), json.dumps(spent | {"seconds": time.monotonic() - started}).encode())
+    spent = {"prompt_tokens": usage.prompt - prompt, "cached_tokens": usage.cached - cached}
+    trees.settled()
+    cost = spent | {"seconds": time.monotonic() - started, "busy": span}
+    _journals(run, number)[1].add(secrets.token_hex(4), json.dumps(cost).encode())
 
 
 def collect_trees(run: Run, number: int) -> None:
@@ -132,10 +134,11 @@ def collect_trees(run: Run, number: int) -> None:
         if plan.carries_over:
             left = plan.backlog().after(solved, run.record.sets[TRAIN], run.config.search.revisit_share)
             (draft.output / BACKLOG).write_bytes(records.dump(left))
-        for record in costs.records(costs.finished()):
-            spent.update(json.loads(record))
+        details: Details = {"start": plan.start, "sampled_by": plan.sampled_by, "busy": []}
+        for cost in map(json.loads, costs.records(costs.finished())):
+            details["busy"] += [cost.pop("busy")] if "busy" in cost else []
+            spent.update(cost)
         seconds = spent.pop("seconds", 0) / run.config.flow.search_shards
-        details: Details = {"start": plan.start, "sampled_by": plan.sampled_by}
         summary = run.writer.commit(draft, tally.summary() | dict(spent), details, earlier=seconds).summary
     outcome = (
         f"at a mean reward of {summary['reward']:.3f}"

@@ -3,32 +3,33 @@
 import json
 import logging
 import math
-import secrets
-import shutil
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from infra.behind import Offer
+from infra.engines import takes_adapters
 from infra.machine import processor
 from infra.machine.progress import progress
 from infra.run import Run
-from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS, Details, Manifest
+from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS, Details, Manifest, stage_name
 from infra.runs.record import teacher_for
 from infra.runs.writing.writer import Draft
-from infra.store.files import StoredFile, patiently
-from infra.store.sealed import read_sealed, seal
 from infra.tracking.live import LiveFeed
 from infra.trainer import launch
-from infra.trainer.job import ADAPTER, CRITIC, STATE, Goal, Job
+from infra.trainer.job import ADAPTER, ADAPTER_FILE, CRITIC, MODEL_FILE, STATE, Goal, Job, Result
+from infra.trainer.memory_file import folder_in_memory
 from mcts_core import records
-from mcts_core.config import TrainConfig, TrainerConfig
-from mcts_core.errors import DamagedFileError, StoreError, UserError
+from mcts_core.config import Config, TrainConfig, TrainerConfig
+from mcts_core.engine import Probe
+from mcts_core.errors import UserError
 from mcts_core.learning.given import encode_solution
 from mcts_core.learning.schedule import next_peak
 from mcts_core.problems.splits import TRAIN, VALIDATION
 from mcts_core.seeds import derive_seed
+from tasks.checkpoints import Checkpoints
 
 log = logging.getLogger("mcts_dpo")
 LAST_SHARE = 0.25  # the part of a round's updates that its closing figures are averaged over
@@ -45,7 +46,8 @@ def train(run: Run, number: int) -> None:
     with run.writer.draft(number, "train", [pairs, previous]) as draft:
         details: Details = {"start": start, "first_update": previous.details.get("next_update", 0)}
         if pairs.summary["pairs"] + pairs.summary["traces"]:
-            _execute(run, draft, _job(run, draft, pairs, start, details["first_update"]), details)
+            job = _job(run, draft, pairs, start, details["first_update"])
+            _execute(run, draft, job, details, run.record.weights(start).folder)
         else:
             run.writer.commit(draft, {"updates": 0}, details | {"next_update": details["first_update"]})
             log.warning("Round %d has nothing to train on, so it keeps the weights of round %d", number, start)
@@ -62,7 +64,7 @@ def warm_up_trainer(run: Run) -> None:
 
 
 def _trainer(run: Run) -> TrainerConfig:
-    trainer = run.config.trainer
+    trainer = run.placement.trainer
     return trainer if trainer.hostfile else processor.with_cpu_precision(trainer, run.record.starting_model())
 
 
@@ -174,14 +176,43 @@ def _goal(run: Run) -> Goal | None:
     return Goal(warm.stop_accuracy, warm.check_every, problems, config.prompt, config.grading, config.engine)
 
 
-def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
-    layout, label = launch.state_layout(job.trainer), f"Round {draft.round}" if draft.round else "Warm start"
-    checkpoints = _Checkpoints(run, draft, layout)
-    if state := checkpoints.latest():
-        job = replace(job, state=state, resume=True)
+def _execute(run: Run, draft: Draft, job: Job, details: Details, follows: str | None = None) -> None:
+    """Learn, offer the weights to whatever runs meanwhile, save and commit."""
+    placement, bench, name = run.placement, run.bench, stage_name(draft.round, "train")
+    gpus = placement.trainer_gpus if placement.side_by_side else []
+    job = replace(job, gpus=gpus, yields_gpus=placement.take_turns, beside_engine=placement.side_by_side)
+    with ExitStack() as stack:
+        if bench.behind.is_running(name) and hands_over(run.config):
+            file = ADAPTER_FILE if takes_adapters(placement) else MODEL_FILE
+            folder = stack.enter_context(folder_in_memory(run.writer.scratch.folder("handover"), file))
+            job = replace(job, handover=folder)
+        probe = _learn(run, draft, job, follows)
+        if job.handover:
+            # Unless the engine is busy, it gets the cores and the memory bus first.
+            offer = Offer(draft.folder, job.handover, probe)
+            stack.enter_context(bench.behind.offering(name, offer, wait_for_taker=not run.config.overlaps))
+        _commit(run, draft, job, bench.learner.save(), details)
+        bench.learner.holds = draft.folder
+
+
+def hands_over(config: Config) -> bool:
+    """Whether the trainer and the engine are on this machine, so that new weights can pass through its memory."""
+    pools = config.flow.pools
+    elsewhere = pools.train or config.trainer.hostfile or config.engine.urls or (pools.search and pools.evaluate)
+    return not (elsewhere or config.train.definition.makes_judge)
+
+
+def _label(number: int) -> str:
+    return f"Round {number}" if number else "Warm start"
+
+
+def _learn(run: Run, draft: Draft, job: Job, follows: str | None) -> Probe | None:
+    checkpoints, label = Checkpoints(run, draft, launch.state_layout(job.trainer)), _label(draft.round)
+    job = replace(job, checkpoint=checkpoints.latest(), plugins=run.writer.plugins.restore())
+    if job.checkpoint:
         log.info("%s: resuming from a checkpoint", label)
-    job = replace(job, plugins=run.writer.plugins.restore())
-    run.bench.release()
+    if not (draft.round and run.config.overlaps):
+        run.bench.release()
     with LiveFeed(run.record, run.config.tracking, draft.round, "train") as live, progress(f"{label}: train") as bar:
 
         def follow(event: dict[str, Any]) -> None:
@@ -191,10 +222,11 @@ def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
             if "checkpoint" in event:
                 checkpoints.add(Path(event["checkpoint"]))
 
-        for _ in range(run.bench.lightened):
-            job = launch.lighter(job)
-        result = launch.train(job, follow, checkpoints.latest)
-    run.bench.lightened += result.lightened
+        return run.bench.learner.learn(job, follow, checkpoints.latest, follows)
+
+
+def _commit(run: Run, draft: Draft, job: Job, result: Result, details: Details) -> None:
+    layout, label = launch.state_layout(job.trainer), _label(draft.round)
     if result.obstacle and draft.round <= 1:
         log.info("The trainer took the slow path, with one row an example: %s", result.obstacle)
     (draft.output / "curve.json").write_text(json.dumps(result.curve))
@@ -210,6 +242,7 @@ def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
     if result.entropy is not None:
         summary["entropy"] = result.entropy
     details = details | {"layout": layout, "packed": result.packed, "reward": job.train.definition.makes_judge}
+    details["busy"] = [[result.began, result.ended, result.seconds]]
     details["probe"] = asdict(result.probe) if result.probe else None
     details["next_update"] = job.first_update + len(result.curve) if draft.round else 0
     run.writer.commit(draft, summary, details)
@@ -220,61 +253,3 @@ def _execute(run: Run, draft: Draft, job: Job, details: Details) -> None:
         log.info(
             "%s: held-out pair accuracy %.1f%% (%.1f to %.1f)", label, *(100 * held[k] for k in ("mean", "low", "high"))
         )
-
-
-class _Checkpoints:
-    """The newest checkpoint from within a round. A pointer names it once all its files are in the store."""
-
-    def __init__(self, run: Run, draft: Draft, layout: dict[str, Any]) -> None:
-        self.run, self.layout = run, layout
-        self.folder = run.writer.partial_folder(draft.round, draft.stage, draft.settings, draft.inputs)
-        self.pointer = f"{self.folder}/checkpoint.json"
-        self.current: str | None = None
-
-    def latest(self) -> Path | None:
-        with suppress(FileNotFoundError):
-            try:
-                saved = json.loads(read_sealed(self.run.record.store, self.pointer))
-                self.current = saved["folder"]
-                if saved["layout"] == self.layout:
-                    return self.run.record.files.get(
-                        saved["folder"], {n: StoredFile(**f) for n, f in saved["files"].items()}
-                    )
-            except DamagedFileError:
-                log.warning("The checkpoint in %s is damaged, so the round's training starts over", self.folder)
-        return None
-
-    def add(self, local: Path) -> None:
-        folder = f"{self.folder}/{local.name}-{secrets.token_hex(4)}"
-        files = {name: asdict(file) for name, file in self.run.record.files.put(local, folder).items()}
-        shutil.rmtree(local)
-        self.run.record.files.cache.let_go(f"{self.run.record.address}/{folder}")
-        pointer = seal(json.dumps({"folder": folder, "files": files, "layout": self.layout}).encode())
-        patiently(self.run.writer.leases.confirm)
-        patiently(lambda: self.run.record.store.write(self.pointer, pointer))
-        if self.current:
-            with suppress(StoreError):  # the round's commit removes it too
-                self.run.record.store.delete(self.current)
-        self.current = folder
-
-
-def retire_old_models(run: Run) -> None:
-    """Remove the weights and optimizer state of rounds that `flow.keep_models` does not keep."""
-    keep = run.config.flow.keep_models
-    if keep is None or not run.record.rounds:
-        return
-    # To redo the last round takes the weights that it began from, and gives the lead back to the best before it.
-    last = run.record.rounds[-1]
-    for_a_redo = run.record.require(last, "train").details.get("start", 0), run.record.best(up_to=last - 1) or 0
-    kept = {
-        run.record.weights(number).round
-        for number in (0, run.record.best() or 0, *for_a_redo, *run.record.rounds[-keep:])
-    }
-    for number in run.record.rounds:
-        trained = run.record.require(number, "train")
-        if number not in kept and trained.files:
-            if not run.record.get(number, "retired"):
-                with run.writer.draft(number, "retired") as draft:
-                    run.writer.commit(draft, {})
-            for name in {file.partition("/")[0] for file in trained.files if "/" in file}:
-                run.record.store.delete(f"{trained.folder}/{name}")

@@ -9,7 +9,7 @@ from flows.scheduling.work import Stage, perform
 from infra.run import Run
 from mcts_core.search.leaves import answers
 from tasks.evaluate import evaluate_set
-from tasks.train import retire_old_models
+from tasks.retire import retire_old_models
 
 Figures = dict[str, Any]
 STAGES = ("search", "pairs", "train")
@@ -41,7 +41,7 @@ def train_and_evaluate(
                 seconds += run.record.get(number, name).seconds
             if every_round:
                 timeline.append((seconds, accuracy(run, number, on)))
-            retire_old_models(run)
+            retire_old_models(run, number)
         figures = {on: accuracy(run, last, on), "seconds": seconds, "timeline": timeline}
         if on == "test":
             figures["pass_at_8"] = 100 * evaluate_set(run, last, on, "sample").summary["pass_at"]["8"]["accuracy"]

@@ -1,5 +1,6 @@
 """Checking a config against the real services, devices and disk. Each check returns what it found, or raises."""
 
+import functools
 import math
 import re
 import shutil
@@ -7,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from flows.checks.preflight import preflight
 from flows.scheduling.local import configured_api
@@ -16,14 +17,16 @@ from infra.data import sources
 from infra.engines import uses_sglang
 from infra.engines.sglang.server import launch_command
 from infra.machine import footprint, processor
-from infra.machine.devices import gpu_count, memory_bytes
+from infra.machine.devices import Machine, gpu_count
 from infra.machine.home import home
+from infra.machine.placement import Placement
 from infra.processes.children import answers
 from infra.run import Run
 from infra.runs.record import find_run, resolve_model
 from infra.store import check_conditional_writes, open_store
 from infra.tracking.client import check_tracking
 from infra.trainer.launch import rank_count
+from infra.workbench import judge_names
 from mcts_core.config import TINY_MODEL
 from mcts_core.errors import UserError
 from mcts_core.problems.catalogue import Use
@@ -37,15 +40,11 @@ def _nearest_folder(place: Path) -> Path:
     return next(folder for folder in (place, *place.absolute().parents) if folder.exists())
 
 
-class Machine(NamedTuple):
-    gpu_bytes: int
-    gpus: int
-
-    @classmethod
-    def parse(cls, gpu: str, gpus: int) -> "Machine":
-        if not (size := re.fullmatch(r"(?i)(\d+(?:\.\d+)?) ?(?:gi?b?)?", gpu.strip())) or gpus < 1:
-            raise UserError("--gpu takes the memory of one GPU, such as 80GB, and --gpus how many there are")
-        return cls(int(float(size[1]) * GIGABYTE), gpus)
+def planned_machine(gpu: str, gpus: int) -> Machine:
+    if not (size := re.fullmatch(r"(?i)(\d+(?:\.\d+)?) ?(?:gi?b?)?", gpu.strip())) or gpus < 1:
+        raise UserError("--gpu takes the memory of one GPU, such as 80GB, and --gpus how many there are")
+    memory = int(float(size[1]) * GIGABYTE)
+    return Machine([str(index) for index in range(gpus)], memory, memory)
 
 
 def _config_of(model: str) -> Path:
@@ -63,8 +62,20 @@ class Doctor:
         self.run, self.config, self.parameters, self.planned = run, run.config, 0, planned
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
-        everything = ("settings", "store", "data", "model", "disk", "devices", "memory", "engine", "prefect", "mlflow")
-        for name in ("memory",) if self.planned else everything:
+        everything = (
+            "settings",
+            "store",
+            "data",
+            "model",
+            "disk",
+            "devices",
+            "sizes",
+            "memory",
+            "engine",
+            "prefect",
+            "mlflow",
+        )
+        for name in ("sizes", "memory") if self.planned else everything:
             yield name, getattr(self, name)
 
     def settings(self) -> str:
@@ -106,8 +117,8 @@ class Doctor:
         for file in folder.glob("*.safetensors"):
             with safe_open(file, "numpy") as tensors:
                 self.parameters += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
-        for judge in (self.config.search.judge, self.config.eval.judge):
-            if (name := getattr(judge, "model", None)) and not models.is_judge(resolve_model(name)):
+        for name in judge_names(self.config):
+            if not models.is_judge(resolve_model(name)):
                 raise UserError(f"{name} is not a reward model")
         return f"{self.parameters / 1e6:,.0f}M parameters"
 
@@ -134,18 +145,35 @@ class Doctor:
             raise UserError("this machine has no GPU, and a model of this size would take days a round on a CPU")
         return f"{ranks} training rank(s) on {f'{gpus} GPU(s)' if gpus else 'the CPU'}"
 
-    def memory(self) -> str:
-        config, planned = self.config, self.planned
-        device = "cuda" if planned or gpu_count() else "cpu"
-        if config.model == TINY_MODEL:
-            return "next to none is needed"
-        if planned:
-            folder, available, ranks = _config_of(config.model), planned.gpu_bytes, config.trainer.ranks or planned.gpus
-            if ranks > planned.gpus:
-                raise UserError(f"trainer.ranks is {ranks}, and that machine has {planned.gpus} GPUs")
+    @functools.cached_property
+    def placement(self) -> Placement:
+        folder = _config_of if self.planned else resolve_model
+        judges = [folder(name) for name in judge_names(self.config)]
+        return Placement(self.config, self.planned or Machine.here(), folder(self.config.model), judges)
+
+    def sizes(self) -> str:
+        if self.config.model == TINY_MODEL:
+            return "the least will do"
+        placement = self.placement
+        if uses_sglang(self.config.engine):
+            servers = len(self.config.engine.urls or placement.seats)
+            search = f"{servers} SGLang server(s)" + (f" of {placement.split} GPUs" if placement.split > 1 else "")
         else:
-            folder, available, ranks = resolve_model(config.model), memory_bytes(), rank_count(config.trainer)
-        shape, pools = footprint.Shape.of(folder), config.flow.pools
+            search = f"engine.batch_mb={placement.engine.batch_mb}, engine.cache_mb={placement.engine.cache_mb}"
+        rows = placement.trainer.row_tokens or footprint.CPU_ROW_TOKENS
+        return f"{search}; {rank_count(placement.trainer)} training rank(s) with trainer.row_tokens={rows}"
+
+    def memory(self) -> str:
+        planned = self.planned
+        device = "cuda" if planned or gpu_count() else "cpu"
+        if self.config.model == TINY_MODEL:
+            return "next to none is needed"
+        placement, pools = self.placement, self.config.flow.pools
+        config = self.config.model_copy(update={"engine": placement.engine, "trainer": placement.trainer})
+        folder, shape, available = placement.model, placement.shape, placement.machine.total_bytes
+        ranks = rank_count(config.trainer)
+        if planned and ranks > len(planned.gpus):
+            raise UserError(f"trainer.ranks is {ranks}, and that machine has {len(planned.gpus)} GPUs")
 
         def place(settings: Any, elsewhere: object) -> tuple[str, bool]:
             """A pool, a server or a hostfile is taken to have GPUs."""
@@ -155,9 +183,10 @@ class Doctor:
 
         away = {"search": pools.search or config.engine.urls, "training": pools.train or config.trainer.hostfile}
         where, half = place(config.trainer, away["training"])
-        sglang = uses_sglang(config.engine)
+        split = placement.split if uses_sglang(config.engine) else 0
+        judge = footprint.Part("the judge", placement.judge_bytes, "take a smaller judge")
         needs = {
-            "search": footprint.searching(shape, config, *place(config.engine, away["search"]), sglang),
+            "search": [*footprint.searching(shape, config, *place(config.engine, away["search"]), split), judge],
             "training": footprint.training(shape, config, where, ranks, half),
         }
         for stage, parts in needs.items():

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from flows.api import config_for
-from flows.checks.doctor import Doctor, Machine
+from flows.checks.doctor import Doctor, planned_machine
 from flows.cli.arguments import Recipe, Settings, Trust
 from flows.publishing.summary import print_table
 from flows.recipes.configuring import config_for_run
@@ -159,7 +159,7 @@ def doctor(
         gpus: How many GPUs that machine has. By default 1.
         out: Where the run lives or will live. By default, a new folder in this one. Nothing is left there.
     """
-    planned = Machine.parse(gpu or "", gpus or 1) if gpu or gpus else None
+    planned = planned_machine(gpu or "", gpus or 1) if gpu or gpus else None
     failed, place = False, out or f"run-{secrets.token_hex(4)}"
     stored = RunRecord(place)
     if stored.header and not recipe:

@@ -10,8 +10,9 @@ from typing import Any
 
 from prefect.runtime import flow_run
 
-from flows.publishing.registry import model_name, register_rounds
+from flows.publishing.registry import model_name, register_rounds, upload_champion
 from infra.runs.manifest import EXAMPLES, Manifest
+from infra.runs.pace import pace
 from infra.runs.record import RunRecord
 from infra.runs.status import round_status
 from infra.runs.writing.fingerprints import work_of
@@ -82,9 +83,8 @@ class _Mirror:
         ]
         for manifest in news:
             self._log(manifest)
-        register_rounds(
-            run, tracker, self.model, {number: self._child(number) for number in run.rounds}, state != "RUNNING"
-        )
+        children = {number: self._child(number) for number in run.rounds}
+        register_rounds(run, tracker, self.model, children)
         for number in sorted({manifest.round for manifest in news}):
             child = self._child(number)
             tracker.set_tag(child, "warnings", " ".join(round_status(run, number)["warnings"]) or "none")
@@ -98,6 +98,8 @@ class _Mirror:
             tracker.set_tag(self._child(manifest.round), f"logged.{manifest.stage}", manifest.fingerprint)
         tracker.log_text(self.parent, "config.json", json.dumps(run.shown_config, indent=1))
         tracker.end(self.parent, state, sum(manifest.seconds for manifest in run.manifests.values()))
+        if state != "RUNNING" and run.config.tracking.upload_champion:  # last, since it is the likeliest to fail
+            upload_champion(run, tracker, children)
         return tracker.link(self.parent)
 
     def _describe(self) -> None:
@@ -151,6 +153,8 @@ class _Mirror:
             prefix = f"{manifest.details['set']}/{manifest.details['mode']}".removesuffix("/greedy")
         figures = _figures(manifest.summary, *prefix.split("/"))
         figures[f"seconds/{prefix}"] = manifest.seconds
+        if manifest.stage == "train":
+            figures |= _figures(pace(run, manifest.round), "round")
         for target in (self.parent, child):
             tracker.log_metrics(target, [(manifest.round, figures)], manifest.time)
         settings, origin = {} if evaluation else manifest.settings, run.header.get("fork")

@@ -15,8 +15,8 @@ def model_name(run: RunRecord, identity: str) -> str:
     return re.sub(r"[^\w.-]", "-", f"{run.name}-{identity[:6]}")
 
 
-def register_rounds(run: RunRecord, tracker: Tracker, name: str, children: Mapping[int, Any], has_ended: bool) -> None:
-    """Only the champion's weights are copied to MLflow. The other versions read theirs from the store."""
+def register_rounds(run: RunRecord, tracker: Tracker, name: str, children: Mapping[int, Any]) -> None:
+    """A version reads its weights from the store, unless they have been uploaded."""
     if (best := run.best()) is None:
         return
     keys = {n: (children[n].info.run_id, run.model_address(n)) for n in run.rounds}
@@ -30,12 +30,17 @@ def register_rounds(run: RunRecord, tracker: Tracker, name: str, children: Mappi
                 write_model_folder(run, number, Path(folder))
                 tracker.log_folder(children[number], Path(folder), "model")
             versions[key] = tracker.register(name, children[number], key[1])
-    uploads = has_ended and run.config.tracking.upload_champion
-    if uploads and children[best].data.tags.get("weights") != "uploaded":
+    tracker.client.set_registered_model_alias(name, CHAMPION, versions[keys[best]].version)
+
+
+def upload_champion(run: RunRecord, tracker: Tracker, children: Mapping[int, Any]) -> None:
+    """So that it loads on any machine. Those of a former champion are removed."""
+    if (best := run.best()) is None:
+        return
+    if children[best].data.tags.get("weights") != "uploaded":
         tracker.log_folder(children[best], run.model(best), f"model/{WEIGHTS}")
         tracker.set_tag(children[best], "weights", "uploaded")
-    tracker.client.set_registered_model_alias(name, CHAMPION, versions[keys[best]].version)
     for number, child in children.items():
-        if uploads and number != best and child.data.tags.get("weights") == "uploaded":
+        if number != best and child.data.tags.get("weights") == "uploaded":
             tracker.set_tag(child, "weights", "in the store")
             tracker.remove_folder(child, f"model/{WEIGHTS}")

@@ -31,7 +31,6 @@ train:
   schedule_updates: 384
 engine:
   kind: sglang
-  arguments: [--dp-size, 8]
   problems_in_flight: 512
 trainer: {zero: 3, precision: bfloat16, row_tokens: 4096, gradient_checkpointing: true}
 flow: {keep_models: 2, grading_workers: 16}

@@ -14,5 +14,5 @@ train:
   promotion: best_if_worse
   lora: {rank: 32}
 engine: {kind: sglang, problems_in_flight: 256, max_requests: 512}
-trainer: {precision: bfloat16, row_tokens: 8192, gradient_checkpointing: true}
+trainer: {precision: bfloat16, gradient_checkpointing: true}
 flow: {keep_models: 2, patience: 3, grading_workers: 16}

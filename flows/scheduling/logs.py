@@ -31,7 +31,7 @@ def attach_logging() -> None:
 
     def stamp(record: logging.LogRecord) -> bool:
         """Prefect knows the flow run only on the flow's own thread, and only until the flow ends."""
-        record.flow_run_id, record.msg, record.args = flow_run, redact(record.getMessage()), None
+        record.flow_run_id, record.msg, record.args = runtime.flow_run.id or flow_run, redact(record.getMessage()), None
         return runtime.flow_run.id is not None or record.threadName != "MainThread"
 
     handler = _FlowHandler()

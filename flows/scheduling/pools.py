@@ -16,6 +16,7 @@ from prefect.states import Cancelled, Cancelling, Crashed
 
 from flows.scheduling.work import Stage
 from infra.run import Run
+from mcts_core.config import Config
 from mcts_core.config.history import as_first_released
 from mcts_core.errors import FinalError, MctsDpoError, StoreError, UserError
 from mcts_core.seeds import fingerprint
@@ -30,6 +31,21 @@ UNCLAIMED_SECONDS = 60
 
 def deployment_name(stage: str, pool: str) -> str:
     return f"{stage}-on-{pool}"
+
+
+def runs_at_once(config: Config) -> int:
+    """How many such runs the pools have workers for. One, if a stage that needs a GPU runs in the parent's process."""
+    pools = config.flow.pools
+    needed = {pools.train, pools.evaluate, *([pools.search] if config.searches else [])}
+    if None in needed:
+        return 1
+    client: Any
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        workers = {
+            (pool, w.name) for pool in needed for w in client.read_workers_for_work_pool(pool) if w.status == "ONLINE"
+        }
+        return max(1, len(workers))
+    return 1
 
 
 @dataclass
@@ -50,6 +66,7 @@ def delegate(run: Run, stages: list[Stage], pool: str) -> None:
         try:
             while children := [child for child in children if not _has_finished(run, child, client)]:
                 time.sleep(POLL_SECONDS)
+                run.bench.behind.check()
         except BaseException as error:
             # Prefect passes a cancellation on only after a minute, and never to a child that was rejoined.
             if (

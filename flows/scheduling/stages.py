@@ -19,11 +19,13 @@ log = logging.getLogger("mcts_dpo")
 Result = TypeVar("Result")
 
 
-def as_task(work: Callable[[], Result], name: str, title: str, config: FlowConfig) -> Result:
+def as_task(
+    work: Callable[[], Result], name: str, title: str, config: FlowConfig, hopeless: Callable[[], bool] = bool
+) -> Result:
     """Run `work` as a task, on this thread so that signals reach it. Only what may pass is retried."""
 
     def worth_retrying(_task: Any, _task_run: Any, state: Any) -> bool:
-        if not may_pass(state.data):
+        if not may_pass(state.data) or hopeless():
             return False
         log.warning("%s failed, and will be tried again: %s", title.capitalize(), state.data)
         return True
@@ -45,20 +47,43 @@ def as_task(work: Callable[[], Result], name: str, title: str, config: FlowConfi
     return cast(Result, attempt())
 
 
+def _sampled_by(run: Run, stage: Stage) -> int | None:
+    """The round whose weights a stage samples with."""
+    if stage.name == "search":
+        return run.plan(stage.round).sampled_by
+    return stage.round if stage.name == "evaluate" else None
+
+
+def start_behind(run: Run, stage: Stage, after: Stage | None = None) -> None:
+    """`run_stage`, on another thread."""
+    view = run.for_another_thread()
+    run.bench.behind.start(stage.lease, lambda: run_stage(view, stage), after.lease if after else None)
+
+
 def run_stage(run: Run, stage: Stage) -> None:
     """Make sure that a stage is done, wherever the config sends it."""
-    if run.siblings and not stage.is_done(run):
-        borrow(run.writer, run.siblings, stage.round, stage.commits(run))
     if stage.is_done(run):
         return
-    pool = getattr(run.config.flow.pools, stage.name)
+    pool, weights = getattr(run.config.flow.pools, stage.name), _sampled_by(run, stage)
+    for sibling in run.siblings:
+        sibling.refresh()
+    offered = [other for other in run.siblings if any(other.get(stage.round, name) for name in stage.commits(run))]
+    if weights is not None and (pool or offered):  # only the store can tell others about them
+        run.settle(weights)
+    if offered:
+        run.record.refresh()
+        borrow(run.writer, offered, stage.round, stage.commits(run))
+    if stage.is_done(run):
+        return
     if stage.name == "train" and stage.round == 0 and not run.config.warm_start.problems:
         pool = None  # nothing to train: not worth a GPU worker
 
     def work() -> None:
+        run.bench.behind.check()
         if pool is None:
             return perform(run, stage)
-        run.bench.release()
+        if not (run.config.overlaps or run.bench.behind.has(stage.lease)):
+            run.bench.release()
         if stage.name == "search":
             shards = run.config.flow.search_shards
             parts = [Stage("search", stage.round, shard=shard, shards=shards) for shard in range(shards)]
@@ -70,4 +95,4 @@ def run_stage(run: Run, stage: Stage) -> None:
         delegate(run, [stage], pool)
         return run.record.refresh()
 
-    as_task(work, stage.name, stage.title, run.config.flow)
+    as_task(work, stage.name, stage.title, run.config.flow, lambda: run.bench.behind.is_over)

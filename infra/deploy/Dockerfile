@@ -16,9 +16,10 @@ RUN uv venv --python /usr/bin/python3 /opt/sglang \
     && uv pip install --prerelease=allow --python /opt/sglang/bin/python sglang==1.0.1
 
 COPY . /src
-RUN uv pip install --python /opt/mcts-dpo/bin/python -c /src/constraints.txt /src psycopg2-binary
+RUN uv pip install --python /opt/mcts-dpo/bin/python -c /src/constraints.txt /src psycopg2-binary prefect-kubernetes
 
-RUN useradd --create-home worker && mkdir /data && chown worker /data
+# Its home is in /data, so that a volume there keeps the kernels that SGLang compiles.
+RUN useradd --uid 2000 --user-group --home-dir /data --create-home worker
 USER worker
 WORKDIR /data
 ENV SGLANG_PYTHON=/opt/sglang/bin/python MCTS_DPO_HOME=/data/mcts-dpo HF_HOME=/data/huggingface DO_NOT_TRACK=true

@@ -3,29 +3,40 @@
 import functools
 import os
 import platform
-import re
 import shutil
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, Self
+
+
+def _ask_driver(*fields: str) -> list[list[str]]:
+    """A row for each GPU. So this process need not import torch or touch CUDA."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
+    done = subprocess.run(query, capture_output=True, text=True, check=False)
+    return [] if done.returncode else [line.split(", ") for line in done.stdout.splitlines()]
+
+
+def visible_gpus() -> list[str]:
+    """Their names in `CUDA_VISIBLE_DEVICES`."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return [index for [index] in _ask_driver("index")]
+    return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
 
 
 def gpu_count() -> int:
-    """Asked of the driver, so that this process need not import torch or touch CUDA."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return len([device for device in visible.split(",") if device.strip() not in ("", "-1")])
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
-    return len(re.findall("^GPU ", listing, re.MULTILINE))
+    return len(visible_gpus())
 
 
-def memory_bytes() -> int:
-    """Of the smallest GPU; with none, the main memory that this process may use."""
-    if gpu_count() and shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-        listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
-        if sizes := re.findall(r"^\d+", listing, re.MULTILINE):
-            return min(map(int, sizes)) << 20
+def memory_bytes(kind: Literal["total", "free"] = "total") -> int:
+    """The least of any visible GPU; with none, the main memory that this process may use."""
+    if visible := visible_gpus():
+        rows = [row for row in _ask_driver("index", "uuid", f"memory.{kind}") if row[2].isdigit()]
+        ours = [row for row in rows if row[0] in visible or row[1] in visible] or rows
+        if ours:
+            return min(int(row[2]) for row in ours) << 20
     limit = Path("/sys/fs/cgroup/memory.max")  # a container's
     allowed = limit.read_text().strip() if limit.exists() else ""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -35,9 +46,18 @@ def memory_bytes() -> int:
 @functools.cache
 def hardware() -> str:
     """Such as `16 x86_64 cores, 2 x NVIDIA H100`."""
-    names = []
-    if gpu_count() and shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        names = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
+    names = [name for [name] in _ask_driver("name")] if gpu_count() else []
     cores = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
     return ", ".join([cores, *(f"{gpu_count()} x {name}" for name in names[:1])])
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: list[str]
+    total_bytes: int
+    free_bytes: int
+    """Both are those of one GPU, or with none, of main memory."""
+
+    @classmethod
+    def here(cls) -> Self:
+        return cls(visible_gpus(), memory_bytes(), memory_bytes("free"))

@@ -1,12 +1,14 @@
 """How much memory search and training will take, worked out from a model's config alone."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from mcts_core.config import Config
+from mcts_core.config import Config, EngineConfig
 
 MEGABYTE = 1 << 20
+CPU_ROW_TOKENS = 1024
 BASE_BYTES = {"cpu": 600 * MEGABYTE, "cuda": 1500 * MEGABYTE}  # Python and its libraries; CUDA's context and kernels
 
 
@@ -85,20 +87,20 @@ def training(shape: Shape, config: Config, device: str, ranks: int, half: bool) 
     optimizer = trained * (16 if zero else 8) / shared_from(1)
     if trainer.offload_optimizer and device == "cuda":
         optimizer = 0
-    tokens = max(trainer.row_tokens, config.prompt.max_tokens)
+    tokens = max(trainer.row_tokens or CPU_ROW_TOKENS, config.prompt.max_tokens)
     # What one layer keeps of one token for the backward pass. Norms work in float32.
     layer: float = number * (4 * shape.inner_width + 4 * shape.width + 2 * shape.query_width + 6 * shape.key_width)
     layer += 4 * 2 * shape.width + (4 * shape.linear_sides / shape.layers / 2 if lora and half else 0)
     kept = shape.layers * layer
     if trainer.gradient_checkpointing:
         kept = shape.layers * shape.width * number + 2 * layer
-    fewer = "lower trainer.row_tokens" if trainer.row_tokens > config.prompt.max_tokens else "lower prompt.max_tokens"
+    fewer = "lower trainer.row_tokens" if tokens > config.prompt.max_tokens else "lower prompt.max_tokens"
     logits = min(tokens, trainer.logit_chunk) * shape.vocabulary * (4 + 2 * half)
     return [
         Part("the program", BASE_BYTES[device]),
         Part("weights", shape.parameters * number / shared_from(3), "set trainer.zero=3, and raise trainer.ranks"),
         Part("the copy that an adapter is merged into", shape.parameters * number * bool(lora and device == "cpu")),
-        Part("gradients", trained * number / shared_from(2), smaller),
+        Part("gradients", trained * (6 if half else 4) / shared_from(2), smaller),
         Part("the optimizer", optimizer, f"{smaller}, or set trainer.offload_optimizer=true"),
         Part(
             "activations",
@@ -109,21 +111,32 @@ def training(shape: Shape, config: Config, device: str, ranks: int, half: bool) 
     ]
 
 
-def searching(shape: Shape, config: Config, device: str, half: bool, sglang: bool) -> list[Part]:
-    """The embedded engine with its batch and its cache full, or the least that SGLang needs."""
+def flag(engine: EngineConfig, *names: str) -> str | None:
+    """The value that `engine.arguments` gives one of SGLang's flags."""
+    words = [part for word in engine.arguments for part in word.split("=", 1)]
+    return next((value for name, value in pairwise(words) if name in names), None)
+
+
+def judging(shape: Shape, engine: EngineConfig) -> float:
+    """A reward or value model on a GPU, with one row in flight."""
+    number = 4 if engine.precision == "float32" else 2
+    row = 4 * engine.batch_tokens * (3 * shape.inner_width + 6 * shape.width)
+    return BASE_BYTES["cuda"] + number * (shape.parameters + row)
+
+
+def searching(shape: Shape, config: Config, device: str, half: bool, split: int = 0) -> list[Part]:
+    """The embedded engine with its batch and its cache full; or the least that SGLang needs on each of `split` GPUs."""
     engine, number = config.engine, 2 if half else 4
     token = 2 * shape.layers * shape.key_width * (4 if device == "cpu" else number)
     weights = shape.parameters * number
-    if sglang:
-        flags = dict(zip(engine.arguments, engine.arguments[1:], strict=False))
-        split = int(next((flags[name] for name in ("--tp-size", "--tp", "--tensor-parallel-size") if name in flags), 1))
+    if split:
         return [
             Part("the program", 2 * BASE_BYTES[device]),
-            Part("weights", weights / split, "add `--tp-size, N` to engine.arguments"),
+            Part("weights", weights / split, "take more GPUs, or a smaller model"),
             Part("one sequence's keys and values", config.prompt.max_tokens * token / split, "lower prompt.max_tokens"),
         ]
     longest = config.prompt.max_tokens * token
-    batch = max(longest, min(engine.batch_mb * MEGABYTE, engine.max_requests * longest))
+    batch = max(longest, min((engine.batch_mb or 0) * MEGABYTE, engine.max_requests * longest))
     step = engine.batch_tokens * number * (3 * shape.inner_width + 6 * shape.width)
     return [
         Part("the program", BASE_BYTES[device]),
@@ -133,6 +146,6 @@ def searching(shape: Shape, config: Config, device: str, half: bool, sglang: boo
             "set engine.precision=bfloat16" if not half else "set engine.kind=sglang, on several GPUs",
         ),
         Part("running sequences", batch, "lower engine.batch_mb"),
-        Part("cached prefixes", engine.cache_mb * MEGABYTE, "lower engine.cache_mb"),
+        Part("cached prefixes", (engine.cache_mb or 0) * MEGABYTE, "lower engine.cache_mb"),
         Part("one step", step + engine.max_requests * shape.vocabulary * 12, "lower engine.max_requests"),
     ]

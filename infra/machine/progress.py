@@ -1,6 +1,7 @@
 """Logs and progress, on standard error: a bar on a terminal, an occasional line anywhere else."""
 
 import logging
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +31,7 @@ def log_to_console() -> None:
 
 class Bar:
     def __init__(self, display: Progress, label: str, total: int | None, done: int) -> None:
-        self._display, self._task = display, display.add_task(label, total=total, completed=done)
+        self._display, self.task = display, display.add_task(label, total=total, completed=done)
         self._label, self._total, self.done, self._logged = label, total, done, time.monotonic()
 
     def advance(self) -> None:
@@ -39,17 +40,33 @@ class Bar:
     def move(self, done: int, total: int | None = None) -> None:
         self.done, self._total = done, total or self._total
         if console.is_terminal:
-            self._display.update(self._task, completed=done, total=self._total)
+            self._display.update(self.task, completed=done, total=self._total)
         elif time.monotonic() - self._logged > LINE_SECONDS:
             self._logged = time.monotonic()
             log.info("%s: %d of %s", self._label, done, self._total)
 
 
+_display = Progress(
+    *(TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()),
+    *(TimeElapsedColumn(), TimeRemainingColumn()),
+    console=console,
+    transient=True,
+    disable=not console.is_terminal,
+    refresh_per_second=2,
+)
+_changing = threading.Lock()
+
+
 @contextmanager
 def progress(label: str, total: int | None = None, done: int = 0) -> Iterator[Bar]:
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    times = TimeElapsedColumn(), TimeRemainingColumn()
-    with Progress(
-        *columns, *times, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2
-    ) as display:
-        yield Bar(display, label, total, done)
+    """Stages that run side by side share one display."""
+    with _changing:
+        _display.start()
+        bar = Bar(_display, label, total, done)
+    try:
+        yield bar
+    finally:
+        with _changing:
+            _display.remove_task(bar.task)
+            if not _display.tasks and console.is_terminal:
+                _display.stop()

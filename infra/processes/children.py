@@ -81,6 +81,7 @@ class Child:
         log: Path,
         environment: Mapping[str, str | None] | None = None,
         descriptors: Sequence[int] = (),
+        folder: Path | None = None,
     ) -> None:
         self.log, self.command = log, Command(command, log, child_environment(environment or {}))
         with open_log(log) as output:
@@ -92,6 +93,7 @@ class Child:
                 env=self.command.environment,
                 start_new_session=True,
                 pass_fds=descriptors,
+                cwd=folder,
             )
 
     @property

@@ -96,7 +96,7 @@ class Ledger:
     def snapshot(self) -> Self:
         """The run as it stands now, for another thread."""
         view = copy.copy(self)
-        view.files = Files(self.store)
+        view.files = Files(self.store, self.files.verified)
         return view
 
     @property

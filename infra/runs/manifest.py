@@ -52,6 +52,8 @@ class Header(TypedDict, total=False):
     """How often rounds have been dropped. MLflow cannot forget figures, so it then starts afresh."""
     owed: list[int]
     """Rounds that have lost an evaluation, which is made again though later rounds have begun."""
+    taken_at: float
+    """When the latest command began to advance it."""
     has_copy: bool
 
 
@@ -79,6 +81,9 @@ class Details(TypedDict, total=False):
     # every stage: what it ran on, and with which of the settings that may change in the course of a run
     hardware: str
     circumstances: dict[str, Any]
+    # every stage: when its command began; and spans in which it computed, as start, end and the seconds of work in it
+    taken_at: float
+    busy: list[list[float]]
     # evaluate
     set: str
     mode: str

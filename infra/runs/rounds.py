@@ -48,8 +48,9 @@ class RoundPlan:
     @property
     def sampled_by(self) -> int:
         """The round whose weights search it. A judge cannot sample."""
-        offline = self.config.search.sampling == "offline" or self.config.train.definition.makes_judge
-        return 0 if offline else self.start
+        if self.config.search.sampling == "offline" or self.config.train.definition.makes_judge:
+            return 0
+        return max(0, self.number - 2) if self.config.overlaps else self.start
 
     def has_unseen_problems(self) -> bool:
         needed = 1 if self.config.search.tokens else self.size

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from infra.runs.manifest import evaluation_stage
+from infra.runs.pace import pace
 from infra.runs.record import RunRecord
 from infra.store.lease import Lease
 from mcts_core.evaluation import health
@@ -46,6 +47,7 @@ def round_status(record: RunRecord, number: int) -> dict[str, Any]:
         "examples": pairs,
         "train": train,
         "seconds": {m.stage: round(m.seconds, 2) for m in record.manifests.values() if m.round == number},
+        "pace": pace(record, number),
         "warnings": health.warnings(search, pairs, train, validation),
     }
 

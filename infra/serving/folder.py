@@ -10,9 +10,11 @@ from pathlib import Path
 import yaml
 from jinja2 import TemplateError
 
+from infra import models
 from infra.runs.record import RunRecord
 from mcts_core.problems.types import Problem, Question
 from mcts_core.text.prompts import Prompter
+from mcts_core.text.thinking import CLOSING
 
 WEIGHTS = "data/weights"  # where the loader looks first, before it goes to the store
 MOST_EXCHANGES = 16  # before the question
@@ -45,8 +47,13 @@ def write_model_folder(run: RunRecord, number: int, folder: Path) -> None:
         "bos": prompter.begin(""),
         "end_tokens": sorted(prompter.end_tokens),
         "opening": prompter.opening,
+        "closings": list(CLOSING.values()),
+        "family": "AutoModelForImageTextToText"
+        if models.has_vision_tower(run.starting_model())
+        else "AutoModelForCausalLM",
     }
-    packages = [f"{name}>={version(name).partition('+')[0]}" for name in ("mlflow", "torch", "transformers")]
+    needed = ["mlflow", "torch", "transformers", *(["boto3"] if run.address.startswith("s3://") else [])]
+    packages = [f"{name}>={version(name).partition('+')[0]}" for name in needed]
     environment = {"python": platform.python_version(), "build_dependencies": ["pip"], "dependencies": packages}
     flavor = {"loader_module": _LOADER.stem, "code": "code", "data": "data", "env": {"virtualenv": "python_env.yaml"}}
     files = {

@@ -15,7 +15,7 @@ class Answerer:
         place = str(folder / "weights") if (folder / "weights/config.json").exists() else settings["address"]
         place = mlflow.artifacts.download_artifacts(place) if place.startswith("s3://") else place
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(place, revision=settings["revision"])
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(place, revision=settings["revision"])
+        self.model = getattr(transformers, settings["family"]).from_pretrained(place, revision=settings["revision"])
         self.model = self.model.cuda() if torch.cuda.is_available() else self.model.float()
 
     def predict(self, questions: Any, params: dict[str, Any] | None = None) -> list[str] | dict[str, Any]:
@@ -51,10 +51,15 @@ class Answerer:
         ids, ends = torch.tensor([prompt], device=self.model.device), settings["end_tokens"]
         limits = {"max_new_tokens": room, "eos_token_id": ends, "pad_token_id": ends[0], "repetition_penalty": 1.0}
         new = self.model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **limits)[0, len(prompt) :]
-        thinking, closing, answer = self.tokenizer.decode(new, skip_special_tokens=True).rpartition("</think>")
+        # Markers of thinking may be special tokens. They stay, or the answer could not be told from the thinking.
+        whole = self.tokenizer.decode([token for token in new.tolist() if token not in ends])
+        closed = max(
+            (whole.rfind(marker) + len(marker) for marker in settings["closings"] if marker in whole), default=0
+        )
+        thinking, answer = whole[:closed], whole[closed:]
         for stop in settings["stop"]:
             answer = answer.partition(stop)[0]
-        return f"{settings['opening']}{thinking}{closing}{answer}"
+        return f"{settings['opening']}{thinking}{answer}"
 
 
 def _load_pyfunc(path: str) -> Answerer:

@@ -51,10 +51,10 @@ def patiently(attempt: Callable[[], Result]) -> Result:
 class Files:
     """Reads in place where the store allows it, else through a cache on this machine."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, verified: set[tuple[Path, int, int]] | None = None) -> None:
         self.store = store
         self.cache = Cache()
-        self._verified: set[tuple[Path, int, int]] = set()
+        self.verified = set() if verified is None else verified
 
     def _folder(self, prefix: str) -> Path:
         return self.store.local(prefix) or self.cache.folder(f"{self.store.address}/{prefix}")
@@ -70,7 +70,7 @@ class Files:
                 if file.exists():
                     (cached / name).parent.mkdir(parents=True, exist_ok=True)
                     file.rename(cached / name)
-                self._verified.add(_identity(cached / name))
+                self.verified.add(_identity(cached / name))
             return name, stored
 
         with ThreadPoolExecutor(4) as threads:
@@ -112,9 +112,9 @@ class Files:
         return None if found == expected else "does not match its checksum"
 
     def _is_whole(self, file: Path, expected: StoredFile) -> bool:
-        if file.exists() and _identity(file) not in self._verified and describe(file) == expected:
-            self._verified.add(_identity(file))
-        return file.exists() and _identity(file) in self._verified
+        if file.exists() and _identity(file) not in self.verified and describe(file) == expected:
+            self.verified.add(_identity(file))
+        return file.exists() and _identity(file) in self.verified
 
 
 def _identity(file: Path) -> tuple[Path, int, int]:

@@ -27,11 +27,12 @@ KEY_TAG, STORE_TAG = "mcts_dpo.key", "store"
 CHAMPION = "champion"
 # Without it, MLflow opens an experiment on its page for traces, which shows no runs.
 KIND = {"mlflow.experimentKind": "custom_model_development"}
+_TIMEOUT, SLOWEST_UPLOAD = "MLFLOW_HTTP_REQUEST_TIMEOUT", 1 << 20  # bytes a second
 # What is missed is logged later from the store, so waiting for an absent server gains nothing. And a repeated
 # request could create a run or a version twice.
 _IMPATIENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    _TIMEOUT: "30",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
 _importing = threading.Lock()
@@ -157,8 +158,16 @@ class Tracker:
     def log_folder(self, run: Any, folder: Path, name: str = "") -> None:
         if own := self._own_folder(run):
             shutil.copytree(folder, own / name, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        else:
+            return
+        # A server in front of S3 answers only when it has passed the whole file on. MLflow has no timeout for one call.
+        usual, largest = os.environ[_TIMEOUT], max((f.stat().st_size for f in folder.rglob("*")), default=0)
+        if extra := largest // SLOWEST_UPLOAD:
+            os.environ[_TIMEOUT] = str(int(usual) + extra)
+        try:
             self.client.log_artifacts(run.info.run_id, str(folder), name or None)
+        finally:
+            if extra:
+                os.environ[_TIMEOUT] = usual
 
     def log_text(self, run: Any, name: str, text: str) -> None:
         with tempfile.TemporaryDirectory() as folder:

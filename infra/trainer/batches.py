@@ -87,7 +87,7 @@ class Batches:
         examples, lessons = sum(map(example_count, bundles)), sum(len(bundle.lessons) for bundle in bundles)
         tokens = sum(trace.count * len(trace.tokens) for bundle in bundles for trace in bundle.traces)
         if self.job.split_trees or not packed:
-            bundles = [part for bundle in bundles for part in split(bundle, self.job.trainer.row_tokens, packed)]
-        plan = plan_rows([cost(bundle, packed) for bundle in bundles], self.job.trainer.row_tokens, self.ranks)
+            bundles = [part for bundle in bundles for part in split(bundle, self.job.row_tokens, packed)]
+        plan = plan_rows([cost(bundle, packed) for bundle in bundles], self.job.row_tokens, self.ranks)
         rows = [[bundles[index] for index in row] for row in plan[self.rank]]
         return Batch(rows, examples, lessons, tokens / max(1, examples))

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -55,6 +56,8 @@ def _settings(job: Job, device: torch.device) -> dict[str, Any]:
         "gradient_clipping": train.max_grad_norm,
         "bf16": {"enabled": half},
         "zero_optimization": zero,
+        # Under ZeRO-1 this would bring another optimizer and checkpoint format, so `Float32Sums` does it there.
+        "data_types": {"grad_accum_dtype": "fp32"} if trainer.zero > 1 else {},
         "zero_force_ds_cpu_optimizer": False,
         "steps_per_print": 1 << 30,
     }
@@ -94,6 +97,45 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
     return engine
 
 
+class Float32Sums:
+    """Adds up an update's gradients over its rows. In bfloat16, a row that is small beside the sum would be lost."""
+
+    def __init__(self, engine: Any, rows: int) -> None:
+        needed = rows > 1 and engine.bfloat16_enabled() and engine.zero_optimization_stage() == 1
+        self._parameters, self._sums = list(engine.module.parameters()) if needed else [], dict[Tensor, Tensor]()
+
+    def take(self) -> None:
+        for parameter in self._parameters:
+            if parameter.grad is None:
+                continue
+            if parameter in self._sums:
+                self._sums[parameter] += parameter.grad
+            else:
+                self._sums[parameter] = parameter.grad.float()
+            parameter.grad = None
+
+    def give_back(self) -> None:
+        while self._sums:
+            parameter, whole = self._sums.popitem()
+            parameter.grad = whole.to(parameter.dtype)
+
+
+def move(engine: Any, device: torch.device, away: bool) -> None:
+    """Take the model and the optimizer from their device to main memory, or bring them back."""
+    sharded = engine.zero_optimization_stage()
+    if sharded and away:
+        engine.offload_states(pin_memory=False)
+    elif sharded:
+        engine.reload_states()
+    # DeepSpeed moves only what ZeRO manages, and so not the frozen weights under an adapter.
+    rest = [getattr(p, "ds_tensor", p) for p in engine.module.parameters() if not (sharded and p.requires_grad)]
+    if not sharded:
+        rest += [tensor for state in engine.optimizer.state.values() for tensor in state.values()]
+    for tensor in rest:
+        tensor.data = tensor.data.to("cpu" if away else device)
+    torch.cuda.empty_cache()
+
+
 @contextmanager
 def for_scoring(job: Job, scorer: Scorer, device: torch.device) -> Iterator[Any]:
     """A model that is not trained. Under ZeRO-3 it needs an engine, which gathers each layer as it runs."""
@@ -105,10 +147,10 @@ def for_scoring(job: Job, scorer: Scorer, device: torch.device) -> Iterator[Any]
     engine.destroy()
 
 
-def restore(engine: Any, job: Job, tag: str) -> dict[str, Any]:
-    """Load the job's checkpoint, and return what was saved with it. Its settings for AdamW give way to the job's."""
+def restore(engine: Any, job: Job, folder: Path, tag: str) -> dict[str, Any]:
+    """Load a checkpoint, and return what was saved with it. Its settings for AdamW give way to the job's."""
     wanted = [{name: group[name] for name in ("weight_decay", "betas")} for group in engine.optimizer.param_groups]
-    _, saved = engine.load_checkpoint(str(job.state), tag, load_module_strict=not job.train.lora.rank)
+    _, saved = engine.load_checkpoint(str(folder), tag, load_module_strict=not job.train.lora.rank)
     for group, settings in zip(engine.optimizer.param_groups, wanted, strict=True):
         group.update(settings)
     if engine.zero_optimization_stage():

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from infra.machine.footprint import CPU_ROW_TOKENS
 from mcts_core.config import EngineConfig, GradingConfig, PromptConfig, TrainConfig, TrainerConfig
 from mcts_core.engine import Probe
 
 # Folders and files of a round's output.
 MODEL, STATE, ADAPTER, CRITIC = "model", "state", "adapter", "critic/weights.safetensors"
+MODEL_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
+ORDERS = "MCTS_DPO_ORDERS"  # names the pipe from which a rank reads, a line each: SAVE, a job's file, or END
+SAVE, END = "save", "end"
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,9 @@ class Job:
     adapter: Path | None = None
     critic: Path | None = None
     state: Path | None = None
-    """A DeepSpeed checkpoint: the previous round's, or with `resume`, one from within this round."""
-    resume: bool = False
+    """The previous round's DeepSpeed checkpoint."""
+    checkpoint: Path | None = None
+    """One from within this round."""
     first_update: int = 0
     peak_rate: float | None = None
     """Without `train.learning_rate`: the rate that the last round's movement calls for."""
@@ -54,6 +59,18 @@ class Job:
     """Spread a problem's examples over several rows, if together they are more than a row's budget."""
     plugins: dict[str, list[Path]] = field(default_factory=dict)
     """Where to look for a plug-in that a rank cannot see by its address."""
+    handover: Path | None = None
+    """A folder in memory, to fill with the new weights before anything is saved."""
+    gpus: list[str] = field(default_factory=list)
+    """The ranks' own. By default, all."""
+    yields_gpus: bool = False
+    """Move out of them once the weights are ready."""
+    beside_engine: bool = False
+    """Leave half of the cores to an engine that runs meanwhile."""
+
+    @property
+    def row_tokens(self) -> int:
+        return self.trainer.row_tokens or CPU_ROW_TOKENS
 
     @property
     def output(self) -> Path:
@@ -86,5 +103,8 @@ class Result:
     """The peak rate that the round ended with."""
     entropy: float | None = None
     """The trained model's, in nats a token of those samples."""
+    began: float = 0
+    ended: float = 0
+    """When the ranks took the job up, and when its last update ended."""
     lightened: int = 0
     """How often the job ran out of memory, and was started again in smaller pieces."""

@@ -1,33 +1,28 @@
-"""Starting the trainer's processes and following them to the end."""
+"""Starting the trainer's processes, on this machine or through DeepSpeed's launcher."""
 
 import atexit
-import json
-import logging
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from subprocess import TimeoutExpired
 from typing import Any
 
 from infra.machine.devices import gpu_count
 from infra.machine.home import home
 from infra.processes.children import Child, Command, child_environment, free_port, python_module
 from infra.processes.fork_server import ForkServer
-from infra.trainer.job import Job, Result
-from mcts_core import records
+from infra.trainer.job import END, ORDERS, Job
+from infra.trainer.memory_file import address_of
 from mcts_core.config import TrainerConfig
 from mcts_core.errors import FinalError, TrainerError, UserError
 
-log = logging.getLogger("mcts_dpo")
-HALVED, SMALLEST = {"row_tokens", "logit_chunk"}, 64
-PRELOADED, WORKER = "infra.trainer.preloaded", "infra.trainer.worker"
+PRELOADED, RANK = "infra.trainer.preloaded", "infra.trainer.rank"
 FULL_DISK_BYTES = 1 << 20
-POLL_SECONDS = 0.05
+POLL_SECONDS, EXIT_SECONDS = 0.01, 30
 _idle: list[ForkServer] = []  # kept for the life of this process, so that only its first round pays for imports
 _numbers = count()
 
@@ -78,141 +73,110 @@ def _take_server() -> ForkServer:
             return server
         server.stop()
     # The usual check for a GPU starts the CUDA driver, which a fork could then not use.
-    return ForkServer([PRELOADED, WORKER], _log(f"server-{next(_numbers)}"), {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
+    return ForkServer([PRELOADED, RANK], _log(f"server-{next(_numbers)}"), {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
 
 
-@contextmanager
-def _local_ranks(job: Job, file: Path) -> Iterator[Callable[[], bool]]:
-    """Yields a function that waits a moment, and tells whether all have ended. It raises if one has failed."""
-    ranks = rank_count(job.trainer)
-    shared = {
-        "WORLD_SIZE": str(ranks),
-        "LOCAL_WORLD_SIZE": str(ranks),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "MCTS_DPO_RENDEZVOUS": (job.work / "rendezvous").as_uri(),  # a TCP one would listen on every interface
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    commands = [
-        Command([str(file)], _log(rank), child_environment(shared | {"RANK": rank, "LOCAL_RANK": rank}))
-        for rank in map(str, range(ranks))
-    ]
-    server, running = _take_server(), set(range(ranks))
+class RankError(Exception):
+    def __init__(self, command: Command, code: int) -> None:
+        self.command, self.code = command, code
 
-    def have_ended() -> bool:
-        try:
-            ended = server.next_exit(POLL_SECONDS)
-        except EOFError:
-            raise _failure(job, server.child.command, server.child.process.wait()) from None
-        if ended:
-            rank, code = ended
-            running.remove(rank)
-            if code:
-                raise _failure(job, commands[rank], code)
-        return not running
-
-    try:
-        with suppress(ConnectionError):  # a server that has just died is found out, and explained, above
-            server.start(commands)
-        yield have_ended
-    finally:
-        if running:
-            server.stop()
-        else:
-            _idle.append(server)
-    for command in commands:
-        command.log.unlink()
+    def explained(self, job: Job) -> Exception:
+        check_disk(job, self.command.tail(60))
+        cause = "was killed, perhaps for want of memory" if self.code == 137 else f"exited with {self.code}"
+        return TrainerError(f"the trainer {cause}. The end of {self.command.log}:\n{self.command.tail()}")
 
 
-@contextmanager
-def _hostfile_ranks(job: Job, file: Path) -> Iterator[Callable[[], bool]]:
-    """Likewise, through DeepSpeed's launcher."""
-    words = [*python_module("deepspeed.launcher.runner"), "--hostfile", str(job.trainer.hostfile)]
-    words += ["--master_port", str(free_port()), *job.trainer.launcher_arguments, "--module", WORKER, str(file)]
-
-    def have_ended() -> bool:
-        time.sleep(POLL_SECONDS)
-        if code := launcher.exit_code:
-            raise _failure(job, launcher.command, code)
-        return code == 0
-
-    # The launcher would put MLflow's variables, passwords included, on a command line, where `ps` shows them.
-    withheld = dict.fromkeys(name for name in os.environ if name.startswith("MLFLOW"))
-    with Child(words, _log("launcher"), withheld | {"PYTHONSAFEPATH": "1"}) as launcher:
-        yield have_ended
-    launcher.log.unlink()
-
-
-class _OutOfMemoryError(Exception):
-    pass
-
-
-def lighter(job: Job) -> Job:
-    """The same updates in less memory: rows of half the size, and from the second time on, recomputed activations."""
-    trainer = job.trainer
-    changes = {name: max(min(SMALLEST, size), size // 2) for name, size in trainer.model_dump(include=HALVED).items()}
-    changes["gradient_checkpointing"] = trainer.gradient_checkpointing or job.split_trees
-    return replace(job, trainer=trainer.model_copy(update=changes), split_trees=True)
-
-
-def train(
-    job: Job,
-    on_event: Callable[[dict[str, Any]], None] = lambda _: None,
-    latest_checkpoint: Callable[[], Path | None] = lambda: None,
-) -> Result:
-    """Run the job. Its files are then in `job.output`.
-
-    When a rank runs out of memory, all start again from the latest checkpoint, since the others are left waiting in
-    the middle of a pass. Rows only split a sum, so smaller ones give the same result.
-    """
-    for lightened in count():
-        try:
-            return replace(_attempt(job, on_event), lightened=lightened)
-        except _OutOfMemoryError:
-            if lighter(job) == job:
-                break
-        job = lighter(job)
-        if state := latest_checkpoint():
-            job = replace(job, state=state, resume=True)
-        log.warning("The trainer ran out of memory, and goes on with trainer.row_tokens=%d", job.trainer.row_tokens)
-    raise FinalError(
-        "the trainer ran out of memory even with one example at a time. Raise trainer.zero, or set "
-        "trainer.offload_optimizer=true or train.lora.rank"
-    )
-
-
-def _attempt(job: Job, on_event: Callable[[dict[str, Any]], None]) -> Result:
-    shutil.rmtree(job.output, ignore_errors=True)
-    job.output.mkdir()
-    (job.work / "rendezvous").unlink(missing_ok=True)
-    file = job.work / "job.json"
-    file.write_bytes(records.dump(job))
-    job.events.write_bytes(b"")
-    start_ranks = _hostfile_ranks if job.trainer.hostfile else _local_ranks
-    with start_ranks(job, file) as have_ended, job.events.open() as events:
-        ended, pending = False, ""
-        while not ended:
-            try:
-                ended = have_ended()
-            finally:  # a rank's own account of its failure says more than its exit code
-                *lines, pending = (pending + events.read()).split("\n")
-                for event in map(json.loads, lines):
-                    if "out_of_memory" in event:
-                        raise _OutOfMemoryError
-                    if "error" in event:
-                        _check_disk(job, event["error"])
-                        raise (UserError if event.get("mistake") else FinalError)(event["error"])
-                    on_event(event)
-    return records.load(Result, (job.work / "result.json").read_bytes())
-
-
-def _check_disk(job: Job, last_words: str) -> None:
+def check_disk(job: Job, last_words: str) -> None:
     """A full disk shows as all kinds of error, so it is looked for before any is believed."""
     if "No space left on device" in last_words or shutil.disk_usage(job.work).free < FULL_DISK_BYTES:
         raise FinalError(f"the disk that holds {job.work} is full. Free some space, and run the same command again")
 
 
-def _failure(job: Job, command: Command, code: int) -> Exception:
-    _check_disk(job, command.tail(60))
-    cause = "was killed, perhaps for want of memory" if code == 137 else f"exited with {code}"
-    return TrainerError(f"the trainer {cause}. The end of {command.log}:\n{command.tail()}")
+class LocalRanks:
+    """Forks of a server that has done the imports. They take orders until they are told to end."""
+
+    takes_orders = True
+
+    def __init__(self, job: Job, file: Path) -> None:
+        ranks, name = rank_count(job.trainer), str(next(_numbers))
+        self._rendezvous = _log(name).with_suffix(".rendezvous")  # a TCP one would listen on every interface
+        self._rendezvous.unlink(missing_ok=True)
+        shared = {
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": str(ranks),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+            "MCTS_DPO_RENDEZVOUS": self._rendezvous.as_uri(),
+            "GLOO_SOCKET_IFNAME": "lo",
+        } | ({"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)} if job.gpus else {})
+        self._pipes, self._commands = [os.pipe() for _ in range(ranks)], []
+        for rank, (orders, _) in enumerate(self._pipes):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), ORDERS: str(address_of(orders))}
+            self._commands.append(Command([str(file)], _log(f"{name}-{rank}"), child_environment(shared | own)))
+        self._server, self._running = _take_server(), ranks
+        with suppress(ConnectionError):  # a server that has just died is found out, and explained, by `watch`
+            self._server.start(self._commands)
+
+    def order(self, line: str) -> None:
+        for _, end in self._pipes:
+            os.write(end, f"{line}\n".encode())
+
+    def watch(self) -> None:
+        """Wait a moment. Raises `RankError` if a rank has failed."""
+        try:
+            ended = self._server.next_exit(POLL_SECONDS)
+        except EOFError:
+            raise RankError(self._server.child.command, self._server.child.process.wait()) from None
+        if ended:
+            self._running -= 1
+            if ended[1]:
+                raise RankError(self._commands[ended[0]], ended[1])
+
+    def end(self, idle: bool) -> None:
+        """Idle ranks leave their server for the next ones. The logs of any others are kept."""
+        deadline = time.monotonic() + EXIT_SECONDS
+        if idle:
+            self.order(END)
+            with suppress(RankError):
+                while self._running and time.monotonic() < deadline:
+                    self.watch()
+                for command in self._commands:
+                    command.log.unlink(missing_ok=True)
+        if self._running:
+            self._server.stop()
+        else:
+            _idle.append(self._server)
+        self._rendezvous.unlink(missing_ok=True)
+        for pipe in self._pipes:
+            for end in pipe:
+                os.close(end)
+
+
+class HostfileRanks:
+    """They do one job, and save it at once."""
+
+    takes_orders = False
+
+    def __init__(self, job: Job, file: Path) -> None:
+        hostfile = Path(job.trainer.hostfile or "").absolute()
+        words = [*python_module("deepspeed.launcher.runner"), "--hostfile", str(hostfile)]
+        words += ["--master_port", str(free_port()), *job.trainer.launcher_arguments, "--module", RANK, str(file)]
+        # The launcher would put MLflow's variables, passwords included, on a command line, where `ps` shows them.
+        environment: dict[str, str | None] = dict.fromkeys(name for name in os.environ if name.startswith("MLFLOW"))
+        # On other hosts it puts the working folder first on the import path, where a user's `tasks.py` would hide ours.
+        self._launcher = Child(words, _log("launcher"), environment | {"PYTHONSAFEPATH": "1"}, folder=job.work)
+
+    def order(self, line: str) -> None:
+        """They need none."""
+
+    def watch(self) -> None:
+        time.sleep(POLL_SECONDS)
+        if code := self._launcher.exit_code:
+            raise RankError(self._launcher.command, code)
+
+    def end(self, idle: bool) -> None:
+        if idle:
+            with suppress(TimeoutExpired):
+                self._launcher.process.wait(EXIT_SECONDS)
+                self._launcher.log.unlink()
+        self._launcher.stop()

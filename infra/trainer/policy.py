@@ -1,18 +1,22 @@
 """The model under training: building it with its adapter and critic, and saving it in a form that can be served."""
 
+import functools
 import shutil
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import safetensors.torch
 import torch
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from infra import models
 from infra.trainer import distributed
-from infra.trainer.job import ADAPTER, CRITIC, MODEL, Job
+from infra.trainer.job import ADAPTER, ADAPTER_FILE, CRITIC, MODEL, MODEL_FILE, Job
+from infra.trainer.memory_file import write_tensors
 from mcts_core.learning.normaliser import CONFIG_KEY
 from mcts_core.modelling import onednn
-from mcts_core.modelling.rounding import unbiased_bfloat16
+from mcts_core.modelling.rounding import merged
 from mcts_core.modelling.scoring import Scorer
 
 _TOKENIZER_FILES = (
@@ -73,53 +77,78 @@ def build_scorer(job: Job, device: torch.device, reference: Path | None = None) 
     return scorer
 
 
-def _merged(model: Any, seed: int) -> Any:
-    """PEFT would add an adapter in the base's type, and in bfloat16 round most of it away."""
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    for name, layer in model.named_modules():
-        if not isinstance(layer, BaseTunerLayer):
-            continue
-        halves = {key: p for key, p in layer.get_base_layer().named_parameters() if p.dtype == torch.bfloat16}
-        cast(Any, layer).float().merge()
-        for key, parameter in halves.items():
-            parameter.data = unbiased_bfloat16(parameter, f"{name}.{key}", seed)
-    return model.unload()
+def _on_cpu(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Tied weights stay one tensor. Under ZeRO-1 and 2 all are views of one buffer, and would pass for tied."""
+    copies: dict[tuple[int, torch.Size], torch.Tensor] = {}
+    for tensor in state.values():
+        if (key := (tensor.data_ptr(), tensor.shape)) not in copies:
+            copies[key] = tensor.to("cpu", copy=tensor.untyped_storage().nbytes() > tensor.nbytes)
+    return {name: copies[tensor.data_ptr(), tensor.shape] for name, tensor in state.items()}
 
 
-def save(job: Job, scorer: Scorer, state: dict[str, torch.Tensor], normaliser: dict[str, Any] | None) -> Any:
-    """`state` is the whole state to save; under ZeRO-3 the scorer itself holds only shards. Returns the saved model."""
+class Trained:
+    """A round's weights in the forms that are served and stored. The model under training stays as it is."""
 
-    def part(name: str) -> dict[str, torch.Tensor]:
-        return {key.removeprefix(name): value for key, value in state.items() if key.startswith(name)}
+    def __init__(self, job: Job, scorer: Scorer, state: dict[str, torch.Tensor]) -> None:
+        """`state` is the whole state; under ZeRO-3 the scorer itself holds only shards."""
+        self.job, self.scorer, self.state = job, scorer, _on_cpu(state)
 
-    if scorer.critic is not None:
-        (job.output / CRITIC).parent.mkdir(parents=True)
-        safetensors.torch.save_file({k: v.cpu().clone() for k, v in part("critic.").items()}, job.output / CRITIC)
-    model, weights = scorer.model, None
-    if job.train.lora.rank or job.average_updates > 1 or job.goal:
-        model = _adapted(job, _load(job, job.model))
-        model.load_state_dict(part("model."), strict=not job.train.lora.rank)
-    elif job.trainer.zero == 3:
-        # A model that was loaded in shards does not know its tensors' names on disk, which servers go by.
-        model, weights = _load(job, job.model), part("model.")
-    elif models.dtype_of(job.trainer.precision) == torch.bfloat16:
-        model.load_state_dict(part("model."))
-    if job.train.lora.rank:
-        model.save_pretrained(job.output / ADAPTER)
-        model = _merged(model, job.seed)
-    if normaliser:
-        setattr(model.config, CONFIG_KEY, normaliser)
-    # A value head is one vector, kept in the config so that the folder stays a plain language model.
-    if job.train.definition.head == "value":
-        setattr(model.config, models.VALUE_HEAD, {name: tensor.tolist() for name, tensor in part("critic.").items()})
-    # Under ZeRO-1 and 2 all parameters are views of one buffer, which safetensors would take for tied weights.
-    for parameter in () if weights else model.parameters():
-        if parameter.untyped_storage().nbytes() > parameter.nbytes:
-            parameter.data = parameter.data.to("cpu", copy=True)
-    model.save_pretrained(job.output / MODEL, state_dict=weights)
-    # Copied, not saved anew, so that the tokenizer stays exactly the one that the model came with.
-    for pattern in _TOKENIZER_FILES:
-        for file in job.model.glob(pattern):
-            shutil.copyfile(file, job.output / MODEL / file.name)
-    return model
+    def _part(self, name: str) -> dict[str, torch.Tensor]:
+        return {key.removeprefix(name): value for key, value in self.state.items() if key.startswith(name)}
+
+    def model(self) -> Any:
+        """A copy on the CPU, with any adapter merged into it."""
+        model = _adapted(self.job, _load(self.job, self.job.model))
+        model.load_state_dict(self._part("model."), strict=not self.job.train.lora.rank)
+        return merged(model) if self.job.train.lora.rank else model
+
+    @functools.cached_property
+    def _whole(self) -> tuple[Any, dict[str, torch.Tensor]]:
+        """A model that knows its tensors' names on disk, which servers go by, and those tensors."""
+        if self.job.train.lora.rank or self.job.average_updates > 1:
+            model = self.model()
+            return model, model.state_dict()
+        sharded = self.job.trainer.zero == 3
+        return _load(self.job, self.job.model) if sharded else self.scorer.model, self._part("model.")
+
+    def _adapter(self, folder: Path) -> dict[str, torch.Tensor]:
+        """Write the adapter's config, and return its tensors."""
+        import peft
+
+        self.scorer.model.peft_config["default"].save_pretrained(folder)
+        return dict(
+            peft.get_peft_model_state_dict(self.scorer.model, self._part("model."), save_embedding_layers=False)
+        )
+
+    def _copy_files(self, folder: Path, *patterns: str) -> None:
+        for file in (file for pattern in patterns for file in self.job.model.glob(pattern)):
+            shutil.copyfile(file, folder / file.name)
+
+    def hand_over(self, folder: Path) -> None:
+        """Fill a folder that has either the adapter's file or the model's, in memory."""
+        if (folder / ADAPTER_FILE).is_symlink():
+            write_tensors(folder / ADAPTER_FILE, self._adapter(folder))
+            return
+        model, weights = self._whole
+        untied = remove_tied_weights_from_state_dict(dict(weights), model)
+        write_tensors(folder / MODEL_FILE, revert_weight_conversion(model, untied))
+        model.config.save_pretrained(folder)
+        self._copy_files(folder, "generation_config.json", *_TOKENIZER_FILES)
+
+    def save(self, normaliser: dict[str, Any] | None = None) -> None:
+        job, critic = self.job, self._part("critic.")
+        if critic:
+            (job.output / CRITIC).parent.mkdir(parents=True)
+            safetensors.torch.save_file(critic, job.output / CRITIC)
+        if job.train.lora.rank:
+            adapter = self._adapter(job.output / ADAPTER)
+            safetensors.torch.save_file(adapter, job.output / ADAPTER / ADAPTER_FILE, {"format": "pt"})
+        model, weights = self._whole
+        if normaliser:
+            setattr(model.config, CONFIG_KEY, normaliser)
+        # A value head is one vector, kept in the config so that the folder stays a plain language model.
+        if job.train.definition.head == "value":
+            setattr(model.config, models.VALUE_HEAD, {name: tensor.tolist() for name, tensor in critic.items()})
+        model.save_pretrained(job.output / MODEL, state_dict=dict(weights))
+        # Copied, not saved anew, so that the tokenizer stays exactly the one that the model came with.
+        self._copy_files(job.output / MODEL, *_TOKENIZER_FILES)

@@ -1,15 +1,12 @@
-"""One rank of the trainer, and the only training loop. `main` takes the path of a job as its argument."""
+"""One round on one rank of the trainer. This is the only training loop."""
 
 import asyncio
 import functools
 import gc
 import math
-import os
-import sys
 import time
-import traceback
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, cast
@@ -18,15 +15,14 @@ import torch
 import torch.distributed as dist
 
 from infra import models
-from infra.machine import allocator, processor
-from infra.processes.children import python_module
+from infra.machine import allocator
 from infra.trainer import distributed, examiner, policy
 from infra.trainer.batches import Batch, Batches
 from infra.trainer.job import MODEL, STATE, Job, Result
 from infra.trainer.watch import Watch
 from mcts_core import records
 from mcts_core.engine import Probe
-from mcts_core.errors import FinalError, UserError, is_out_of_memory, may_pass
+from mcts_core.errors import FinalError
 from mcts_core.evaluation.statistics import proportion
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.normaliser import Normaliser
@@ -38,7 +34,6 @@ from mcts_core.modelling.packing import Completion, completions
 from mcts_core.modelling.rounding import unbiased_bfloat16
 from mcts_core.modelling.scoring import FILLER, Scorer, Scores
 from mcts_core.moments import Moments
-from mcts_core.plugins import finding, loading
 
 PROBE_TOKENS = 64
 BRAKE_AFTER = {2 * 4**n for n in range(10)}  # updates; each look costs a forward pass
@@ -51,9 +46,22 @@ def _score(model: Any, row: list[Bundle], candidates: torch.Tensor | int = 0) ->
     return scores
 
 
+@dataclass
+class Held:
+    """What a rank keeps from one round to the next."""
+
+    device: torch.device
+    scorer: Any = None
+    engine: Any = None
+    is_away: bool = False
+    """Whether it has left the GPU."""
+
+
 class Trainer:
-    def __init__(self, job: Job) -> None:
-        self.job, self.device = job, distributed.join()
+    """`learn`, and then `save`."""
+
+    def __init__(self, job: Job, held: Held) -> None:
+        self.job, self.held, self.device, self.began = job, held, held.device, time.time()
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.batches = Batches(job, job.examples, self.rank, self.ranks)
         self.loss = RowLoss(job.train)
@@ -61,20 +69,63 @@ class Trainer:
         self.curve: list[dict[str, float]] = []
         self.average: dict[str, torch.Tensor] = {}
         self.positions, self.seconds, self.next_check = 0, 0.0, 0
+        self.normaliser: dict[str, Any] | None = None
         self.candidates = TEACHERS_TOKENS if job.train.teacher_model else 0
         self.peak = job.train.learning_rate or job.peak_rate or first_peak(models.width(job.model), job.train)
 
-    def run(self) -> None:
+    def learn(self) -> None:
+        """Make the round's updates, and hand the new weights over."""
         job = self.job
         scorer, engine = self._prepare()
         probe_tokens = completions(list(self.batches.file.read([0])))[0].tokens[-PROBE_TOKENS:]
         before = self._probe(engine, probe_tokens)
-        watch = Watch(self.batches.file, job.seed, job.trainer.row_tokens, engine) if job.own_samples else None
-        if job.state:
-            saved = distributed.restore(engine, job, TAG)
-            if job.resume:
-                self.curve, self.average = saved["curve"], saved.get("average", {})
-                self.next_check, self.peak = saved.get("next_check", 0), saved.get("peak", self.peak)
+        self.watch = Watch(self.batches.file, job.seed, job.row_tokens, engine) if job.own_samples else None
+        self._make_updates(scorer, engine)
+        self.ended = time.time()
+        after = self._probe(engine, probe_tokens)
+        if not all(map(math.isfinite, after)):
+            raise self._diverged("the weights")
+        state = self._weights(engine)
+        self.trained = policy.Trained(job, scorer, state) if self.rank == 0 else None
+        del state
+        if self.trained and job.average_updates > 1:
+            after = self._probe(Scorer(self.trained.model(), packing=False), probe_tokens)
+        if self.trained and job.handover:
+            self.trained.hand_over(job.handover)
+        exact = models.dtype_of(job.trainer.precision) == torch.float32
+        self.probe = None if scorer.is_reward_model else Probe(probe_tokens, after, before, exact)
+        if job.yields_gpus:
+            self._finish_on_device()
+            distributed.move(engine, self.device, away=True)
+            self.held.is_away = True
+        dist.barrier()
+        self._emit(learned=self.probe and asdict(self.probe))
+
+    def save(self) -> None:
+        if not self.job.yields_gpus:
+            self._finish_on_device()
+        if self.trained:
+            self.trained.save(self.normaliser)
+            (self.job.work / "result.json").write_bytes(records.dump(self.result))
+        self._emit(saved=True)
+
+    def _finish_on_device(self) -> None:
+        """The round's last measurements, and the optimizer's state."""
+        scorer, engine = self.held.scorer, self.held.engine
+        moved, entropy = self.watch.finish(engine, scorer.head) if self.watch else (None, None)
+        held_out, self.normaliser = self._measure_rewards(engine, scorer) if scorer.is_reward_model else ({}, None)
+        if self.job.train.keep_optimizer:
+            self._save_state(engine, self.job.output / STATE)
+        result = Result(self.curve, self.probe, scorer.packed, self.positions, self.seconds, held_out, scorer.obstacle)
+        result = replace(result, movement=moved, entropy=entropy, peak_rate=self.peak)
+        self.result = replace(result, began=self.began, ended=self.ended)
+
+    def _make_updates(self, scorer: Scorer, engine: Any) -> None:
+        job, watch = self.job, self.watch
+        if job.checkpoint:
+            saved = distributed.restore(engine, job, job.checkpoint, TAG)
+            self.curve, self.average = saved["curve"], saved.get("average", {})
+            self.next_check, self.peak = saved.get("next_check", 0), saved.get("peak", self.peak)
         order = self.batches.order()
         while len(self.curve) < len(order) and not self._good_enough() and not self._meets_goal(engine, scorer):
             started, positions = time.perf_counter(), scorer.positions_run
@@ -100,37 +151,25 @@ class Trainer:
                 self._emit(checkpoint=str(folder), done=len(self.curve), total=len(order))
         self.positions += scorer.positions_run
 
-        after = self._probe(engine, probe_tokens)
-        if not all(map(math.isfinite, after)):
-            raise self._diverged("the weights")
-        moved, entropy = watch.finish(engine, scorer.head) if watch else (None, None)
-        held_out, normaliser = self._measure_rewards(engine, scorer) if scorer.is_reward_model else ({}, None)
-        if job.train.keep_optimizer:
-            self._save_state(engine, job.output / STATE)
-        state = self._weights(engine)
-        if self.rank == 0:
-            model = policy.save(job, scorer, state, normaliser)
-            if job.average_updates > 1:
-                after = self._probe(Scorer(model, packing=False), probe_tokens)
-            exact = models.dtype_of(job.trainer.precision) == torch.float32
-            probe = None if scorer.is_reward_model else Probe(probe_tokens, after, before, exact)
-            result = Result(self.curve, probe, scorer.packed, self.positions, self.seconds, held_out, scorer.obstacle)
-            result = replace(result, movement=moved, entropy=entropy, peak_rate=self.peak)
-            (job.work / "result.json").write_bytes(records.dump(result))
-        dist.barrier()
-
     def _prepare(self) -> tuple[Scorer, Any]:
-        """Score everything that stays fixed through the round, with one model in memory at a time."""
-        job = self.job
+        """Score everything that stays fixed through the round, with one model on the GPU at a time."""
+        job, held = self.job, self.held
         is_own_reference = job.reference == job.model and not job.adapter
         if job.reference and not is_own_reference:
             self._score_with_reference()
             gc.collect()
             allocator.return_freed_memory()
-        scorer = policy.build_scorer(job, self.device)
-        engine = distributed.start_engine(job, scorer, self.device)
-        if job.trainer.zero == 3:
-            scorer.choose_path()
+        if held.engine is None:
+            held.scorer = policy.build_scorer(job, self.device)
+            held.engine = distributed.start_engine(job, held.scorer, self.device)
+            if job.trainer.zero == 3:
+                held.scorer.choose_path()
+            if job.state:  # before any scoring, so that the scores are those of a rank that has lived on
+                distributed.restore(held.engine, job, job.state, TAG)
+        elif held.is_away:
+            distributed.move(held.engine, self.device, away=False)
+        scorer, engine = held.scorer, held.engine
+        held.is_away, scorer.positions_run = False, 0
         if is_own_reference:
             self._note_reference(engine, scorer.packed)
         if job.train.definition.head == "critic":
@@ -177,7 +216,7 @@ class Trainer:
             baseline.advantages = (baseline.advantages - moments.mean) / (moments.deviation + 1e-8)
 
     def _update(self, engine: Any, number: int, batch: Batch, rate: float) -> dict[str, float]:
-        train, sums = self.job.train, Counter[str]()
+        train, sums, gradients = self.job.train, Counter[str](), distributed.Float32Sums(engine, len(batch.rows))
         for place, row in enumerate(batch.rows):
             baseline = self.baselines.get((number, place), Baseline())
             scores = _score(engine, row, self._candidates(row, baseline))
@@ -191,6 +230,8 @@ class Trainer:
                 )
                 sums.update({name: float(figure.detach()) for name, figure in figures.items()})
             engine.backward(loss * self.ranks)  # DeepSpeed averages over ranks
+            gradients.take()
+        gradients.give_back()
         totals = distributed.total(sums)
         ptx_loss = totals.pop("ptx_loss")
         if not math.isfinite(totals["loss"] + ptx_loss):
@@ -251,7 +292,7 @@ class Trainer:
             return False
         state = self._weights(engine)
         if self.rank == 0:
-            policy.save(job, scorer, state, None)
+            policy.Trained(job, scorer, state).save()
             threads = torch.get_num_threads()
             reached = asyncio.run(examiner.accuracy(job.goal, job.output / MODEL))
             torch.set_num_threads(threads)  # the engine took the other ranks' share
@@ -288,42 +329,3 @@ class Trainer:
     def _emit(self, **event: Any) -> None:
         if self.rank == 0:
             self.job.emit(**event)
-
-
-def _restart_if_cuda_is_lost() -> None:
-    """A fork cannot use CUDA if any import of its parent has started the driver. A new interpreter can."""
-    try:
-        if torch.cuda.device_count():
-            torch.cuda.init()
-    except RuntimeError:
-        os.execv(sys.executable, [*python_module(__name__), *sys.argv[1:]])
-
-
-def main() -> None:
-    if __name__ != "__main__":
-        _restart_if_cuda_is_lost()
-    job = records.load(Job, Path(sys.argv[-1]).read_bytes())  # DeepSpeed's launcher puts its own arguments first
-    if job.trainer.zero == 3:
-        allocator.keep_no_freed_tensors()
-    else:
-        allocator.keep_freed_memory()
-    torch.set_num_threads(processor.thread_count(job.model, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    for address, files in job.plugins.items():
-        finding.look_also_at(address, files)
-    try:
-        with loading.blaming():
-            Trainer(job).run()
-    except Exception as error:
-        if is_out_of_memory(error):
-            job.emit(out_of_memory=True)
-        elif isinstance(error, FinalError):
-            job.emit(error=str(error), mistake=isinstance(error, UserError))
-        elif not may_pass(error):
-            job.emit(error=f"the trainer failed:\n{traceback.format_exc()}")
-        raise
-    sys.stdout.flush()
-    os._exit(0)  # tearing down the interpreter takes over a second, and all is on disk
-
-
-if __name__ == "__main__":
-    main()

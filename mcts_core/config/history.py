@@ -42,6 +42,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "grading.retry_seconds": 1.0,
     "train.ratio_clip_extra": 0.0,
     "train.average_over": "answers",
+    "engine.servers": None,  # these two change no result
+    "engine.keep_seconds": 3600.0,
 }
 # A run records the defaults that it began with. These are the ones that have changed since runs that did not.
 FORMER_DEFAULTS: dict[str, Any] = {

@@ -24,9 +24,13 @@ class EngineConfig(Section):
     command: EngineSpeed[list[str]] = []
     """What starts a server. By default `$SGLANG_PYTHON -m sglang.launch_server`."""
     arguments: EngineRounding[list[str]] = []
-    """More flags for it, such as `[--dp-size, 4]`."""
+    """More flags for it, such as `[--tp-size, 2]`."""
+    servers: EngineSpeed[PositiveInt | None] = None
+    """How many servers to start. By default one a GPU, or one for each group of GPUs that the model needs."""
     share_gpu: EngineSpeed[bool] = True
-    """A server that we start gives up its GPU memory while the trainer runs."""
+    """The engine and the trainer take turns on the GPUs, and each gives up its memory while the other runs."""
+    keep_seconds: Free[NonNegativeFloat] = 3600
+    """How long a pool's worker keeps its idle servers for its next stage."""
     deterministic: EngineRounding[bool] = False
     """Start SGLang in its deterministic mode."""
     start_seconds: Free[PositiveFloat] = 900
@@ -45,10 +49,11 @@ class EngineConfig(Section):
     """Sequences in the embedded engine's batch; requests in flight to each SGLang replica."""
     batch_tokens: EngineSpeed[PositiveInt] = 1024
     """Prompt tokens that the embedded engine admits to one step."""
-    batch_mb: EngineSpeed[PositiveInt] = 2048
-    """The embedded engine's memory for the keys and values of running sequences."""
-    cache_mb: EngineSpeed[NonNegativeInt] = 2048
-    """Its memory for cached prefixes."""
+    batch_mb: EngineSpeed[PositiveInt | None] = None
+    """The embedded engine's memory for the keys and values of running sequences. By default two thirds of what the
+    model leaves free on a GPU, and at most 2048 on a CPU."""
+    cache_mb: EngineSpeed[NonNegativeInt | None] = None
+    """Its memory for cached prefixes. By default the other third, and at most 2048 on a CPU."""
 
 
 class TrainerConfig(Section):
@@ -68,8 +73,9 @@ class TrainerConfig(Section):
     """`auto` is bfloat16 if the CPU has instructions for it and the model is more than 128 wide, else float32."""
     packing: TrainerSpeed[bool] = True
     """Train trees as packed rows. The loss is the same without."""
-    row_tokens: TrainerSpeed[PositiveInt] = 1024
-    """The token budget of one forward pass. A larger tree gets a row to itself."""
+    row_tokens: TrainerSpeed[PositiveInt | None] = None
+    """The token budget of one forward pass. A larger tree gets a row to itself. By default as many as fit on the GPU,
+    up to 16,384, and 1,024 on a CPU."""
     logit_chunk: TrainerSpeed[PositiveInt] = 1024
     """Positions whose logits are in memory at once."""
     gradient_checkpointing: TrainerSpeed[bool] = False

@@ -64,6 +64,11 @@ class Config(Section):
         imitates_references = self.train.sft_source == "solutions" and self.train.definition.imitates
         return not self.train.data and not imitates_references
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether a round is searched while the one before it trains."""
+        return self.searches and self.search.sampling == "overlapped"
+
     def conflict(self) -> str | None:
         """Why its methods do not go together. Users' plug-ins are imported for this."""
         judge, train = self.search.judge, cast(Any, self.train)
@@ -83,6 +88,8 @@ class Config(Section):
             raise ValueError(conflict)
         if self.trainer.offload_optimizer and self.trainer.zero == 0:
             raise ValueError("trainer.offload_optimizer needs trainer.zero of 1, 2 or 3")
+        if self.search.sampling == "overlapped" and self.train.promotion != "latest":
+            raise ValueError("search.sampling=overlapped needs train.promotion=latest, as it waits for no evaluation")
         if self.flow.search_shards > 1 and not self.flow.pools.search:
             raise ValueError("flow.search_shards needs flow.pools.search")
         return self

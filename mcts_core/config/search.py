@@ -54,8 +54,9 @@ class SearchSettings(Section):
     """A round's budget: it searches problems until about this many tokens have been sampled."""
     revisit_share: Searches[float] = Field(default=0, ge=0, lt=1)
     """The share of a round's problems that may be ones which earlier rounds left unsolved."""
-    sampling: Searches[Literal["online", "offline"]] = "online"
-    """Search with the latest model, or always with that of round 0."""
+    sampling: Searches[Literal["online", "overlapped", "offline"]] = "online"
+    """Search with the latest model; with the one before it, while the latest still trains; or always with that of
+    round 0."""
     inject_reference: Searches[bool] = False
     """While a path follows the reference solution, add its next step as a candidate."""
     hint: Searches[float] = Field(default=0, ge=0, lt=1)

@@ -1,5 +1,7 @@
 """Rounding weights to bfloat16 without losing what training has changed."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
@@ -21,3 +23,17 @@ def unbiased_bfloat16(weights: Tensor, name: str, seed: int) -> Tensor:
         noise = torch.randint(1 << DROPPED_BITS, piece.shape, generator=generator, dtype=torch.int32)
         rounded.append(noise.add_(piece).bitwise_right_shift_(DROPPED_BITS).to(torch.int16))
     return torch.cat(rounded).view(torch.bfloat16).view(weights.shape)
+
+
+def merged(model: Any) -> Any:
+    """A PEFT model's base, with the adapter in it. PEFT would add in the base's type, and round most of it away."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for name, layer in model.named_modules():
+        if not isinstance(layer, BaseTunerLayer):
+            continue
+        halves = {key: p for key, p in layer.get_base_layer().named_parameters() if p.dtype == torch.bfloat16}
+        cast(Any, layer).float().merge()
+        for key, parameter in halves.items():  # with one seed, so that an engine's merge equals the stored one
+            parameter.data = unbiased_bfloat16(parameter, f"{name}.{key}", 0)
+    return model.unload()

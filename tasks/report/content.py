@@ -91,7 +91,7 @@ def _score(summary: dict[str, Any]) -> dict[str, Any]:
 def _round(record: RunRecord, number: int) -> dict[str, Any]:
     state = round_status(record, number)
     scores = {name: _score(found) for name, found in state["eval"].items()}
-    kept = {key: state[key] for key in ("round", "trees", "examples", "warnings")}
+    kept = {key: state[key] for key in ("round", "trees", "examples", "warnings", "pace")}
     so_far = [manifest for manifest in record.manifests.values() if manifest.round <= number]
     tokens = sum(manifest.summary["sampled_tokens"] for manifest in so_far if manifest.stage == "search")
     costs = {"tokens": tokens, "elapsed": sum(manifest.seconds for manifest in so_far)}

@@ -64,6 +64,14 @@ function training() {
   return data.curve.length ? section("Training, by update", h("div", { class: "columns small" }, charts)) : null;
 }
 
+function pace() {
+  const rounds = data.rounds.filter((round) => round.pace.seconds);
+  const cells = ({ round, pace }) => [round, short(pace.seconds), Math.round(pace.tokens_per_second).toLocaleString("en"), percent(pace.idle_share)];
+  return rounds.length ? section("Where the time went",
+    h("p", { class: "soft" }, "From the start of a round's search until its model is stored. Idle is the share in which neither the engine nor the trainer computed."),
+    h("table", {}, row("th", ["round", "seconds", "sampled tokens a second", "idle"]), rounds.map((round) => row("td", cells(round))))) : null;
+}
+
 function funnel() {
   const rounds = data.rounds.filter((round) => round.examples.problems).reverse();
   const bars = (entries) => h("div", {}, entries.filter(([, count]) => count !== null).map(([name, count, kind]) =>
@@ -94,4 +102,4 @@ function settings() {
   return section("Settings", h("details", {}, h("summary", {}, "As the run last ran"), h("table", {}, rows)));
 }
 
-document.querySelector("main").append(...[header, accuracy, differences, explorer, problems, training, funnel, settings].map((part) => part()).filter(Boolean));
+document.querySelector("main").append(...[header, accuracy, differences, explorer, problems, training, pace, funnel, settings].map((part) => part()).filter(Boolean));

@@ -10,7 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from infra import models
 from infra.engines import create_engine
-from mcts_core.config import EngineConfig
+from infra.machine.devices import Machine
+from infra.machine.placement import Placement
+from mcts_core.config import Config, EngineConfig
 from mcts_core.engine import Probe, Sampling, together
 from mcts_core.errors import EngineError
 from tests.support.models import plain_logprobs
@@ -21,7 +23,8 @@ PREFIX = [0, *range(40, 70)]
 @pytest.fixture(params=["embedded", pytest.param("sglang", marks=pytest.mark.slow)])
 def served(request, tiny):
     urls = [request.getfixturevalue("sglang_url")] if request.param == "sglang" else []
-    engine = create_engine(EngineConfig(kind=request.param, urls=urls, precision="float32"))
+    config = Config(model=str(tiny), engine=EngineConfig(kind=request.param, urls=urls, precision="float32"))
+    engine = create_engine(Placement(config, Machine.here(), tiny))
     with asyncio.Runner() as runner:
         runner.run(engine.load_weights(tiny))
         yield engine, runner.run

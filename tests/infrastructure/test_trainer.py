@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from infra.trainer import launch
 from infra.trainer.job import Job
+from infra.trainer.learner import train_once
 from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
 from mcts_core.errors import FinalError, TrainerError
@@ -51,7 +52,7 @@ def train(model, tmp_path_factory):
         )
         hardware = TrainerConfig(**{"precision": "float32", "row_tokens": 8, "logit_chunk": 6} | (trainer or {}))
         made = replace(Job(config, hardware, 0, work, model, work / "examples.jsonl", model), **job or {})
-        return made.output, launch.train(made, on_event)
+        return made.output, train_once(made, on_event)
 
     return train
 
@@ -108,7 +109,7 @@ def test_a_hostfile_goes_through_deepspeeds_launcher(train, alone, tmp_path, mon
 
 
 def test_a_checkpoint_and_a_second_round_each_continue_exactly(train, alone):
-    resumed, result = train(job={"state": alone[0].parent / "checkpoint-2", "resume": True})
+    resumed, result = train(job={"checkpoint": alone[0].parent / "checkpoint-2"})
     assert weight_gap(resumed / "model", alone[0] / "model") == 0 and result.curve == alone[1].curve
     first, _ = train(epochs=2)
     second, _ = train(epochs=2, job={"model": first / "model", "state": first / "state", "first_update": 2})
@@ -166,7 +167,7 @@ def test_a_fork_that_cannot_use_cuda_trains_in_a_new_interpreter(train, alone, t
         "def fail():\n"
         f"    pathlib.Path({str(tmp_path / 'tried')!r}).touch()\n"
         "    raise RuntimeError('Cannot re-initialize CUDA in forked subprocess')\n"
-        "import infra.trainer.worker\n"
+        "import infra.trainer.rank\n"
         "torch.cuda.device_count, torch.cuda.init = lambda: 1, fail\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

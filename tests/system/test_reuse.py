@@ -85,10 +85,11 @@ TEXTS = {
 
 
 class ScriptedModel:
-    def __init__(self, config):
+    def __init__(self, placement, worker):
+        config = placement.config.engine
         self.usage, self.kind = Usage(), (config.precision, config.cpu_precision, config.kind, config.arguments)
 
-    async def load_weights(self, folder, probe=None):
+    async def load_weights(self, folder, probe=None, adapter=None):
         self.weights, self.tokenizer = models.weights_fingerprint(folder), models.load_tokenizer(folder)
 
     def _rng(self, *asked):
@@ -213,7 +214,7 @@ def advance(out, config, siblings=(), parent=None, number=0):
             fork.fork(parent, number, run.writer, functools.partial(regrade, run, parent))
         with run.writer.advancing():
             run.siblings = list(siblings)
-            loop._advance(run, one_round=False)
+            rounds.advance(run)
     return RunRecord(str(out))
 
 

@@ -15,7 +15,7 @@ from flows.publishing.registry import model_name
 from infra.runs.status import live_figures
 from infra.tracking.client import Tracker
 from mcts_core.config import TrackingConfig
-from tasks.train import retire_old_models
+from tasks.retire import retire_old_models
 from tests.support.browser import browser_page
 from tests.support.runs import command, do, opened
 from tests.support.services import wait_for
@@ -35,11 +35,11 @@ def tracked(mlflow_server, request):
 
 
 def test_training_figures_are_there_before_the_stage_has_ended(warmed, tracked, cli, monkeypatch):
-    from infra.trainer import launch
+    from infra.trainer.learner import Learner
 
-    seen, train = {}, launch.train
+    seen, learn = {}, Learner.learn
 
-    def watched(job, on_event, *rest):
+    def watched(learner, job, on_event, *rest):
         def follow(event):
             on_event(event)
             if not seen:  # the stage cannot end while this waits
@@ -56,9 +56,9 @@ def test_training_figures_are_there_before_the_stage_has_ended(warmed, tracked, 
                 )
                 seen["stored"] = wait_for(lambda: live_figures(run.record))
 
-        return train(job, follow, *rest)
+        return learn(learner, job, follow, *rest)
 
-    monkeypatch.setattr(launch, "train", watched)
+    monkeypatch.setattr(Learner, "learn", watched)
     with ThreadPoolExecutor(1) as thread:
         with opened(warmed, *tracked) as run:
             tracker = Tracker(run.config.tracking)
@@ -73,7 +73,7 @@ def test_training_figures_are_there_before_the_stage_has_ended(warmed, tracked, 
 
 def test_the_champion_answers_in_a_fresh_process_after_the_run_is_gone(finished, tracked, mlflow_server, tmp_path):
     with opened(finished, *tracked, "flow.keep_models=1") as run:
-        retire_old_models(run)
+        retire_old_models(run, run.record.rounds[-1])
         mirror(run.record, "FINISHED")
         expected = run.record.predictions(run.record.best(), "eval-validation-greedy")[:5]
     shutil.rmtree(finished)

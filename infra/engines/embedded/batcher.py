@@ -22,7 +22,7 @@ class Batcher:
 
     def __init__(self, runner: Runner, config: "EngineConfig", usage: Usage, finish_of: FinishOf) -> None:
         self.runner, self.config, self.usage, self.finish_of = runner, config, usage, finish_of
-        self.cache = PrefixCache(config.cache_mb << 20)
+        self.cache = PrefixCache((config.cache_mb or 0) << 20)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.model = runner.model

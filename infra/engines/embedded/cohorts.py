@@ -76,7 +76,9 @@ class Cohorts:
         first, config = queue[0], self.model.config.get_text_config()
         near = [r for r in queue if r.outputs == 1 and abs(len(r.tokens) - len(first.tokens)) <= LENGTH_SPREAD // 2]
         token_bytes = 2 * config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize  # an upper bound
-        affordable = (self.config.batch_mb << 20) // (token_bytes * max(request.reach for request in [first, *near]))
+        affordable = ((self.config.batch_mb or 0) << 20) // (
+            token_bytes * max(request.reach for request in [first, *near])
+        )
         most = min(self.config.max_requests, affordable, PROMPT_BATCHES * self.config.batch_tokens // len(first.tokens))
         self.running = near[: max(1, most)] if first.outputs == 1 else [first]
         self.waiting.extendleft(request for request in reversed(queue) if request not in self.running)

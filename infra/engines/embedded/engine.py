@@ -17,18 +17,22 @@ from infra.engines.embedded.cohorts import Cohorts
 from infra.engines.embedded.requests import Request
 from infra.engines.embedded.runner import Runner
 from infra.machine import allocator, processor
+from infra.machine.devices import memory_bytes
+from infra.machine.placement import with_cpu_budgets
 from mcts_core.config import EngineConfig
 from mcts_core.engine import Finish, Probe, Sample, Sampling, Tokens, Usage, check_probe, check_tokens
 from mcts_core.errors import EngineError, UserError
 from mcts_core.modelling.families import obstacle
+from mcts_core.modelling.rounding import merged
 
 log = logging.getLogger("mcts_dpo")
 SETTLE_TURNS = 8  # turns of the event loop in which a finished request's follow-up can join the very next step
 
 
 class EmbeddedEngine:
-    def __init__(self, config: EngineConfig) -> None:
-        self.config, self.usage = config, Usage()
+    def __init__(self, config: EngineConfig, core_sharers: int = 1) -> None:
+        self.config, self.usage = with_cpu_budgets(config, memory_bytes()), Usage()
+        self._core_sharers = core_sharers
         self.batcher: Batcher | Cohorts | None = None
         self._thread = ThreadPoolExecutor(1, "engine")
         self._futures: dict[Request, asyncio.Future[None]] = {}
@@ -53,33 +57,38 @@ class EmbeddedEngine:
         await self._run([request])
         return request.logprobs
 
-    async def load_weights(self, folder: Path, probe: Probe | None = None) -> None:
-        await self.release()
+    async def load_weights(self, folder: Path, probe: Probe | None = None, adapter: Path | None = None) -> None:
+        await self._drop_model()
         try:
-            await asyncio.wrap_future(self._thread.submit(self._load, folder))
+            await asyncio.wrap_future(self._thread.submit(self._load, folder, adapter))
         except (UserError, OSError) as error:
             raise (EngineError(str(error)) if probe else error) from None
         if probe:
             exact = self.batcher is not None and self.batcher.model.dtype == torch.float32
             served = await self.score(probe.tokens[:1], probe.tokens[1:])
-            check_probe(probe, served, folder, exact=exact, tolerance=self.config.probe_tolerance)
+            check_probe(probe, served, adapter or folder, exact=exact, tolerance=self.config.probe_tolerance)
 
-    def _load(self, folder: Path) -> None:
+    def _load(self, folder: Path, adapter: Path | None) -> None:
         allocator.keep_freed_memory()
-        torch.set_num_threads(processor.thread_count(folder))
+        torch.set_num_threads(processor.thread_count(folder, self._core_sharers))
         precision = processor.with_cpu_precision(self.config, folder).precision
-        self._tokenizer, self._pieces = models.load_tokenizer(folder), {}
+        self._tokenizer = self._tokenizer or models.load_tokenizer(folder)  # a run's rounds all have the same
         self._end_tokens = models.end_tokens(folder) | {self._tokenizer.eos_token_id}
 
         def load() -> Any:
-            return models.load_model(folder, precision).to(models.default_device())
+            model = models.load_model(folder, precision)
+            if adapter:
+                import peft
+
+                model = merged(peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu"))
+            return model.to(models.default_device())
 
         model = load()
         self._vocabulary, reason = model.get_input_embeddings().num_embeddings, obstacle(model.config)
         if not reason:
             try:
                 self.batcher = Batcher(
-                    Runner(model, self.config.batch_mb << 20), self.config, self.usage, self._finish_of
+                    Runner(model, (self.config.batch_mb or 0) << 20), self.config, self.usage, self._finish_of
                 )
             except UserError as unfaithful:
                 reason, model = str(unfaithful), load()  # the attempt has changed its layers
@@ -91,6 +100,10 @@ class EmbeddedEngine:
             log.info("The embedded engine runs %s on %s", model.config.model_type, path)
 
     async def release(self) -> None:
+        await self._drop_model()
+        allocator.return_freed_memory()
+
+    async def _drop_model(self) -> None:
         if self._pump:
             await self._pump
         if self.batcher:
@@ -100,7 +113,6 @@ class EmbeddedEngine:
             if model() is not None:  # some models hold cycles
                 gc.collect()
             torch.cuda.empty_cache()
-            allocator.return_freed_memory()
 
     async def close(self) -> None:
         for request in self._futures:
@@ -130,7 +142,8 @@ class EmbeddedEngine:
     async def _keep_stepping(self, batcher: Batcher | Cohorts) -> None:
         while batcher.waiting or batcher.running:
             try:
-                finished, failure = await asyncio.wrap_future(self._thread.submit(_step_until_news, batcher)), None
+                with self.usage.busy:
+                    finished, failure = await asyncio.wrap_future(self._thread.submit(_step_until_news, batcher)), None
             except Exception as error:
                 finished, failure = list(self._futures), error
                 batcher.waiting.clear()

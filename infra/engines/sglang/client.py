@@ -1,10 +1,6 @@
 """The SGLang engine, over its native HTTP API."""
 
 import asyncio
-import json
-import logging
-import os
-import resource
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,14 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 from filelock import FileLock
 
 from infra import models
-from infra.engines.sglang.server import Server
-from infra.processes.children import answers, redact
+from infra.engines.sglang.connection import Connection
+from infra.engines.sglang.fleet import Fleet
+from infra.machine.allocator import collector_paused
+from infra.processes.children import answers
 from mcts_core.config import EngineConfig
 from mcts_core.engine import (
+    Alternative,
     Finish,
     Probe,
     Sample,
@@ -34,10 +32,7 @@ from mcts_core.engine import (
 from mcts_core.errors import EngineError, UserError
 from mcts_core.seeds import derive_seed
 
-log = logging.getLogger("mcts_dpo")
-ATTEMPTS = 5
 COPY_PREFIX = "mcts-dpo-"
-KEEP_ALIVE_SECONDS = 3  # the server closes idle connections after five
 WORTH_WAITING = 16  # tokens that a request must stand to save before it waits for another's prefix
 
 
@@ -48,29 +43,36 @@ class _Replica:
     url: str
     rank: int | None
     slots: asyncio.Semaphore
+    repeats: bool
+    """Whether a seed fixes its sample. Elsewhere one would only put the whole batch on a slower sampler."""
 
 
-def _allow_many_sockets() -> None:
-    """Each request in flight is an open file, and eight replicas' worth pass the usual soft limit of 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+def _alternatives(meta: dict[str, Any]) -> list[list[Alternative]]:
+    if "output_top_logprobs_idx_flat" not in meta:  # as when its rows differ in length
+        return [[(entry[1], entry[0]) for entry in row] for row in meta["output_top_logprobs"]]
+    flat = list(zip(meta["output_top_logprobs_idx_flat"], meta["output_top_logprobs_val_flat"], strict=True))
+    width = meta["output_top_logprobs_shape"][1]
+    return [flat[start : start + width] for start in range(0, len(flat), width)]
 
 
 class SGLangEngine:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, fleet: Fleet | None = None) -> None:
         self.config, self.usage = config, Usage()
-        self.server: Server | None = None
-        self.urls = [url.rstrip("/") for url in config.urls]
+        self.fleet = None if config.urls else fleet or Fleet(config)
+        self._connection = Connection(config.request_seconds, self.fleet)
         self._replicas: list[_Replica] = []
-        self._session: aiohttp.ClientSession | None = None
         self._scoring: dict[str, list[tuple[Tokens, asyncio.Event]]] = {}
         self._version: str | None = None
+        self._adapter: str | None = None
         self._vocabulary = 0
         self._end_tokens: set[int] = set()
-        self._released = self._exact = False
+        self._exact = False
         self.longest: int | None = None
         """The most tokens that a request may hold, which is a few less than the server's context."""
+
+    @property
+    def urls(self) -> list[str]:
+        return self.fleet.urls if self.fleet else [url.rstrip("/") for url in self.config.urls]
 
     async def sample(self, prefix: Tokens, draws: Sequence[Sampling], *, affinity: str = "") -> list[Sample]:
         check_tokens(prefix, [], self._vocabulary)
@@ -87,16 +89,16 @@ class SGLangEngine:
             "top_k": draw.top_k or -1,
             "stop": list(draw.stop),
             "stop_token_ids": sorted(self._end_tokens),
-            "sampling_seed": draw.seed,
-        }
+        } | ({"sampling_seed": draw.seed} if replica.repeats else {})
+        likeliest = {"top_logprobs_num": draw.alternatives, "return_flat_raw_output_top_logprobs": True}
         meta = await self._generate(
-            replica, prefix, parameters, return_logprob=True, top_logprobs_num=draw.alternatives
+            replica, prefix, parameters, return_logprob=True, **(likeliest if draw.alternatives else {})
         )
         logprobs, tokens = ([entry[column] for entry in meta["output_token_logprobs"]] for column in (0, 1))
         self.usage.sampled += len(tokens)
         finish: Finish = "eos" if tokens[-1] in self._end_tokens else meta["finish_reason"]["type"]
-        likeliest = meta["output_top_logprobs"] if draw.alternatives else []
-        return Sample(tokens, logprobs, finish, [[(entry[1], entry[0]) for entry in row] for row in likeliest])
+        with collector_paused():
+            return Sample(tokens, logprobs, finish, _alternatives(meta) if draw.alternatives else [])
 
     async def score(self, prefix: Tokens, tokens: Tokens, *, affinity: str = "") -> list[float]:
         return await self._score(self._replica(affinity), prefix, tokens)
@@ -126,58 +128,52 @@ class SGLangEngine:
                 del self._scoring[affinity]
         return [entry[0] for entry in meta["output_token_ids_logprobs"][0]]
 
-    async def load_weights(self, folder: Path, probe: Probe | None = None) -> None:
+    async def load_weights(self, folder: Path, probe: Probe | None = None, adapter: Path | None = None) -> None:
         self._vocabulary = models.read_config(folder)["vocab_size"]
         self._end_tokens = models.end_tokens(folder) | {models.load_tokenizer(folder).eos_token_id} - {None}
-        self._version = None
-        if not self.config.urls and (self.server is None or self.server.child.exit_code is not None):
-            await self._start(folder)
-        else:
-            try:
-                await self._update(folder)
-            except EngineError:
-                if self.server:  # it may be hung, and the next attempt can start another
-                    self.server.child.stop()
-                raise
+        # It follows from the weights, so that the shards of a search agree on it and load them once.
+        version = await asyncio.to_thread(models.weights_fingerprint, folder)
+        self._adapter = COPY_PREFIX + models.weights_fingerprint(adapter) if adapter else None
+        for url in await self.fleet.start_missing(folder) if self.fleet else ():
+            await self._request(url, "/update_weight_version", {"new_version": version}, admin=True)
+        path = await asyncio.to_thread(self._share, folder, version)
+        await together(self._update(url, path, version, adapter) for url in self.urls)
+        # A failed update rolls back from the previous copy, so that is kept until now.
+        for old in {*path.parent.glob(f"{COPY_PREFIX}*")} - {path} if path != folder else ():
+            shutil.rmtree(old, ignore_errors=True)
+        self._version = version
         await self._find_replicas()
         if probe:
-            for replica in self._replicas:
-                served = await self._score(replica, probe.tokens[:1], probe.tokens[1:])
-                check_probe(probe, served, folder, exact=self._exact, tolerance=self.config.probe_tolerance)
+            for served in await together(self._score(r, probe.tokens[:1], probe.tokens[1:]) for r in self._replicas):
+                check_probe(probe, served, adapter or folder, exact=self._exact, tolerance=self.config.probe_tolerance)
         if self.config.urls:
             await self._check_logprobs_are_untempered()
 
-    async def _start(self, folder: Path) -> None:
-        if self.server:
-            self.server.child.stop()
-        self.server, self._released = Server(self.config, folder), False
-        self.urls, child = [self.server.url], self.server.child
-        log.info("Starting SGLang; its log is %s", child.log)
-        await asyncio.to_thread(
-            child.wait_until_answers, f"{self.server.url}/ready", "SGLang", self.config.start_seconds
-        )
+    async def _update(self, url: str, folder: Path, version: str, adapter: Path | None) -> None:
+        ours = self.fleet and self.fleet.at(url)
+        try:
+            if ours and not await asyncio.to_thread(answers, f"{url}/ready", 60):
+                raise EngineError("SGLang has stopped answering")
+            rested = self.fleet and url in self.fleet.resting
+            if self.fleet and rested:
+                await self._request(url, "/resume_memory_occupation", {}, admin=True)
+                self.fleet.resting.remove(url)
+            if rested or (await self._request(url, "/model_info"))["weight_version"] != version:
+                body = {"model_path": str(folder), "weight_version": version, "flush_cache": True}
+                await self._request(url, "/update_weights_from_disk", body, admin=True)
+            await self._unload_adapters(url)
+            if adapter:
+                body = {"lora_name": self._adapter, "lora_path": str(adapter)}
+                await self._request(url, "/load_lora_adapter", body, admin=True)
+        except EngineError:
+            if ours:  # it may be hung, and the next attempt can start another
+                ours.stop()
+            raise
 
-    async def _update(self, folder: Path) -> None:
-        """The version follows from the weights, so that the shards of a search agree on it and load them once."""
-        version = await asyncio.to_thread(models.weights_fingerprint, folder)
-        if self.server and not await asyncio.to_thread(answers, f"{self.server.url}/ready", 60):
-            raise EngineError("SGLang has stopped answering")
-        resumed, self._released = self._released, False
-        if resumed:
-            await self._request(self.urls[0], "/resume_memory_occupation", {}, admin=True)
-        stale = [
-            url
-            for url in self.urls
-            if resumed or (await self._request(url, "/model_info"))["weight_version"] != version
-        ]
-        if stale:
-            path = await asyncio.to_thread(self._share, folder, version)
-            body = {"model_path": str(path), "weight_version": version, "flush_cache": True}
-            await together(self._request(url, "/update_weights_from_disk", body, admin=True) for url in stale)
-            # A failed update rolls back from the previous copy, so that is kept until now.
-            for old in {*path.parent.glob(f"{COPY_PREFIX}*")} - {path} if path != folder else ():
-                shutil.rmtree(old, ignore_errors=True)
-        self._version = version
+    async def _unload_adapters(self, url: str) -> None:
+        for card in (await self._request(url, "/v1/models"))["data"] if self.fleet and self.fleet.adapts else ():
+            if card.get("parent"):
+                await self._request(url, "/unload_lora_adapter", {"lora_name": card["id"]}, admin=True)
 
     def _share(self, folder: Path, version: str) -> Path:
         if not self.config.weights_dir or not self.config.urls:
@@ -194,7 +190,8 @@ class SGLangEngine:
         for url in self.urls:
             info = await self._request(url, "/server_info")
             ranks = range(info["dp_size"]) if info["dp_size"] > 1 else [None]
-            self._replicas += [_Replica(url, rank, asyncio.Semaphore(self.config.max_requests)) for rank in ranks]
+            repeats = bool(info.get("enable_deterministic_inference")) or info.get("device") == "cpu"
+            self._replicas += [_Replica(url, r, asyncio.Semaphore(self.config.max_requests), repeats) for r in ranks]
             self.longest = min(filter(None, (self.longest, info.get("max_req_input_len"))), default=None)
             self._exact = info.get("dtype") == "float32"
 
@@ -209,15 +206,24 @@ class SGLangEngine:
                 )
 
     async def release(self) -> None:
-        if self.server and self.config.share_gpu and not self._released and self.server.child.exit_code is None:
-            await self._request(self.server.url, "/release_memory_occupation", {}, admin=True)
-            self._released = True
+        if self.fleet and self.config.share_gpu:
+            awake = [s.url for s in self.fleet.servers.values() if s.is_alive and s.url not in self.fleet.resting]
+            await together(map(self._rest, awake))
+
+    async def _rest(self, url: str) -> None:
+        assert self.fleet is not None
+        await self._unload_adapters(url)
+        await self._request(url, "/release_memory_occupation", {}, admin=True)
+        self.fleet.resting.add(url)
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-        if self.server:
-            self.server.child.stop()
+        if self.fleet and self.fleet.can_be_kept:
+            with suppress(EngineError):
+                await self.release()
+                self.fleet.keep()
+        if self.fleet:
+            self.fleet.stop()
+        await self._connection.close()
 
     def _replica(self, affinity: str) -> _Replica:
         if not self._replicas:
@@ -228,8 +234,11 @@ class SGLangEngine:
         body = {"input_ids": tokens, "sampling_params": parameters, **options}
         if replica.rank is not None:
             body["routed_dp_rank"] = replica.rank
+        if self._adapter:
+            body["lora_path"] = self._adapter
         async with replica.slots:
-            meta = (await self._request(replica.url, "/generate", body))["meta_info"]
+            with self.usage.busy:
+                meta = (await self._request(replica.url, "/generate", body))["meta_info"]
         if meta["finish_reason"]["type"] == "abort":  # which comes with status 200
             raise EngineError(f"SGLang at {replica.url} aborted a request: {meta['finish_reason'].get('message')}")
         if self._version and meta["weight_version"] != self._version:
@@ -239,36 +248,4 @@ class SGLangEngine:
         return meta
 
     async def _request(self, url: str, route: str, body: dict[str, Any] | None = None, admin: bool = False) -> Any:
-        if self._session is None:
-            _allow_many_sockets()
-            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
-            timeout = aiohttp.ClientTimeout(total=self.config.request_seconds, sock_connect=30)
-            self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
-        variable = "SGLANG_ADMIN_API_KEY" if admin else "SGLANG_API_KEY"
-        key = self.server.admin_key if self.server and admin else os.environ.get(variable)
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        method, cause = "GET" if body is None else "POST", ""
-        for attempt in range(ATTEMPTS):
-            try:
-                async with self._session.request(method, url + route, json=body, headers=headers) as reply:
-                    text = await reply.text()
-            except aiohttp.ClientError as error:
-                cause = type(error).__name__
-            except TimeoutError:
-                if self.server:  # it is hung, and the next attempt can start another
-                    self.server.child.stop()
-                raise EngineError(f"SGLang at {url} did not answer within engine.request_seconds") from None
-            else:
-                if reply.status == 200:
-                    return json.loads(text)
-                cause = f"status {reply.status}, {redact(text[:500])}"
-                if reply.status in (401, 403):
-                    raise UserError(f"SGLang at {url} refused {route}; set {variable} to the key it was started with")
-                if "maximum context length" in text:
-                    raise UserError(f"SGLang's context is shorter than prompt.max_tokens: {text[:300]}")
-                if reply.status < 500:
-                    break
-            if self.server and self.server.child.exit_code is not None:
-                raise EngineError(f"SGLang died. The end of {self.server.child.log}:\n{self.server.child.tail()}")
-            await asyncio.sleep(0.1 * 3**attempt)
-        raise EngineError(f"SGLang at {url} failed on {route}: {cause}")
+        return await self._connection.request(url, route, body, admin)

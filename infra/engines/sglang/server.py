@@ -3,11 +3,16 @@
 import os
 import secrets
 import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
-from infra.machine.devices import gpu_count
+import psutil
+
 from infra.machine.home import home
-from infra.processes.children import Child, free_port
+from infra.processes.children import Child, Command, free_port
 from mcts_core.config import EngineConfig
 from mcts_core.errors import UserError
 
@@ -23,20 +28,54 @@ def launch_command(config: EngineConfig) -> list[str]:
     )
 
 
+def _environment(program: str, gpus: Sequence[str]) -> dict[str, str | None]:
+    # Users set these for the trainer, and SGLang's memory saver does not start under `expandable_segments`.
+    changes: dict[str, str | None] = dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))
+    # The saver is preloaded, and so would look for the CUDA runtime only in the system's folders, and not beside torch.
+    if runtime := next(Path(program).parent.parent.glob("lib/python*/site-packages/nvidia/*/lib/libcudart.so*"), None):
+        changes["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, (os.getenv("LD_LIBRARY_PATH"), str(runtime.parent))))
+    if gpus:
+        changes["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    return changes | {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1"}
+
+
+@dataclass
 class Server:
-    def __init__(self, config: EngineConfig, model: Path) -> None:
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        self.admin_key = secrets.token_urlsafe(24)
-        flags = ["--model-path", str(model), "--host", "127.0.0.1", "--port", str(port)]
+    """`child` is None where another process has started it."""
+
+    url: str
+    admin_key: str = field(repr=False)
+    log: str
+    pid: int
+    child: Child | None = None
+
+    @classmethod
+    def start(cls, config: EngineConfig, model: Path, gpus: Sequence[str] = (), flags: Sequence[str] = ()) -> Self:
+        """It is not ready yet. The user's own flags come last, and so overrule the others."""
+        port, key, command = free_port(), secrets.token_urlsafe(24), launch_command(config)
+        words = [*command, "--model-path", str(model), "--host", "127.0.0.1", "--port", str(port), *flags]
         if config.precision != "auto":
-            flags += ["--dtype", config.precision]
-        if config.share_gpu and gpu_count():
-            flags.append("--enable-memory-saver")
+            words += ["--dtype", config.precision]
         if config.deterministic:
-            flags.append("--enable-deterministic-inference")
-        # Users set these for the trainer, and SGLang's memory saver does not start under `expandable_segments`.
-        environment: dict[str, str | None] = dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))
-        environment |= {"SGLANG_ADMIN_API_KEY": self.admin_key, "SGLANG_RETURN_ORIGINAL_LOGPROB": "1"}
-        log = home() / "logs" / f"sglang-{port}.log"
-        self.child = Child([*launch_command(config), *flags, *config.arguments], log, environment)
+            words.append("--enable-deterministic-inference")
+        log, environment = home() / "logs" / f"sglang-{port}.log", _environment(command[0], gpus)
+        child = Child([*words, *config.arguments], log, environment | {"SGLANG_ADMIN_API_KEY": key})
+        return cls(f"http://127.0.0.1:{port}", key, str(log), child.process.pid, child)
+
+    @property
+    def is_alive(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def tail(self) -> str:
+        return Command((), Path(self.log), os.environ | {"SGLANG_ADMIN_API_KEY": self.admin_key}).tail()
+
+    def stop(self) -> None:
+        with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+            if self.is_alive:
+                supervisor = psutil.Process(self.pid)
+                supervisor.terminate()
+                supervisor.wait(5)
+        if self.child:
+            self.child.stop()

@@ -9,9 +9,9 @@ from infra.store.lease import Lease
 
 
 class Leases:
-    def __init__(self, store: Store, seconds: float) -> None:
+    def __init__(self, store: Store, seconds: float, under: "Leases | None" = None) -> None:
         self.store, self.seconds = store, seconds
-        self._held: list[Lease] = []
+        self._held: list[Lease] = list(under._held) if under else []
 
     def named(self, name: str) -> Lease:
         return Lease(self.store, f"leases/{name.replace('/', '-')}.json", self.seconds)

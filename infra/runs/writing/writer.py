@@ -43,15 +43,21 @@ class Draft:
     started: float = field(default_factory=time.monotonic)
 
     @property
+    def folder(self) -> str:
+        """Its place in the store. Each attempt has its own, so that one that lost its lease can overwrite nothing."""
+        return f"rounds/{stage_name(self.round, self.stage)}/{self.scratch.name}"
+
+    @property
     def output(self) -> Path:
         """The files in this folder are what a commit stores."""
         return self.scratch / "output"
 
 
 class Writer:
-    def __init__(self, record: RunRecord, config: Config) -> None:
+    def __init__(self, record: RunRecord, config: Config, under: Leases | None = None) -> None:
+        """`under` are another thread's leases. Those that it holds now must hold for this one's commits too."""
         self.record, self.config = record, config
-        self.leases = Leases(record.store, config.flow.lease_seconds)
+        self.leases = Leases(record.store, config.flow.lease_seconds, under)
         self.scratch = Scratch(record, config.flow.scratch_dir)
         self.plugins = plugins.KeptPlugins(record)
 
@@ -80,6 +86,7 @@ class Writer:
             header = record.header or {"id": secrets.token_hex(8), "created": time.time(), "recipes": {}}
             header.setdefault("implied", Config.defaults())
             record.header = header | {"format": FORMAT, "config": self.config.model_dump(mode="json")}
+            record.header["taken_at"] = time.time()
             if recipes:
                 record.header["recipes"] = recipes
             if kept := self.plugins.keep(self.config):
@@ -124,14 +131,11 @@ class Writer:
         self, draft: Draft, summary: dict[str, Any], details: Details | None = None, earlier: float = 0
     ) -> Manifest:
         """`earlier` is time spent on the stage outside this draft."""
-        number, stage = draft.round, draft.stage
-        # Each attempt has a folder of its own, so that one that lost its lease can overwrite nothing.
-        folder = f"rounds/{stage_name(number, stage)}/{draft.scratch.name}"
+        number, stage, folder = draft.round, draft.stage, draft.folder
         files = self.record.files.put(draft.output, folder)
         times = earlier + time.monotonic() - draft.started, time.time()
-        details = Details(hardware=hardware(), circumstances=circumstances(self.config, number, stage)) | (
-            details or {}
-        )
+        usual = Details(hardware=hardware(), circumstances=circumstances(self.config, number, stage))
+        details = usual | Details(taken_at=self.record.header.get("taken_at", 0)) | (details or {})
         manifest = Manifest(
             FORMAT, number, stage, draft.settings, draft.inputs, folder, files, summary, *times, details
         )

@@ -1,0 +1,144 @@
+"""Sharing a machine between the engine, a judge and the trainer: who gets which GPUs, and how much of each."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from infra.machine import footprint
+from infra.machine.devices import Machine
+from infra.machine.footprint import MEGABYTE, Shape
+from mcts_core.config import Config, EngineConfig, TrainerConfig
+from mcts_core.errors import UserError
+
+Settings = TypeVar("Settings", EngineConfig, TrainerConfig)
+USABLE = 0.85  # of free memory; the rest is for fragments, and for SGLang's own activations
+WEIGHTS_SHARE = 0.6  # the most of a server's memory that weights may take, or too few sequences would run
+ROWS = (16384, 8192, 4096, 2048, footprint.CPU_ROW_TOKENS)
+OWN_REPLICAS = ("--dp-size", "--dp", "--data-parallel-size")
+
+
+def _filled(settings: Settings, **values: int | None) -> Settings:
+    return settings.model_copy(update={k: value for k, value in values.items() if getattr(settings, k) is None})
+
+
+def with_cpu_budgets(engine: EngineConfig, memory: int) -> EngineConfig:
+    """Larger batches make a CPU no faster."""
+    most = min(2048, memory // MEGABYTE // 8)
+    return _filled(engine, batch_mb=most, cache_mb=most)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one SGLang server runs, and the flags that make it fit there."""
+
+    gpus: Sequence[str] = ()
+    flags: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Placement:
+    config: Config
+    machine: Machine
+    model: Path
+    judges: Sequence[Path] = ()
+    """Reward and value models, which run on the first GPU."""
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        return Shape.of(self.model)
+
+    @property
+    def side_by_side(self) -> bool:
+        """Whether the engine and the trainer both compute here, at the same time."""
+        config = self.config
+        elsewhere = config.engine.urls or config.flow.pools.search or config.flow.pools.train or config.trainer.hostfile
+        return config.overlaps and not elsewhere
+
+    @property
+    def take_turns(self) -> bool:
+        """Whether the trainer must leave the GPUs between rounds."""
+        return bool(self.machine.gpus) and self.config.engine.share_gpu and not self.config.overlaps
+
+    @property
+    def trainer_gpus(self) -> list[str]:
+        gpus = self.machine.gpus
+        if not self.side_by_side or len(gpus) < 2:
+            return gpus
+        return gpus[-(self.config.trainer.ranks or len(gpus) // 2) :]
+
+    @property
+    def engine_gpus(self) -> list[str]:
+        return [gpu for gpu in self.machine.gpus if gpu not in self.trainer_gpus] or self.machine.gpus
+
+    @property
+    def _crowded(self) -> bool:
+        """Whether a GPU holds both at once."""
+        at_once = self.side_by_side or not self.config.engine.share_gpu
+        return at_once and self.engine_gpus == self.trainer_gpus and not self.config.engine.urls
+
+    def _training_bytes(self, trainer: TrainerConfig) -> float:
+        config, ranks = self.config.model_copy(update={"trainer": trainer}), trainer.ranks or len(self.trainer_gpus)
+        return footprint.total(footprint.training(self.shape, config, "cuda", ranks, trainer.precision != "float32"))
+
+    @functools.cached_property
+    def trainer(self) -> TrainerConfig:
+        """The settings, with what they leave open filled in."""
+        trainer = self.config.trainer
+        if not self.machine.gpus:
+            return trainer
+        trainer = trainer if trainer.hostfile else _filled(trainer, ranks=len(self.trainer_gpus))
+        room = USABLE * self.machine.free_bytes / (2 if self._crowded else 1)
+        sizes = [_filled(trainer, row_tokens=tokens) for tokens in ROWS]
+        return next((sized for sized in sizes if self._training_bytes(sized) <= room), sizes[-1])
+
+    @functools.cached_property
+    def judge_bytes(self) -> float:
+        return sum(footprint.judging(Shape.of(judge), self.config.engine) for judge in self.judges)
+
+    def _engine_bytes(self, beside_judge: bool) -> float:
+        taken = self._training_bytes(self.trainer) if self._crowded else 0
+        return USABLE * self.machine.free_bytes - taken - (self.judge_bytes if beside_judge else 0)
+
+    @functools.cached_property
+    def engine(self) -> EngineConfig:
+        """Likewise, for the embedded engine."""
+        engine = self.config.engine
+        if not self.machine.gpus:
+            return with_cpu_budgets(engine, self.machine.total_bytes)
+        bare = self.config.model_copy(update={"engine": _filled(engine, batch_mb=1, cache_mb=0)})
+        needed = footprint.total(footprint.searching(self.shape, bare, "cuda", engine.precision != "float32"))
+        spare = max(3, int(self._engine_bytes(beside_judge=True) - needed) // MEGABYTE)
+        return _filled(engine, batch_mb=2 * spare // 3, cache_mb=spare // 3)
+
+    @functools.cached_property
+    def split(self) -> int:
+        """How many GPUs one copy of the model lies on, in SGLang."""
+        engine, gpus = self.config.engine, len(self.engine_gpus)
+        if given := footprint.flag(engine, "--tp-size", "--tp", "--tensor-parallel-size"):
+            return int(given)
+        if engine.urls or footprint.flag(engine, *OWN_REPLICAS):
+            return 1
+        weights, split = self.shape.parameters * (4 if engine.precision == "float32" else 2), 1
+        while weights / split > WEIGHTS_SHARE * self._engine_bytes(beside_judge=True) and 2 * split <= gpus:
+            split *= 2
+        return split
+
+    @functools.cached_property
+    def seats(self) -> list[Seat]:
+        engine, gpus = self.config.engine, self.engine_gpus
+        if not gpus:
+            return [Seat()] * (engine.servers or 1)
+        each = len(gpus) if footprint.flag(engine, *OWN_REPLICAS) else self.split
+        if (engine.servers or 1) * each > len(gpus):
+            raise UserError(f"{engine.servers or 1} SGLang server(s) of {each} GPU(s) do not fit on {len(gpus)} GPU(s)")
+        seats = []
+        for place in range(engine.servers or len(gpus) // each):
+            flags = ["--tp-size", str(self.split)] if self.split > 1 else []
+            flags += ["--enable-memory-saver"] if self.take_turns else []
+            if self._crowded or (self.judges and not place):
+                share = self._engine_bytes(beside_judge=not place) / self.machine.total_bytes
+                flags += ["--mem-fraction-static", f"{max(share, 0.05):.2f}"]
+            seats.append(Seat(gpus[place * each : (place + 1) * each], flags))
+        return seats

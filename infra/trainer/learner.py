@@ -1,0 +1,167 @@
+"""The trainer as a stage sees it: ranks that keep the model and its optimizer from one round to the next."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from infra.trainer import launch
+from infra.trainer.job import SAVE, Job, Result
+from mcts_core import records
+from mcts_core.engine import Probe
+from mcts_core.errors import FinalError, UserError
+
+log = logging.getLogger("mcts_dpo")
+SMALLEST = 64  # tokens in a row, or in a chunk of logits
+Event = dict[str, Any]
+
+
+class _OutOfMemoryError(Exception):
+    pass
+
+
+def lighter(job: Job) -> Job:
+    """The same updates in less memory: rows of half the size, and from the second time on, recomputed activations."""
+    sizes = {"row_tokens": job.row_tokens, "logit_chunk": job.trainer.logit_chunk}
+    changes = {name: max(min(SMALLEST, size), size // 2) for name, size in sizes.items()}
+    changes["gradient_checkpointing"] = job.trainer.gradient_checkpointing or job.split_trees
+    return replace(job, trainer=job.trainer.model_copy(update=changes), split_trees=True)
+
+
+class Learner:
+    """Call `learn` and then `save`, once a round. Ranks that have lived on give the weights that new ones would."""
+
+    def __init__(self, on_poll: Callable[[], None] = lambda: None) -> None:
+        """`on_poll` is called many times a second while the ranks work, and may raise to stop them."""
+        self.holds: str | None = None
+        """The name of the state that the idle ranks hold. Whoever stores what they saved gives it."""
+        self._on_poll, self._lightened = on_poll, 0
+        self._ranks: launch.LocalRanks | launch.HostfileRanks | None = None
+        self._idle = False
+
+    def learn(
+        self,
+        job: Job,
+        on_event: Callable[[Event], None] = lambda _: None,
+        latest_checkpoint: Callable[[], Path | None] = lambda: None,
+        follows: str | None = None,
+    ) -> Probe | None:
+        """Make the job's updates, and fill `job.handover`. `follows` is the name of `job.state`.
+
+        When a rank runs out of memory, all start again from the latest checkpoint, since the others are left waiting in
+        the middle of a pass. Rows only split a sum, so smaller ones give the same result. Later jobs begin as small.
+        """
+        for _ in range(self._lightened):
+            job = lighter(job)
+        while True:
+            try:
+                with self._ending_on_failure():
+                    self._begin(job, follows)
+                    probe = self._follow("learned", on_event)
+                return Probe(**probe) if probe else None
+            except _OutOfMemoryError:
+                if lighter(job) == job:
+                    raise FinalError(
+                        "the trainer ran out of memory even with one example at a time. Raise trainer.zero, or set "
+                        "trainer.offload_optimizer=true or train.lora.rank"
+                    ) from None
+            job = replace(lighter(job), checkpoint=latest_checkpoint() or job.checkpoint)
+            self._lightened += 1
+            log.warning("The trainer ran out of memory, and goes on with trainer.row_tokens=%d", job.row_tokens)
+
+    def save(self) -> Result:
+        """The job's files are then in `job.output`."""
+        assert self._ranks is not None
+        try:
+            with self._ending_on_failure():
+                self._ranks.order(SAVE)
+                self._follow("saved", lambda _: None)
+        except _OutOfMemoryError:
+            raise FinalError("the trainer ran out of memory as it saved; raise trainer.zero") from None
+        self._idle = True
+        if not (self._ranks.takes_orders and self._job.train.keep_optimizer):
+            self.close()
+        result = records.load(Result, (self._job.work / "result.json").read_bytes())
+        return replace(result, lightened=self._lightened)
+
+    def close(self) -> None:
+        ranks, self._ranks, self.holds = self._ranks, None, None
+        if ranks:
+            ranks.end(self._idle)
+
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _can_go_on_with(self, job: Job, follows: str | None) -> bool:
+        if not (self._ranks and job.state and follows and follows == self.holds) or job.checkpoint:
+            return False
+        try:
+            self._ranks.watch()
+        except launch.RankError:
+            log.warning("The trainer was lost while it waited, and starts again from the last finished round")
+            self._idle = False
+            return False
+        return (job.train, job.trainer) == (self._job.train, self._job.trainer)
+
+    def _begin(self, job: Job, follows: str | None) -> None:
+        if not self._can_go_on_with(job, follows):
+            self.close()
+        self._job, self._idle, self.holds = job, False, None
+        shutil.rmtree(job.output, ignore_errors=True)
+        job.output.mkdir()
+        file = job.work / "job.json"
+        file.write_bytes(records.dump(job))
+        job.events.write_bytes(b"")
+        self._events = self._read_events()
+        if self._ranks:
+            self._ranks.order(str(file))
+        else:
+            self._ranks = (launch.HostfileRanks if job.trainer.hostfile else launch.LocalRanks)(job, file)
+
+    def _read_events(self) -> Iterator[Event]:
+        """A rank's own account of its failure says more than its exit code, and so comes first."""
+        read, failure = 0, None
+        while not failure:
+            assert self._ranks is not None
+            self._on_poll()
+            try:
+                self._ranks.watch()
+            except launch.RankError as error:
+                failure = error
+            with self._job.events.open("rb") as events:
+                events.seek(read)
+                *lines, _ = events.read().split(b"\n")
+            read += sum(len(line) + 1 for line in lines)
+            yield from map(json.loads, lines)
+        raise failure.explained(self._job)
+
+    def _follow(self, last: str, on_event: Callable[[Event], None]) -> Any:
+        """Pass events on, up to the one called `last`, and return what that holds."""
+        while True:
+            event = next(self._events)
+            if last in event:
+                return event[last]
+            if "out_of_memory" in event:
+                raise _OutOfMemoryError
+            if "error" in event:
+                launch.check_disk(self._job, event["error"])
+                raise (UserError if event.get("mistake") else FinalError)(event["error"])
+            on_event(event)
+
+
+def train_once(job: Job, on_event: Callable[[Event], None] = lambda _: None) -> Result:
+    learner = Learner()
+    try:
+        learner.learn(job, on_event)
+        return learner.save()
+    finally:
+        learner.close()
