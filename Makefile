@@ -43,5 +43,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.train
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.round
+	$(BIN)/python -m benchmarks.overlap
+	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.adapter

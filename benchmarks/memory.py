@@ -17,6 +17,8 @@ from benchmarks.table import publish
 from flows.recipes.configuring import load_config
 from infra import models
 from infra.machine import footprint
+from infra.machine.devices import memory_bytes
+from infra.machine.placement import with_cpu_budgets
 from infra.trainer import launch
 from infra.trainer.job import Job
 from infra.trainer.learner import train_once
@@ -78,7 +80,8 @@ def search(model: str) -> dict[str, float]:
         await engine.close()
 
     asyncio.run(work())
-    parts = footprint.searching(footprint.Shape.of(folder), config, "cpu", False)
+    sized = config.model_copy(update={"engine": with_cpu_budgets(config.engine, memory_bytes())})
+    parts = footprint.searching(footprint.Shape.of(folder), sized, "cpu", False)
     return {"estimate_mb": footprint.total(parts) / MEGABYTE}
 
 

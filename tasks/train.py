@@ -22,7 +22,7 @@ from infra.trainer import launch
 from infra.trainer.job import ADAPTER, ADAPTER_FILE, CRITIC, MODEL_FILE, STATE, Goal, Job, Result
 from infra.trainer.memory_file import folder_in_memory
 from mcts_core import records
-from mcts_core.config import Config, TrainConfig, TrainerConfig
+from mcts_core.config import TrainConfig, TrainerConfig
 from mcts_core.engine import Probe
 from mcts_core.errors import UserError
 from mcts_core.learning.given import encode_solution
@@ -180,9 +180,10 @@ def _execute(run: Run, draft: Draft, job: Job, details: Details, follows: str | 
     """Learn, offer the weights to whatever runs meanwhile, save and commit."""
     placement, bench, name = run.placement, run.bench, stage_name(draft.round, "train")
     gpus = placement.trainer_gpus if placement.side_by_side else []
-    job = replace(job, gpus=gpus, yields_gpus=placement.take_turns, beside_engine=placement.side_by_side)
+    yields = placement.take_turns and not placement.trainer_must_end
+    job = replace(job, gpus=gpus, yields_gpus=yields, beside_engine=placement.side_by_side)
     with ExitStack() as stack:
-        if bench.behind.is_running(name) and hands_over(run.config):
+        if bench.behind.is_running(name) and hands_over(run):
             file = ADAPTER_FILE if takes_adapters(placement) else MODEL_FILE
             folder = stack.enter_context(folder_in_memory(run.writer.scratch.folder("handover"), file))
             job = replace(job, handover=folder)
@@ -193,13 +194,15 @@ def _execute(run: Run, draft: Draft, job: Job, details: Details, follows: str | 
             stack.enter_context(bench.behind.offering(name, offer, wait_for_taker=not run.config.overlaps))
         _commit(run, draft, job, bench.learner.save(), details)
         bench.learner.holds = draft.folder
+    if placement.trainer_must_end:
+        bench.learner.close()
 
 
-def hands_over(config: Config) -> bool:
+def hands_over(run: Run) -> bool:
     """Whether the trainer and the engine are on this machine, so that new weights can pass through its memory."""
-    pools = config.flow.pools
+    config, pools = run.config, run.config.flow.pools
     elsewhere = pools.train or config.trainer.hostfile or config.engine.urls or (pools.search and pools.evaluate)
-    return not (elsewhere or config.train.definition.makes_judge)
+    return not (elsewhere or config.train.definition.makes_judge or run.placement.trainer_must_end)
 
 
 def _label(number: int) -> str:

@@ -100,7 +100,7 @@ class _Rounds:
             run_stage(run, stage)
         elif config.overlaps:
             start_behind(run, stage, after=Stage("train", stage.round - 1))
-        elif hands_over(config) and config.search.sampling == "online":
+        elif hands_over(run) and config.search.sampling == "online":
             start_behind(run, stage)
             run.bench.behind.wait_for_weights(stage.lease)
         else:

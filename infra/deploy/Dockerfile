@@ -1,19 +1,19 @@
 # The GPU worker image. Build it from the project's root: docker build -f infra/deploy/Dockerfile -t mcts-dpo .
 # SGLang compiles some kernels when it starts, which takes the devel image.
-FROM nvidia/cuda:13.2.0-devel-ubuntu24.04
+FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 RUN apt-get update \
     && apt-get install -y --no-install-recommends bubblewrap libnuma1 openssh-client pdsh python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
-COPY constraints.txt /src/
+COPY constraints.txt infra/deploy/sglang.txt /src/
 RUN python3 -m venv /opt/mcts-dpo && /opt/mcts-dpo/bin/pip install --no-cache-dir -c /src/constraints.txt uv
 ENV PATH=/opt/mcts-dpo/bin:$PATH UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
 
-# SGLang pins other versions of torch and Transformers than the trainer needs. Its README allows pre-releases, and gets
-# PyTorch for CUDA 13.2, which the compiler above must match.
+# SGLang pins other versions of torch and Transformers than the trainer needs. Its PyTorch is for CUDA 13.0, which
+# the compiler above must match.
 RUN uv venv --python /usr/bin/python3 /opt/sglang \
-    && uv pip install --prerelease=allow --python /opt/sglang/bin/python sglang==1.0.1
+    && uv pip install --python /opt/sglang/bin/python --requirement /src/sglang.txt
 
 COPY . /src
 RUN uv pip install --python /opt/mcts-dpo/bin/python -c /src/constraints.txt /src psycopg2-binary prefect-kubernetes

@@ -62,6 +62,11 @@ class Placement:
         return bool(self.machine.gpus) and self.config.engine.share_gpu and not self.config.overlaps
 
     @property
+    def trainer_must_end(self) -> bool:
+        """Whether that takes ending it. Under ZeRO-3, DeepSpeed can move only its own, compiled optimizer."""
+        return self.take_turns and self.config.trainer.zero == 3
+
+    @property
     def trainer_gpus(self) -> list[str]:
         gpus = self.machine.gpus
         if not self.side_by_side or len(gpus) < 2:

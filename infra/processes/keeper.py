@@ -63,6 +63,8 @@ class Note:
             quiet = subprocess.DEVNULL
             held = [pipe.fileno() for pipe in pipes]
             subprocess.Popen(words, stdin=quiet, stdout=quiet, stderr=quiet, pass_fds=held, start_new_session=True)
+        for pipe in pipes:
+            pipe.close()
         with self.file:
             self.file.write(text)
 

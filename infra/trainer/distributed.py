@@ -128,7 +128,7 @@ def move(engine: Any, device: torch.device, away: bool) -> None:
     elif sharded:
         engine.reload_states()
     # DeepSpeed moves only what ZeRO manages, and so not the frozen weights under an adapter.
-    rest = [getattr(p, "ds_tensor", p) for p in engine.module.parameters() if not (sharded and p.requires_grad)]
+    rest = [p for p in engine.module.parameters() if not (sharded and p.requires_grad)]
     if not sharded:
         rest += [tensor for state in engine.optimizer.state.values() for tensor in state.values()]
     for tensor in rest:

@@ -6,6 +6,7 @@ import transformers
 from flows.checks import doctor
 from flows.recipes.configuring import RECIPES, load_config, recipe_names
 from infra.machine import footprint
+from infra.machine.placement import with_cpu_budgets
 from infra.run import Run
 from mcts_core.errors import UserError
 
@@ -55,7 +56,8 @@ def test_a_recipe_fits_the_hardware_that_its_comment_names(recipe):
     model_type, sizes, billions = MODELS[config.model]
     shape, half = footprint.Shape.of(transformers.AutoConfig.for_model(model_type, **sizes)), device == "cuda"
     assert shape.parameters == pytest.approx(billions * 1e9, rel=0.002)
-    searching = footprint.searching(shape, config, device, half, config.engine.kind == "sglang")
+    config = config.model_copy(update={"engine": with_cpu_budgets(config.engine, gigabytes * GIGABYTE)})
+    searching = footprint.searching(shape, config, device, half, int(config.engine.kind == "sglang"))
     for parts in (footprint.training(shape, config, device, ranks, half), searching):
         assert 2 * shape.parameters / ranks < footprint.total(parts) < 0.9 * gigabytes * GIGABYTE, parts
 
@@ -63,12 +65,10 @@ def test_a_recipe_fits_the_hardware_that_its_comment_names(recipe):
 def test_doctor_names_the_setting_to_change(tmp_path, monkeypatch):
     model_type, sizes, _ = _MISTRAL
     transformers.AutoConfig.for_model(model_type, **sizes).save_pretrained(tmp_path / "model")
-    monkeypatch.setattr(doctor, "gpu_count", lambda: 1)
-    monkeypatch.setattr(doctor, "memory_bytes", lambda: 80 * GIGABYTE)
 
     def check(*overrides):
         with Run(str(tmp_path / "run"), load_config(None, [f"model={tmp_path}/model", *overrides])) as run:
-            return doctor.Doctor(run).memory()
+            return doctor.Doctor(run, doctor.planned_machine("80GB", 1)).memory()
 
     with pytest.raises(UserError, match=r"training needs about 1\d\d.*the optimizer.*train.lora.rank"):
         check()
@@ -84,5 +84,8 @@ def test_doctor_sizes_a_run_for_another_machine(cli, tmp_path):
     (tmp_path / "model.safetensors").touch()
     asked = ["doctor", "grpo", f"model={tmp_path}", "trainer.zero=2", "trainer.gradient_checkpointing=true"]
     assert "training needs about" in cli(*asked, "--gpu", "80GB", code=2).out
-    assert "there are 80 GB a GPU" in cli(*asked, "--gpu", "80GB", "--gpus", "8").out
+    sized = cli(*asked, "engine.kind=sglang", "--gpu", "80GB", "--gpus", "8").out
+    assert all(
+        text in sized for text in ("80 GB a GPU", "8 SGLang server(s)", "8 training rank(s)", "row_tokens=16384")
+    )
     assert "such as 80GB" in cli(*asked, "--gpu", "H100", code=2).err

@@ -26,11 +26,15 @@ def wait_for(condition, seconds=240, what="the condition"):
     return result
 
 
-def kill(child):
+def kill_tree(pid):
     """SIGKILL everything that a child of ours runs."""
-    for process in psutil.Process(child.process.pid).children(recursive=True):
+    for process in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+def kill(child):
+    kill_tree(child.process.pid)
     child.stop()
 
 
@@ -44,8 +48,8 @@ def sglang_command():
 def sglang_url(tiny):
     port = free_port()
     command = [*sglang_command(), "--model-path", str(tiny), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--chat-template", "chatml"]
-    environment = {"SGLANG_ADMIN_API_KEY": ADMIN_KEY, "SGLANG_RETURN_ORIGINAL_LOGPROB": "1"}
+    command += ["--chat-template", "chatml", "--admin-api-key", ADMIN_KEY]
+    environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1"}
     with Child(command, home() / "servers/sglang.log", environment) as server, pytest.MonkeyPatch.context() as patch:
         server.wait_until_answers(f"http://127.0.0.1:{port}/ready", "SGLang", 600)
         patch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)

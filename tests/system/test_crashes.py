@@ -13,15 +13,14 @@ from tests.support.services import wait_for
 
 pytestmark = pytest.mark.slow
 
-# Each is a method of the store, a part of the key, and which such call is the fatal one.
 MOMENTS = [
     "upload:0000/prepare:2",
     "upload:checkpoint-200:1",  # while a checkpoint of the warm start is stored, with the trainer running
     "write:eval-validation:20",
     "write:/trees/:20",
     "swap:commits/0001/search:1",  # after a stage's files, before its manifest
-    "upload:0001/pairs:1",
-    "upload:0001/train:3",
+    "infra.workbench.Workbench.serve:handover:1",
+    "upload:0001/train:3",  # in a save, while the engine already works with those weights
     "delete:partial/0002/search:1",  # right after a manifest
     "swap:commits/0002/train:1",
 ]

@@ -13,15 +13,14 @@ import pytest
 import torch
 from pydantic import ValidationError
 
-from flows import loop
+import infra.run
 from flows.recipes.configuring import load_config
-from flows.scheduling import stages
+from flows.scheduling import rounds, stages
 from infra import models, workbench
 from infra.run import Run
 from infra.runs.record import RunRecord
 from infra.runs.writing import fork
 from infra.runs.writing.fingerprints import work_of
-from infra.trainer import launch
 from infra.trainer.job import Result
 from mcts_core import Config, UserError
 from mcts_core.config import apply_overrides, built_in
@@ -34,6 +33,7 @@ from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.learning.schedule import learning_rate
 from mcts_core.modelling.scoring import Scores
 from mcts_core.seeds import derive_seed, fingerprint
+from tasks import train
 from tasks.evaluate import regrade
 from tests.support.learning import row_loss
 
@@ -139,7 +139,7 @@ def what_training_does(config):
     return float(loss), rates, used, lora, config.updates or config.batch_size
 
 
-def scripted_training(job, *_):
+def scripted_training(job):
     files = [file and fingerprint(file.read_text()) for file in (job.examples, job.lessons)]
     starts = [folder and models.weights_fingerprint(folder) for folder in (job.model, job.reference)]
     lessons = job.lessons and (job.train.ptx_weight, job.train.ptx_batch_size)
@@ -161,17 +161,33 @@ def scripted_training(job, *_):
     )
     shutil.copytree(job.model, job.output / "model")
     (job.output / "model/model.safetensors").write_text(fingerprint(str(asked)))
+    if job.handover:
+        shutil.copytree(job.output / "model", job.handover, dirs_exist_ok=True)
     return Result([{"loss": 0.0}], None, True, 0, 0.0, movement=0.01 if job.own_samples else None, peak_rate=1e-4)
+
+
+class ScriptedLearner:
+    def __init__(self, on_poll): ...
+
+    def learn(self, job, *_):
+        self.result = scripted_training(job)
+
+    def save(self):
+        return self.result
+
+    def close(self): ...
 
 
 @pytest.fixture(autouse=True)
 def scripted(monkeypatch):
     monkeypatch.setattr(workbench, "create_engine", ScriptedModel)
-    monkeypatch.setattr(launch, "train", scripted_training)
+    monkeypatch.setattr(workbench, "Learner", ScriptedLearner)
+    for module in (infra.run, train):  # the scripted learner makes no adapter
+        monkeypatch.setattr(module, "takes_adapters", lambda _: False)
     monkeypatch.setattr(os, "fsync", lambda _: None)  # a fifth of the time
-    for module in (stages, loop):
+    for module in (stages, rounds):
         monkeypatch.setattr(module, "as_task", lambda work, *_: work())
-    monkeypatch.setattr(loop.BackgroundReports, "add", lambda *_: None)
+    monkeypatch.setattr(rounds.BackgroundReports, "add", lambda *_: None)
 
 
 def another_value(key, value, rng):

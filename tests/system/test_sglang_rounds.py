@@ -1,19 +1,21 @@
 import asyncio
 import json
+import shutil
 import signal
-import subprocess
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.request import urlopen
 
-import psutil
 import pytest
+from prefect.settings import temporary_settings
 
+from flows.publishing.reporting import BackgroundReports
 from flows.recipes.configuring import load_config
+from flows.scheduling.rounds import advance
 from infra import models
 from infra.engines.sglang.client import SGLangEngine
-from infra.runs.record import RunRecord
+from infra.engines.sglang.connection import Connection
+from infra.processes.children import Child
 from infra.workbench import Workbench
 from mcts_core.config import EngineConfig, GradingConfig, JudgeConfig, TinyModelConfig
 from mcts_core.engine import for_each, shared_length
@@ -22,52 +24,87 @@ from mcts_core.grading.grader import Grader
 from mcts_core.problems.generators import generate
 from mcts_core.problems.types import Question
 from mcts_core.search.judges.judge import Attempt
+from tasks.early import EarlyJournal
 from tests.support.families import as_published, with_image_processor, with_vision_tower
 from tests.support.learning import assert_learned
-from tests.support.models import plain_logprobs, saved
+from tests.support.models import plain_logprobs, saved, weight_gap
 from tests.support.needs import ROOT
-from tests.support.runs import BIN, MARK, command, do, marked_processes, opened
+from tests.support.runs import MARK, command, do, marked_processes, opened, outcome
 from tests.support.scripted import searcher_for
-from tests.support.services import sglang_command, wait_for
+from tests.support.services import kill_tree, sglang_command, wait_for
 
 pytestmark = pytest.mark.slow
-TREES = "partial/0001/search/*/trees/[0-9]*"
 
 
-def test_two_rounds_through_a_server_of_our_own_that_dies_once_mid_search(warmed, prefect_url, monkeypatch):
-    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+def logprob_error(record, number, model):
+    steps = [(tree.prompt, tree.nodes[1]) for tree in record.trees(number)]
+    folder = record.model(model)
+    return max(abs(sum(node.logprobs) - sum(plain_logprobs(folder, prompt, node.tokens))) for prompt, node in steps)
+
+
+@pytest.fixture
+def routes(monkeypatch, prefect_url):
+    """Each request but /generate, with the real place of the weights that it names. Stages run as Prefect tasks."""
+    seen, request = [], Connection.request
+
+    async def watched(self, url, route, body=None, admin=False):
+        folder = (body or {}).get("model_path") or (body or {}).get("lora_path")
+        if route != "/generate":
+            seen.append((url, route, folder and next(Path(folder).glob("*.safetensors")).resolve().name))
+        return await request(self, url, route, body, admin)
+
+    monkeypatch.setattr(Connection, "request", watched)
+    monkeypatch.setattr(BackgroundReports, "add", lambda *_: None)
+    with temporary_settings({"api.url": prefect_url}):
+        yield seen
+
+
+def own_servers(*settings):
+    sizes = ["engine.problems_in_flight=4", "search.problems=12", "train.learning_rate=1e-3", "eval.every=2"]
+    return [f"engine.command={json.dumps(sglang_command())}", "flow.retry_seconds=0", *sizes, *settings]
+
+
+def test_two_rounds_on_two_servers_with_weights_in_memory_kept_and_killed(warmed, routes, tmp_path, monkeypatch):
+    """The second run takes the servers over, as a worker's next stage does, and loses one in mid-search."""
+    disturbed, settings = shutil.copytree(warmed, tmp_path / "disturbed"), own_servers("engine.servers=2")
     monkeypatch.setenv(MARK, str(warmed))
-    settings = [f"engine.command={json.dumps(sglang_command())}", "engine.problems_in_flight=2", "search.problems=16"]
-    settings += ["flow.retry_seconds=0", "tracking.enabled=false", "train.learning_rate=1e-3"]
-    with psutil.Popen(
-        [BIN / "mcts-dpo", "run", "smoke", "--out", warmed, *settings], stderr=subprocess.PIPE, text=True
-    ) as run:
-        wait_for(lambda: run.poll() is not None or any(warmed.glob(TREES)), 600)
-        assert run.poll() is None, run.stderr.read()
-        first = next(warmed.glob(TREES))
-        finished = json.loads(first.read_text())["content"]
-        for process in run.children(recursive=True):
-            with suppress(psutil.NoSuchProcess):  # the server's children may already have died with it
-                if any("serve_cpu.py" in word for word in process.cmdline()):
-                    process.kill()
-        log = run.communicate()[1]
-    assert run.returncode == 0, log
-    assert "will be tried again" in log and log.count("Starting SGLang") == 2  # so it stayed warm across rounds
-    record = RunRecord(str(warmed))
-    assert finished in map(
-        json.loads, record.fetch(record.require(1, "search"), "trees.jsonl").read_text().splitlines()
+    with Child(["sleep", "3600"], tmp_path / "worker.log") as worker:
+        with opened(warmed, *settings) as run:
+            run.bench.worker = worker.process.pid
+            advance(run)
+            urls = run.engine(2).urls
+        record = run.record
+        in_memory = [url for url, route, file in routes if file and "memfd" in file]
+        assert sorted(in_memory) == sorted(2 * urls) and len(set(urls)) == 2
+        assert logprob_error(record, 2, 1) < 1e-3 < 0.02 < logprob_error(record, 2, 0)
+        assert_learned(record, 2)
+
+        add, killed = EarlyJournal.add, []
+
+        def kill_a_server(journal, *arguments):
+            if run.record.get(1, "pairs") and not killed:
+                engine = run.bench._engine
+                killed.extend(engine.urls)
+                kill_tree(engine.fleet.servers[1].pid)
+            add(journal, *arguments)
+
+        monkeypatch.setattr(EarlyJournal, "add", kill_a_server)
+        with opened(disturbed, *settings) as run:
+            run.bench.worker = worker.process.pid
+            advance(run)
+            assert killed == urls and run.engine(2).urls[0] == urls[0] and run.engine(2).urls[1] != urls[1]
+        assert outcome(run.record) == outcome(record) and weight_gap(run.record.model(2), record.model(2)) < 1e-6
+    wait_for(
+        lambda: not [p for p in marked_processes(warmed) if "sglang" in str(p.cmdline())], 30, "the servers to end"
     )
-    assert all(record.summary(number, "train")["updates"] for number in (1, 2))
-    steps = [(tree.prompt, tree.nodes[1]) for tree in record.trees(2)]
-    errors = [
-        max(
-            abs(sum(node.logprobs) - sum(plain_logprobs(record.model(n), prompt, node.tokens)))
-            for prompt, node in steps
-        )
-        for n in (0, 1)
-    ]
-    assert errors[1] < 1e-3 < 0.02 < errors[0]
-    wait_for(lambda: not marked_processes(warmed), 20, "every child process to end")
+
+
+def test_an_adapter_is_sent_as_an_adapter(warmed, routes):
+    with opened(warmed, *own_servers("train.lora.rank=8", "engine.arguments=[--lora-backend, torch_native]")) as run:
+        advance(run)
+    sent = [file for _, route, file in routes if route == "/load_lora_adapter"]
+    assert len([file for file in sent if "memfd:adapter_model" in file]) == 2
+    assert logprob_error(run.record, 2, 1) < 1e-3 < 0.02 < logprob_error(run.record, 2, 0)
 
 
 def test_our_server_dies_with_us(warmed, prefect_url, monkeypatch):
