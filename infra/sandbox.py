@@ -88,9 +88,10 @@ class Bubblewrap:
             "grading.sandbox.unsafe_run_without_sandbox=true runs code without it"
         )
 
-    def run(self, source: str, stdin: str = "", seconds: float | None = None) -> Execution:
+    def run(self, source: str, stdin: str = "", seconds: float | None = None, with_errors: bool = False) -> Execution:
         self.check()
-        return self._run(source, stdin, seconds or self.config.seconds, subprocess.DEVNULL)
+        errors = subprocess.STDOUT if with_errors else subprocess.DEVNULL
+        return self._run(source, stdin, seconds or self.config.seconds, errors)
 
     def _command(self) -> list[str]:
         python = [str(PYTHON), "-I", "-S", "-B", "-X", "utf8", "-c", _BOOTSTRAP]

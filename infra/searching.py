@@ -31,14 +31,14 @@ class OpenSearcher:
 
     def search(self, problems: Iterable[Problem]) -> list[Tree]:
         """One tree a problem, in their order."""
-        given, trees, grader = list(problems), dict[int, Tree](), self._bench.grader
+        given, trees, grader, own = list(problems), dict[int, Tree](), self._bench.grader, self.config.keeps_rows
         for problem in given:
             if not isinstance(problem, Problem) or not problem.question.strip():
                 raise UserError(f"{problem!r:.80} is no problem; write Problem(question=..., answer=...)")
-            if not (problem.answer or problem.tests or problem.kind in ("open", "gym") or grader.gives_rewards):
+            if not (problem.answer or problem.tests or problem.kind in ("open", "gym") or own):
                 raise UserError(f"`{problem.question:.60}` has no answer; give it one, or set grading.function")
 
-        if grader.gives_rewards:
+        if own:
             given = [problem.uninstructed() for problem in given]
 
         async def grow(place: int) -> None:

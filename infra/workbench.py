@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 from collections.abc import Coroutine, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from infra.behind import Behind
 from infra.engines import create_engine
+from infra.environments.processes import Processes
 from infra.grading import open_grader
 from infra.machine.devices import Machine, gpu_count
 from infra.machine.placement import Placement
@@ -22,9 +23,12 @@ from infra.trainer.learner import Learner
 from mcts_core.config import Config, JudgeConfig
 from mcts_core.engine import Engine, Probe, Stopwatch
 from mcts_core.grading.grader import Grader
+from mcts_core.problems.types import Problem, Question
+from mcts_core.search.episodes import Episodes
 from mcts_core.search.judges.judge import JudgeContext, Scorer
 from mcts_core.search.merging import Merger
 from mcts_core.search.searcher import Searcher
+from mcts_core.seeds import derive_seed
 from mcts_core.text.prompts import Prompter
 
 Result = TypeVar("Result")
@@ -108,6 +112,22 @@ class Workbench:
         return self._cleanup.enter_context(grader)
 
     @functools.cached_property
+    def environment(self) -> Processes | None:
+        if not self.config.environment.is_set:
+            return None
+        return self._cleanup.enter_context(closing(Processes(self.config, self.sandbox)))
+
+    def asked(self, problem: Problem, prompter: Prompter) -> Question:
+        """The question as the model gets it: with the environment's tools, and whatever that adds."""
+
+        async def ask() -> Question:
+            seed = derive_seed(self.config.seed, problem.key)
+            async with Episodes.of(self.environment, prompter, problem, seed) as episodes:
+                return episodes.question if episodes else problem.without_labels()
+
+        return self.wait(ask()) if self.environment else problem.without_labels()
+
+    @functools.cached_property
     def merger(self) -> Merger:
         return Merger(self.config.search.merge)
 
@@ -121,7 +141,7 @@ class Workbench:
             return RewardModel(resolve_model(name), prompter, self.config.engine)
 
         made = judge.definition.factory(judge)(JudgeContext(engine, prompter, search, open_reward_model))
-        return Searcher(engine, prompter, made, self.merger, search)
+        return Searcher(engine, prompter, made, self.merger, search, self.environment)
 
     def __enter__(self) -> Self:
         return self

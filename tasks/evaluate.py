@@ -20,7 +20,7 @@ from mcts_core.engine import for_each
 from mcts_core.evaluation.decoding import Decoded, decode
 from mcts_core.evaluation.summary import Prediction, change_between, summarise
 from mcts_core.grading.grader import Grader
-from mcts_core.grading.verdict import UNGRADED, Written
+from mcts_core.grading.verdict import UNGRADED
 from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.seeds import derive_seed, fingerprint
@@ -88,7 +88,13 @@ def evaluate_set(
 
     def answerer() -> Answerer:
         seed, searcher = derive_seed(config.seed, "eval"), run.bench.searcher(run.engine(number), run.prompter, judge)
-        return lambda problem: decode(problem.without_labels(), mode, searcher, config.eval, seed)
+
+        async def answer(problem: Problem) -> Decoded:
+            async with searcher.episodes_of(problem, seed) as episodes:
+                question = episodes.question if episodes else problem.without_labels()
+                return await decode(question, mode, searcher, config.eval, seed, episodes)
+
+        return answer
 
     return _grade_all(run, number, stage, settings, details, problems, answerer)
 
@@ -96,7 +102,7 @@ def evaluate_set(
 def regrade(run: Run, parent: RunRecord, old: Manifest) -> bool:
     """Grade a parent's stored answers with this run's grader. False if this run would have answered otherwise."""
     name, mode = old.details["set"], cast(EvalMode, old.details["mode"])
-    if name not in run.record.sets or mode not in get_args(EvalMode):
+    if name not in run.record.sets or mode not in get_args(EvalMode) or run.config.environment.is_set:
         return False
     if not all(key.startswith("grading.") for key in differences(parent, old, run.config)):
         return False
@@ -165,7 +171,7 @@ def _grade_all(
 
 async def _graded(problem: Problem, decoded: Decoded, grader: Grader) -> Prediction:
     responses = [] if problem.kind == "open" else decoded.responses
-    grades = await grader.grade_group(problem, [Written(r.text, r.cut_off, r.tokens or None) for r in responses])
+    grades = await grader.grade_group(problem, [response.written for response in responses])
     asked, verdicts = with_choices(problem.without_labels()), [grade.verdict for grade in grades]
     made = Prediction(problem.key, asked, problem.answer, decoded, verdicts, problem.subject, problem.level)
     return replace(made, reward=grades[decoded.pick].reward, parts=dict(grades[decoded.pick].parts)) if grades else made

@@ -38,7 +38,8 @@ def make_pairs(run: Run, number: int) -> None:
     elif config.train.data:
         bundles = from_sources(run, config.train.data, objective.on_pairs, dropped)
     else:
-        bundles = (given.encode_solution(problem, run.prompter, dropped) for problem in run.plan(number).problems())
+        problems, prompter = run.plan(number).problems(), run.prompter
+        bundles = (given.encode_solution(p, prompter, dropped, run.bench.asked(p, prompter)) for p in problems)
 
     counts = dict.fromkeys(("problems", "problems_with_examples", "pairs", "traces", "held_out", "tokens"), 0)
     share = config.train.held_out if objective.head == "reward" else 0
@@ -115,13 +116,14 @@ def _encoded(run: Run, source: Source, pairs: bool, dropped: Counter[str]) -> It
             given.encode_solution(p, run.prompter, dropped) for p in sources.problems(source, seed=run.config.data.seed)
         )
         return
-    rows = sources.rows(source, seed=run.config.data.seed)
+    rows, environment = sources.rows(source, seed=run.config.data.seed), run.bench.environment
+    own = environment and source in run.config.train.data and run.bench.wait(environment.kits()).get("")
     for row in with_or_without_prompts(rows) if pairs else rows:
         try:
             if pairs:
                 yield from given.encode_pairs(read_pairs(row, source), run.prompter, dropped)
             else:
-                yield given.encode_instruction(row, source, run.prompter, dropped)
+                yield given.encode_instruction(row, source, run.prompter, dropped, own.schemas if own else ())
         except SkippedRow as reason:
             dropped[str(reason)] += 1
 

@@ -36,7 +36,7 @@ TOKENISED_TOGETHER = 1024
 def prepare(run: Run) -> None:
     if run.record.get(0, "prepare"):
         return
-    config, own_grader = run.config, bool(run.config.grading.function)
+    config = run.config
     with run.writer.draft(0, "prepare") as draft, collector_paused():
         # Data is read first, so that a mistake in it is found before any model is downloaded.
         uses: dict[Use, list[Source]] = {
@@ -44,11 +44,12 @@ def prepare(run: Run) -> None:
             "validation": config.data.validation,
             "test": config.data.test,
         }
-        loaded = (
-            {}
-            if config.data.frozen
-            else {use: load(given, use, config.data.seed, own_grader) for use, given in uses.items()}
-        )
+        loaded = {
+            use: load([] if config.data.frozen else given, use, config.data.seed, config.keeps_rows)
+            for use, given in uses.items()
+        }
+        for entry in (entry for entries in loaded.values() for entry in entries if config.environment.factory):
+            entry.problems = [problem.situated() for problem in entry.problems]
         folder, details = _pin_model(config, draft.output / "model")
         prompter = models.load_prompter(folder, config.prompt)
         if config.data.frozen:
@@ -130,7 +131,7 @@ def length_check(prompter: Prompter, expected: Iterable[Problem] = ()) -> Callab
     def surely_fits(problem: Problem) -> bool:
         """No text has more tokens than bytes, which settles most problems without the tokenizer."""
         text = "".join((problem.question, *problem.choices, problem.instruction or ""))
-        return not problem.earlier and frame(problem.kind) + len(text.encode()) <= limit
+        return not (problem.earlier or problem.tools) and frame(problem.kind) + len(text.encode()) <= limit
 
     # By identity, which costs no copy of the text. Holding each problem keeps its identity from passing to another.
     measured: dict[int, tuple[Problem, bool]] = {}

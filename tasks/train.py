@@ -157,7 +157,8 @@ def _write_solutions(run: Run, file: Path) -> list[int]:
     taken: list[int] = []
     with file.open("wb") as lines:
         for place, problem in enumerate(run.record.problems(TRAIN) if TRAIN in run.record.sets else ()):
-            bundle = encode_solution(problem, run.prompter, Counter())
+            asked = run.bench.asked(problem, run.prompter) if problem.worked or problem.solution else None
+            bundle = encode_solution(problem, run.prompter, Counter(), asked)
             if bundle.size:
                 lines.write(records.dump(bundle) + b"\n")
                 taken.append(place)

@@ -96,7 +96,7 @@ class Doctor:
         return f"{self.run.record.address} takes conditional writes"
 
     def data(self) -> str:
-        data, kinds, own_grader = self.config.data, set[str](), bool(self.config.grading.function)
+        data, kinds, own_grader = self.config.data, set[str](), self.config.keeps_rows
         uses: list[Use] = ["train", "validation", "test"]
         for use in uses:
             for source in sources.expand(getattr(data, use)):

@@ -46,7 +46,7 @@ def preflight(run: Run) -> None:
             models.local_model(config.model)
         for source in [] if config.data.frozen else [*config.data.train, *config.data.validation, *config.data.test]:
             if sources.local_file(source):
-                for _ in islice(sources.problems(source, own_grader=bool(config.grading.function)), ROWS_TRIED):
+                for _ in islice(sources.problems(source, own_grader=config.keeps_rows), ROWS_TRIED):
                     pass
     if not pools.pairs and not run.record.get(1, "pairs"):
         for source in [*config.train.data, *config.train.ptx_data]:
@@ -58,6 +58,9 @@ def preflight(run: Run) -> None:
         launch_command(config.engine)
     if config.grading.function and not (pools.search and pools.evaluate):
         _ = run.bench.grader
+    if config.environment.is_set and not (pools.search and pools.evaluate):
+        assert run.bench.environment is not None
+        run.bench.wait(run.bench.environment.kits())
 
 
 def warn_of_unread(run: Run, recipes: Mapping[str, Any]) -> None:

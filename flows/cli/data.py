@@ -17,6 +17,7 @@ from flows.cli.arguments import Settings
 from flows.recipes.configuring import load_config
 from infra.data import sources
 from infra.grading import open_grader
+from infra.workbench import Workbench
 from mcts_core.config import TINY_MODEL, Config, FlowConfig, GradingConfig, Source, apply_overrides, flatten, validate
 from mcts_core.config.data import Kind
 from mcts_core.config.practice import PracticeConfig
@@ -33,7 +34,7 @@ from mcts_core.problems.files.rows import make_row
 from mcts_core.problems.generators import GENERATORS
 from mcts_core.problems.parsing import columns_used, to_problem
 from mcts_core.problems.types import LETTERS, Problem, SkippedRow
-from mcts_core.text.prompts import Prompter, messages_for
+from mcts_core.text.prompts import BREAK, Prompter, messages_for
 
 log = logging.getLogger("mcts_dpo")
 SURVEYED_ROWS = 100  # for the columns that are named, since rows of JSON may differ in theirs
@@ -54,11 +55,11 @@ def show(source: str, /, *, limit: int | None = None, recipe: str | None = None,
         limit: Print only this many.
         recipe: Print each `prompt` as the exact text that this recipe's model gets, and not as messages.
     """
-    of_run = [setting for setting in settings if setting.startswith(("grading.", "prompt.", "model="))]
+    of_run = [setting for setting in settings if setting.startswith(("grading.", "prompt.", "environment.", "model="))]
     own = [setting for setting in settings if setting not in of_run]
     has_model = recipe or any(setting.startswith("model=") for setting in of_run)
     config = load_config(recipe, of_run if has_model else [f"model={TINY_MODEL}", *of_run])
-    own_grader, prompter = bool(config.grading.function), _prompter(config) if has_model else None
+    own_grader, prompter = config.keeps_rows, _prompter(config) if has_model else None
     wanted = validate(Source, apply_overrides({"source": source}, own))
     most = None if limit is None else max(0, limit)
     members = sources.expand([wanted])
@@ -74,17 +75,21 @@ def show(source: str, /, *, limit: int | None = None, recipe: str | None = None,
             print(json.dumps({"kind": "pair"} | asdict(pair), ensure_ascii=False))
         return
     problems = (p for member in members for p in sources.problems(member, own_grader=own_grader))
-    for place, problem in enumerate(islice(problems, most)):
-        if rows and not place:
-            _say_what_was_read(rows, {key: role for row in rows for key, role in columns_used(row, wanted).items()})
-        fields = {
-            name: value
-            for name, value in asdict(problem).items()
-            if name in ALWAYS_SHOWN or (value and name not in ("origin", "instruction"))
-        }
-        asked = problem.without_labels()
-        fields["prompt"] = prompter.prompt_text(asked) if prompter else messages_for(asked, config.prompt)
-        print(json.dumps(fields, ensure_ascii=False))
+    with Workbench(config) as bench:
+        for place, problem in enumerate(islice(problems, most)):
+            if rows and not place:
+                roles = {key: role for row in rows for key, role in columns_used(row, wanted).items()}
+                _say_what_was_read(rows, roles, own_grader)
+            fields = {
+                name: value
+                for name, value in asdict(problem).items()
+                if name in ALWAYS_SHOWN or (value and name not in ("origin", "instruction"))
+            }
+            if prompter:
+                fields["prompt"] = prompter.prompt_text(bench.asked(problem, prompter)).replace(BREAK, "")
+            else:
+                fields["prompt"] = messages_for(problem.without_labels(), config.prompt)
+            print(json.dumps(fields, ensure_ascii=False))
 
 
 def _prompter(config: Config) -> Prompter:
@@ -110,12 +115,15 @@ def _pairs(members: list[Source]) -> Iterator[preferences.TextPair]:
         log.warning("Left out %d rows in which %s", count, cause)
 
 
-def _say_what_was_read(rows: list[Row], roles: dict[str, str]) -> None:
+def _say_what_was_read(rows: list[Row], roles: dict[str, str], keeps_rows: bool = False) -> None:
     found: dict[str, list[str]] = {str(name): [] for row in rows for name in row.original}
     for name, played in found.items():
         played += dict.fromkeys(role for key, role in roles.items() if key.partition(".")[0] == column_key(name))
     log.info("Used: %s", ", ".join(f"`{name}` as {' and '.join(played)}" for name, played in found.items() if played))
-    if ignored := [f"`{name}`" for name, played in found.items() if not played]:
+    ignored = [f"`{name}`" for name, played in found.items() if not played]
+    if ignored and keeps_rows:
+        log.info("Only your own code reads: %s", ", ".join(ignored))
+    elif ignored:
         log.info("Ignored: %s. To use one, map it, as in columns.solution=NAME", ", ".join(ignored))
 
 

@@ -111,7 +111,7 @@ def evaluate(
     """
     uses = [*GRADING, *SERVING, "eval.judge.kind", *(["search.strategy"] if "search" in modes else [])]
     config, found = config_of(target, settings, uses, trust), find_run(target)
-    own_grader = bool(config.grading.function)
+    own_grader = config.keeps_rows
     frozen = found[0].sets if found else {}
     given = sources.expand([Source(source=name) for name in sets if name not in frozen])
     extra = [

@@ -54,7 +54,9 @@ class RewardModel:
         if len(prompt) + len(response) > self.context or (self.scorer.critic is not None and not response):
             return None
         future = asyncio.get_running_loop().create_future()
-        self._waiting.append((Completion(prompt + response, len(prompt)), future))
+        self._waiting.append(
+            (Completion(prompt + response, len(prompt), () if self._own else attempt.observed), future)
+        )
         async with self._turn:
             while not future.done():
                 batch, size = [], 0

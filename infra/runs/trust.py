@@ -6,12 +6,13 @@ from infra.runs.plugins import KeptPlugins
 from infra.runs.record import RunRecord, find_run
 from mcts_core.config import Config, apply_overrides, validate
 from mcts_core.config.data import JUDGE
+from mcts_core.config.environment import PYTHON
 from mcts_core.config.readers import plugins_in, values_of
 from mcts_core.config.secrets import refuse_secrets
 from mcts_core.errors import UserError
 
 GRADING = ("grading.function", "grading.judge.endpoint", "grading.sandbox.unsafe_run_without_sandbox")
-SERVING = ("engine.command", "engine.arguments")
+SERVING = ("engine.command", "engine.arguments", "environment.tools", "environment.factory")
 
 
 def stored_code(config: Config, overrides: Sequence[str], uses: Collection[str]) -> list[str]:
@@ -19,6 +20,8 @@ def stored_code(config: Config, overrides: Sequence[str], uses: Collection[str])
     runs_code = set(plugins_in(values_of(config)))
     if JUDGE in config.grading.functions:  # it would be sent the reader's key
         runs_code.add("grading.judge.endpoint")
+    if PYTHON in config.environment.tools and config.grading.sandbox.unsafe_run_without_sandbox:
+        runs_code.add("environment.tools")
     if config.engine.command:
         runs_code.add("engine.command")
     if any(flag.startswith(("--trust", "--config")) for flag in config.engine.arguments):

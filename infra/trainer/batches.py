@@ -85,7 +85,7 @@ class Batches:
             drawn = rng.sample(range(available), min(available, self.job.train.ptx_batch_size))
             bundles += [replace(bundle, traces=[], lessons=bundle.traces) for bundle in self.lessons.read(drawn)]
         examples, lessons = sum(map(example_count, bundles)), sum(len(bundle.lessons) for bundle in bundles)
-        tokens = sum(trace.count * len(trace.tokens) for bundle in bundles for trace in bundle.traces)
+        tokens = sum(trace.count * trace.scored for bundle in bundles for trace in bundle.traces)
         if self.job.split_trees or not packed:
             bundles = [part for bundle in bundles for part in split(bundle, self.job.row_tokens, packed)]
         plan = plan_rows([cost(bundle, packed) for bundle in bundles], self.job.row_tokens, self.ranks)

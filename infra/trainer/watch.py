@@ -25,7 +25,7 @@ class Watch:
             if self.rows[-1] and sum(len(other.tokens) for other in (*self.rows[-1], item)) > row_tokens:
                 self.rows.append([])
             self.rows[-1].append(item)
-            watched += len(item.tokens) - item.start
+            watched += len(item.scored)
             if watched >= TOKENS and count >= FEWEST:
                 break
         self.before = self._logprobs(model)

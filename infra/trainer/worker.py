@@ -249,7 +249,7 @@ class Trainer:
         if not self.candidates:
             return 0
         items = completions(row) or [FILLER]
-        shape = (len(items), max(len(item.tokens) - item.start for item in items), 1)
+        shape = (len(items), max(len(item.scored) for item in items), 1)
         return (
             torch.zeros(shape, dtype=torch.long, device=self.device)
             if baseline.candidates is None

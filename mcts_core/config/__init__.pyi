@@ -3,6 +3,7 @@ from .data import GradingConfig as GradingConfig
 from .data import PromptConfig as PromptConfig
 from .data import SandboxConfig as SandboxConfig
 from .data import Source as Source
+from .environment import EnvironmentConfig as EnvironmentConfig
 from .loading import apply_overrides as apply_overrides
 from .loading import flatten as flatten
 from .loading import read_yaml as read_yaml

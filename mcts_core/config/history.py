@@ -42,6 +42,13 @@ ADDED_SETTINGS: dict[str, Any] = {
     "grading.retry_seconds": 1.0,
     "train.ratio_clip_extra": 0.0,
     "train.average_over": "answers",
+    "environment.tools": [],
+    "environment.factory": None,
+    "environment.branching": None,
+    "environment.max_turns": 8,
+    "environment.seconds": 30.0,
+    "environment.result_chars": 4000,
+    "environment.episodes": 256,
     "engine.servers": None,  # these two change no result
     "engine.keep_seconds": 3600.0,
 }

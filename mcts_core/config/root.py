@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from mcts_core.config.built_in import JUDGES, OBJECTIVES
 from mcts_core.config.data import DataConfig, GradingConfig, PromptConfig
 from mcts_core.config.effects import WITH_WARM_START, Changes, Free, Prepares, Value, When
+from mcts_core.config.environment import EnvironmentConfig
 from mcts_core.config.loading import flatten
 from mcts_core.config.methods import EvalConfig, SearchConfig, TrainConfig
 from mcts_core.config.operations import EngineConfig, FlowConfig, TrackingConfig, TrainerConfig
@@ -43,6 +44,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     prompt: PromptConfig = PromptConfig()
     grading: GradingConfig = GradingConfig()
+    environment: EnvironmentConfig = EnvironmentConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
     search: SearchConfig = SearchConfig()
     pairs: PairsConfig = PairsConfig()
@@ -63,6 +65,11 @@ class Config(Section):
         """Whether rounds need trees, or train on something given."""
         imitates_references = self.train.sft_source == "solutions" and self.train.definition.imitates
         return not self.train.data and not imitates_references
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether a user's code reads the rows, which then need no answer that our graders could use."""
+        return bool(self.grading.function or self.environment.factory)
 
     @property
     def overlaps(self) -> bool:
@@ -90,6 +97,8 @@ class Config(Section):
             raise ValueError("trainer.offload_optimizer needs trainer.zero of 1, 2 or 3")
         if self.search.sampling == "overlapped" and self.train.promotion != "latest":
             raise ValueError("search.sampling=overlapped needs train.promotion=latest, as it waits for no evaluation")
+        if self.environment.is_set and self.warm_start.problems and self.warm_start.stop_accuracy is not None:
+            raise ValueError("warm_start.stop_accuracy checks without tools; use warm_start.stop_loss")
         if self.flow.search_shards > 1 and not self.flow.pools.search:
             raise ValueError("flow.search_shards needs flow.pools.search")
         return self

@@ -1,16 +1,24 @@
 """The ways to answer a question under evaluation. None of them is handed an answer."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from mcts_core.config import EvalConfig, EvalMode
 from mcts_core.engine import Sampling, Tokens, together
 from mcts_core.grading.grader import stated_answer
+from mcts_core.grading.verdict import Written
 from mcts_core.problems.types import Question
+from mcts_core.search.episodes import Episodes
 from mcts_core.search.judges.judge import Attempt
+from mcts_core.search.playing import Player
 from mcts_core.search.searcher import Searcher
 from mcts_core.search.steps import cut_at_new_question, sample_response
+from mcts_core.search.tree import Node
 from mcts_core.seeds import derive_seed
+from mcts_core.text.prompts import Prompter
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +29,12 @@ class Response:
     score: float | None = None
     tokens: Tokens = field(default_factory=list)
     """For a grader that asks for them, now or in a fork."""
+    played: Annotated[Any, Field(exclude=True)] = field(default=None, compare=False)
+    """The episode as its grader gets it, if it could call tools. It is not stored."""
+
+    @property
+    def written(self) -> Written:
+        return self.played or Written(self.text, self.cut_off, self.tokens or None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,36 +46,59 @@ class Decoded:
     spent: int
 
 
-async def decode(question: Question, mode: EvalMode, searcher: Searcher, config: EvalConfig, seed: int) -> Decoded:
-    """`searcher` carries the engine, the prompter and the judge for every mode."""
-    engine, prompter = searcher.engine, searcher.prompter
+async def decode(
+    question: Question,
+    mode: EvalMode,
+    searcher: Searcher,
+    config: EvalConfig,
+    seed: int,
+    episodes: Episodes | None = None,
+) -> Decoded:
+    """`searcher` carries the engine, the prompter and the judge for every mode. No choice here sees a reward."""
+    prompter = searcher.prompter
     prompt = prompter.prompt(question)
     if (room := prompter.room(prompt)) <= 0:
         return Decoded([Response("", 0, cut_off=True)], 0, 0)
     if mode == "search":
-        tree = await searcher.blind(question, seed)
-        tokens, last = tree.response(tree.final), tree.final
-        response = Response(prompter.text(tokens), len(tokens), last.ending == "length", last.score, tokens)
-        return Decoded([response], 0, tree.sampled_tokens)
+        tree = await searcher.blind(question, seed, episodes)
+        response = await _response(tree.response(tree.final), tree.final, prompter, episodes)
+        return Decoded([replace(response, score=tree.final.score)], 0, tree.sampled_tokens)
 
     count, temperature = (1, 0.0) if mode == "greedy" else (config.samples, config.temperature)
     stop = tuple(prompter.config.stop)
     draws = [Sampling(derive_seed(seed, question.key, i), room, temperature, stop=stop) for i in range(count)]
-    drawn = await sample_response(engine, prompter, prompt, [], draws, question.key)
-    samples = [cut_at_new_question(sample, prompter) or sample for sample in drawn]
-    scores: list[float | None] = [None] * count
+    responses, spent = await _drawn(question, prompt, draws, searcher, episodes)
     if mode == "best_of_n" or question.kind == "open":
         # Equal responses are judged once: it is cheaper, and rounding cannot then rank one above its twin.
-        distinct = list(dict.fromkeys(tuple(sample.tokens) for sample in samples))
-        judged = await together(searcher.judge.assess(Attempt(question, prompt, list(t), True)) for t in distinct)
-        score_of = {t: assessment.score for t, assessment in zip(distinct, judged, strict=True) if assessment}
-        scores = [score_of.get(tuple(sample.tokens)) for sample in samples]
-    responses = [
-        Response(prompter.text(sample.tokens), len(sample.tokens), sample.finish == "length", score, sample.tokens)
-        for sample, score in zip(samples, scores, strict=True)
-    ]
-    pick = _best(responses) if mode == "best_of_n" else _majority(question, responses)
-    return Decoded(responses, pick, sum(len(sample.tokens) for sample in drawn))
+        distinct = list(map(list, dict.fromkeys(tuple(response.tokens) for response in responses)))
+        attempts = (
+            Attempt(question, prompt, t, True, observed=episodes.observed(t) if episodes else ()) for t in distinct
+        )
+        judged = await together(map(searcher.judge.assess, attempts))
+        score_of = {tuple(t): assessment.score for t, assessment in zip(distinct, judged, strict=True) if assessment}
+        responses = [replace(response, score=score_of.get(tuple(response.tokens))) for response in responses]
+    return Decoded(responses, _best(responses) if mode == "best_of_n" else _majority(question, responses), spent)
+
+
+async def _drawn(
+    question: Question, prompt: Tokens, draws: list[Sampling], searcher: Searcher, episodes: Episodes | None
+) -> tuple[list[Response], int]:
+    """A response for each draw, and the tokens that were sampled."""
+    engine, prompter = searcher.engine, searcher.prompter
+    if episodes:
+        player = Player(engine, prompter, episodes, prompt)
+        played = await together(player.to_the_end([], draw, scored=True) for draw in draws)
+        ends = [([token for node in nodes for token in node.tokens], nodes[-1]) for nodes in played]
+        return [await _response(*end, prompter, episodes) for end in ends], player.sampled_tokens
+    drawn = await sample_response(engine, prompter, prompt, [], draws, question.key)
+    samples = [cut_at_new_question(sample, prompter) or sample for sample in drawn]
+    responses = [await _response(sample.tokens, Node(ending=sample.finish), prompter, None) for sample in samples]
+    return responses, sum(len(sample.tokens) for sample in drawn)
+
+
+async def _response(tokens: Tokens, last: Node, prompter: Prompter, episodes: Episodes | None) -> Response:
+    written = await episodes.written(tokens, last) if episodes else None
+    return Response(prompter.text(tokens), len(tokens), last.ending == "length", None, tokens, written)
 
 
 def _best(responses: list[Response]) -> int:
@@ -71,6 +108,6 @@ def _best(responses: list[Response]) -> int:
 
 def _majority(question: Question, responses: list[Response]) -> int:
     """The first response that gives the most common answer."""
-    answers = [None if response.cut_off else stated_answer(question, response.text) for response in responses]
+    answers = [None if response.cut_off else stated_answer(question, response.written.text) for response in responses]
     votes = Counter(filter(None, answers))
     return answers.index(votes.most_common(1)[0][0]) if votes else 0

@@ -2,12 +2,13 @@
 
 import re
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
 from statistics import fmean
-from typing import Any
+from typing import Any, get_args
 
+from mcts_core.environment import Failure
 from mcts_core.evaluation.statistics import auc
 from mcts_core.search.tree import Tree
 
@@ -46,8 +47,10 @@ class SearchTally:
         self._means = dict.fromkeys(("length", "repetition", "cut_off_rate"), 0.0)
         self._scores, self._outcomes, self._rewards = array("d"), array("b"), array("d")
         self._parts = defaultdict[str, "array[float]"](lambda: array("d"))
+        self._tool_use = Counter[str]()
 
     def add(self, tree: Tree) -> None:
+        self._tool_use.update(tree.tool_use)
         steps, path = tree.nodes[1:], tree.path(tree.final)
         for name, amount in {
             "trees": 1,
@@ -60,7 +63,7 @@ class SearchTally:
             "timeouts": sum(node.verdict == "timeout" for node in steps),
             "unscored": sum(node.verdict == "unscored" for node in steps),
             "sampled_tokens": tree.sampled_tokens,
-            "kept_tokens": sum(len(node.tokens) for node in steps),
+            "kept_tokens": sum(len(node.tokens) for node in steps if not node.observed),
         }.items():
             self.totals[name] += amount
         self._means["length"] += sum(len(node.tokens) for node in path)
@@ -82,7 +85,13 @@ class SearchTally:
         means |= {"reward": fmean(self._rewards)} if self._rewards else {}
         parts = {"parts": {name: fmean(values) for name, values in self._parts.items()}} if self._parts else {}
         area = auc(self._scores, [bool(outcome) for outcome in self._outcomes])
-        return self.totals | means | parts | ({"judge_auc": asdict(area)} if area else {})
+        return self.totals | means | parts | self._tools() | ({"judge_auc": asdict(area)} if area else {})
+
+    def _tools(self) -> dict[str, Any]:
+        counts = {name: self._tool_use[name] for name in ("turns", "calls", "replayed", "diverged", *get_args(Failure))}
+        return (
+            {"tools": counts | {"failures": sum(map(counts.__getitem__, get_args(Failure)))}} if counts["turns"] else {}
+        )
 
 
 def _why_so_few(search: Mapping[str, Any]) -> str:
@@ -115,6 +124,17 @@ def warnings(
             f"The judge tells right answers from wrong ones no better than chance (AUC {area['mean']:.2f}, from "
             f"{area['low']:.2f} to {area['high']:.2f}). Set search.judge.kind=rollout."
         )
+    tools = search.get("tools", {})
+    if tools.get("diverged"):
+        found.append(
+            f"{tools['diverged']} branches ended because the environment did not repeat itself. Draw its chance from "
+            "`random`, which is seeded, or set environment.branching=copy."
+        )
+    if tools.get("failures", 0) > MOSTLY * tools.get("calls", 0):
+        worst = max(get_args(Failure), key=tools.__getitem__)
+        found.append(f"Most tool calls failed, chiefly as `{worst}`. The report's trees show what the model was told.")
+    if tools and not tools["calls"]:
+        found.append("The model called no tool. Show it the form of a call with a warm start (warm_start.problems).")
     if search.get("unjudged"):
         found.append(f"{search['unjudged']} steps were too long for the judge to read. Raise prompt.max_tokens.")
     if pairs.get("problems") and pairs["problems_with_examples"] / pairs["problems"] < MIN_YIELD:

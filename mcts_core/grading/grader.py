@@ -48,8 +48,8 @@ def stated_answer(question: Question, response: str) -> str | None:
 
 
 def _why_ungraded(response: Written) -> Verdict | None:
-    if response.cut_off:
-        return "cut_off"
+    if response.cut_off or response.is_lost:
+        return "cut_off" if response.cut_off else "unscored"
     return "no_answer" if after_thinking(response.text) is None else None
 
 
@@ -73,6 +73,9 @@ class Grader:
         self.gives_rewards = self._rewarder is not None
         self.knows_top_reward = not self.gives_rewards or config.threshold is not None
 
+    def knows_top_reward_of(self, environment_scores: bool) -> bool:
+        return self._config.threshold is not None if environment_scores else self.knows_top_reward
+
     async def grade(self, problem: Problem, response: str, cut_off: bool = False) -> Verdict:
         [grade] = await self.grade_group(problem, [Written(response, cut_off)])
         return grade.verdict
@@ -94,11 +97,20 @@ class Grader:
         answered = [response for response in group if not _why_ungraded(response)]
         if self._rewarder:
             return [self._rewarder.submit(problem, answered)] if answered else []
-        return [self._job(self._plan(problem, after_thinking(response.text) or "")) for response in answered]
+        return [
+            self._job(self._by_environment(response) or self._plan(problem, after_thinking(response.text) or ""))
+            for response in answered
+        ]
 
-    def _job(self, plan: Verdict | Callable[[], Verdict | Grade]) -> Future[list[Grade]]:
+    def _by_environment(self, response: Written) -> Verdict | Grade | None:
+        if not (response.episode and response.episode.reward_name):
+            return None
+        reward, enough = response.episode.reward, 1 if self._config.threshold is None else self._config.threshold
+        return "unscored" if reward is None else Grade(verdict_of(reward >= enough), reward)
+
+    def _job(self, plan: Verdict | Grade | Callable[[], Verdict | Grade]) -> Future[list[Grade]]:
         def work() -> list[Grade]:
-            result = plan if isinstance(plan, str) else plan()
+            result = plan() if callable(plan) else plan
             return [Grade(result) if isinstance(result, str) else result]
 
         if callable(plan):
@@ -111,7 +123,7 @@ class Grader:
         config, found = self._config, chain.from_iterable(graded)
         # One function may turn out to give verdicts, and then a 0 here must not make them a mean reward.
         is_number = config.lowest_reward or config.weights or config.functions[1:] or JUDGE in config.functions
-        lowest = config.lowest_reward if self.gives_rewards and is_number else None
+        lowest = config.lowest_reward if (self.gives_rewards and is_number) or config.lowest_reward else None
         grades = [Grade(reason) if reason else next(found) for reason in map(_why_ungraded, group)]
         return [Grade(grade.verdict, lowest) if grade.verdict in UNGRADED else grade for grade in grades]
 
@@ -135,7 +147,7 @@ class Grader:
             stated = whole_statement(response)
             return functools.partial(self._ask_gym, problem, stated) if stated else "no_answer"
         if problem.kind in ("open", "custom"):
-            raise UserError("a problem without an answer can be graded only by your own grading.function")
+            raise UserError("a problem without an answer can be graded only by grading.function, or by get_reward")
         program = extract_code(response, script=True)
         if not program.strip():
             return "no_answer"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from mcts_core.config.data import JUDGE, GradingConfig
 from mcts_core.engine import together
+from mcts_core.environment import Ended
 from mcts_core.grading.pool import WorkerPool
 from mcts_core.grading.rubric import Chat, RubricJudge
 from mcts_core.grading.verdict import Grade, Verdict, Written, verdict_of
@@ -49,14 +50,18 @@ class Rewarder:
 
     async def _grade(self, problem: Problem, group: Sequence[Written]) -> list[Grade]:
         scores = await together(self._scores(address, problem, group) for address in self.config.functions)
-        return [self._sum(each) for each in zip(*scores, strict=True)]
+        return [self._sum(each, response.episode) for response, *each in zip(group, *scores, strict=True)]
 
-    def _sum(self, scores: Sequence[Score]) -> Grade:
+    def _sum(self, scores: Sequence[Score], episode: Ended | None) -> Grade:
+        """An environment's own reward is one more, with a weight of 1, as in TRL."""
         if failure := next((score.failure for score in scores if score.failure), None):
             return Grade(failure)
+        names, weights = self._names, self._weights
+        if episode and episode.reward_name:
+            names, weights, scores = [*names, episode.reward_name], [*weights, 1.0], [*scores, Score(episode.reward)]
         given = [
             (name, weight, float(score.value))
-            for name, weight, score in zip(self._names, self._weights, scores, strict=True)
+            for name, weight, score in zip(names, weights, scores, strict=True)
             if score.value is not None
         ]
         if not given:
@@ -98,7 +103,8 @@ class Rewarder:
     async def _ask(self, address: str, problem: Problem, group: Sequence[Written]) -> list[Score] | None:
         """None if the time ran out."""
         config, is_async = self.config, self._forms[address]["is_async"]
-        request = {"function": address, "problem": asdict(problem), "group": [list(response) for response in group]}
+        sent = [[*each[:4], each.episode and asdict(each.episode)] for each in group]
+        request = {"function": address, "problem": asdict(problem), "group": sent}
         seconds = (self._call_seconds if is_async else config.seconds or SECONDS) * sum(each.copies for each in group)
 
         async def attempt() -> dict[str, Any] | None:

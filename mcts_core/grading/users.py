@@ -13,6 +13,7 @@ from mcts_core.errors import PluginError
 from mcts_core.grading.verdict import Written
 from mcts_core.outages import is_busy
 from mcts_core.plugins import loading
+from mcts_core.plugins.views import viewed
 from mcts_core.problems.types import Problem
 from mcts_core.text.thinking import after_thinking
 
@@ -100,15 +101,19 @@ class UsersGrader:
         """TRL passes messages or plain text, as the row has it. A function that fails on the one gets the other."""
         prompt, columns = problem.columns.get("prompt"), problem.columns
         turns = [{"role": role, "content": text} for role, text in (*problem.earlier, ("user", problem.question))]
-        chat = (isinstance(prompt, list) or bool(problem.earlier)) != other_form
+        chat = (isinstance(prompt, list) or bool(problem.earlier or group[0].episode)) != other_form
         made = turns if chat else problem.question
         asked = prompt if isinstance(prompt, type(made)) else made
         # A row in TRL's own form is passed as it is, unless the function asks for the answer by a name that it lacks.
         names = [name for name in ("answer", "solution", "ground_truth") if prompt is None or name in self.parameters]
         row = dict.fromkeys(names, problem.answer) | columns | {"prompts": asked}
         samples = [response for response in group for _ in range(response.copies)]
-        return {name: [value] * len(samples) for name, value in row.items() if name not in ("prompt", "completion")} | {
-            "completions": [[{"role": "assistant", "content": s.text}] if chat else s.text for s in samples],
+        given = {name: [value] * len(samples) for name, value in row.items() if name not in ("prompt", "completion")}
+        messages = [s.episode.messages if s.episode else [{"role": "assistant", "content": s.text}] for s in samples]
+        if views := [s.episode.view for s in samples if s.episode and s.episode.view]:
+            given["environments"] = list(map(viewed, views))
+        return given | {
+            "completions": messages if chat else [s.text for s in samples],
             "completion_ids": [_NO_IDS if s.tokens is None else s.tokens for s in samples],
         }
 

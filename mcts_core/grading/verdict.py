@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from mcts_core.engine import Tokens
+from mcts_core.environment import Ended
 
 # `unscored` is no fault of the response: no reward function applied, or a judge gave no score. It is left out of
 # training and of means, while the `UNGRADED` ones rank last.
@@ -22,6 +23,10 @@ class Written(NamedTuple):
     """The sampled ids, for a user's function."""
     copies: int = 1
     """How often it was sampled."""
+    episode: Ended | None = None
+    """If it could call tools."""
+    is_lost: bool = False
+    """Its environment did not come back to its state, so that it cannot be scored."""
 
 
 class Grade(NamedTuple):

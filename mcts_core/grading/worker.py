@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mcts_core import records
+from mcts_core.environment import Ended
 from mcts_core.errors import MctsDpoError
 from mcts_core.grading.answers.algebra import equivalent
 from mcts_core.grading.users import UsersGrader, is_outage, load_graders
@@ -110,7 +111,7 @@ class _Server:
 
 def _arguments(request: dict[str, Any]) -> tuple[Problem, list[Written]]:
     problem = records.load(Problem, json.dumps(request["problem"]).encode())
-    return problem, [Written(*response) for response in request["group"]]
+    return problem, [Written(*each[:-1])._replace(episode=each[-1] and Ended(**each[-1])) for each in request["group"]]
 
 
 def main() -> None:

@@ -1,8 +1,23 @@
 """What the trainer reads. Everything is token ids, exactly as they were sampled or first encoded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Annotated
 
-from mcts_core.engine import Tokens
+from pydantic import Field
+
+from mcts_core.engine import Tokens, shared_length
+from mcts_core.search.tree import Node
+
+# The places among some tokens of those that tools answered. They are read and never scored, and scores leave no gap.
+Observed = Annotated[list[int], Field(exclude_if=lambda places: not places)]
+
+
+def joined(steps: Sequence[Node]) -> tuple[Tokens, list[int]]:
+    """Their tokens, and the places of the observed ones."""
+    flags = [step.observed for step in steps for _ in step.tokens]
+    return [token for step in steps for token in step.tokens], [place for place, flag in enumerate(flags) if flag]
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +28,14 @@ class Pair:
     chosen: Tokens
     rejected: Tokens
     smoothing: float = 0.0
+    chosen_observed: Observed = field(default_factory=list)
+    rejected_observed: Observed = field(default_factory=list)
+
+    @property
+    def shared(self) -> int:
+        """How many scored tokens both sides begin with."""
+        length = shared_length(self.chosen, self.rejected)
+        return length - sum(place < length for place in self.chosen_observed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +47,22 @@ class Trace:
     weight: float = 1.0
     count: int = 1
     logprobs: list[float] = field(default_factory=list)
-    """Under the policy that sampled it."""
+    """Of its scored tokens, under the policy that sampled them."""
     forced: list[int] = field(default_factory=list)
-    """Which of the tokens the search chose. They are not samples, so no importance ratio applies to them."""
+    """Which of those the search chose. They are not samples, so no importance ratio applies to them."""
+    observed: Observed = field(default_factory=list)
+
+    @property
+    def scored(self) -> int:
+        return len(self.tokens) - len(self.observed)
+
+    @classmethod
+    def sampled(cls, prefix: Tokens, steps: Sequence[Node], weight: float, count: int) -> "Trace":
+        own = [step for step in steps if not step.observed]
+        starts = accumulate((len(step.tokens) for step in own), initial=0)
+        forced = [start for start, step in zip(starts, own, strict=False) if step.forced]
+        tokens, observed = joined(steps)
+        return cls(prefix, tokens, weight, count, [p for step in own for p in step.logprobs], forced, observed)
 
 
 @dataclass(frozen=True, slots=True)

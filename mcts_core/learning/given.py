@@ -1,22 +1,28 @@
 """Given training data, as bundles of token ids: preference pairs, and instruction sets."""
 
+import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from mcts_core.config import Source
 from mcts_core.engine import Tokens, shared_length
+from mcts_core.environment import Message
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.learning.preferences import STEP_BREAK, TextPair, user_turn
+from mcts_core.problems.calls import conversation_with_calls, tools_of
 from mcts_core.problems.dialogues import UNSCORED, parse_dialogue, says_no, with_system
 from mcts_core.problems.files import Row
 from mcts_core.problems.parsing import to_problem
-from mcts_core.problems.types import Problem, SkippedRow
+from mcts_core.problems.types import Problem, Question, SkippedRow
 from mcts_core.seeds import fingerprint
 from mcts_core.text.prompts import Prompter
 from mcts_core.text.thinking import fit_to
+from mcts_core.text.turns import Turns
 
 GIVEN_COLUMNS = frozenset({"chosen", "rejected", "response0", "response1", "completion", "messages", "plaintext"})
+_Reply = tuple[Tokens, Tokens, list[int]]  # a context, what follows it, and the places in that of tools' results
 MAX_BUNDLE_PAIRS = 16  # a bundle is never split between rows, so this bounds a row's size
 
 
@@ -46,11 +52,19 @@ def encode_pairs(pairs: list[TextPair], prompter: Prompter, dropped: Counter[str
         yield Bundle(fingerprint(prompt), prompt, pairs=kept[start : start + MAX_BUNDLE_PAIRS])
 
 
-def encode_instruction(row: Row, source: Source, prompter: Prompter, dropped: Counter[str]) -> Bundle:
-    """Chat messages, MOSS, Alpaca, Firefly, prompt and completion, or a problem with a worked solution."""
+def encode_instruction(
+    row: Row, source: Source, prompter: Prompter, dropped: Counter[str], tools: Sequence[Message] = ()
+) -> Bundle:
+    """Chat messages, MOSS, Alpaca, Firefly, prompt and completion, or a problem with a worked solution.
+
+    A conversation is offered its row's tools, and else `tools`.
+    """
     values = row.values
     if "completion" in values and says_no(values.get("label")):
         raise SkippedRow("the label marks the completion as a bad one")
+    tools = json.loads(tools_of(row) or "[]") or tools
+    if messages := conversation_with_calls(row):
+        return _with_calls(with_system(values, messages), tools, prompter, dropped)
     stored = (values.get(name) for name in ("messages", "conversations", "chat", "plaintext", "chosen"))
     turns = next(filter(None, map(parse_dialogue, stored)), None)
     if turns is None and not source.columns:
@@ -59,7 +73,7 @@ def encode_instruction(row: Row, source: Source, prompter: Prompter, dropped: Co
         elif values.get("prompt") and isinstance(values.get("completion"), str):
             prompt = str(values["prompt"])
             completion = fit_to(prompt, values["completion"], close=False)
-            reply = (prompter.begin(prompt), prompter.response(completion))
+            reply: _Reply = (prompter.begin(prompt), prompter.response(completion), [])
             return _supervised([reply], prompter, dropped)
         for asked, answered in (("instruction", "output"), ("instruction", "response"), ("input", "target")):
             if turns is None and values.get(asked) and answered in values:
@@ -71,26 +85,43 @@ def encode_instruction(row: Row, source: Source, prompter: Prompter, dropped: Co
             problem if problem.solution else replace(problem, kind="open", solution=problem.answer), prompter, dropped
         )
     turns = with_system(values, turns) if turns else []
-    replies = [
-        (prompter.conversation(turns[:index]), prompter.reply(turn["content"]))
+    replies: list[_Reply] = [
+        (prompter.conversation(turns[:index], tools), prompter.reply(turn["content"]), [])
         for index, turn in enumerate(turns)
         if index and turn["role"] == "assistant" and turn["content"] and UNSCORED not in turn
     ]
     return _supervised(replies, prompter, dropped)
 
 
-def encode_solution(problem: Problem, prompter: Prompter, dropped: Counter[str]) -> Bundle:
-    reference = prompter.reference(problem)
-    replies = [(prompter.prompt(problem.without_labels()), prompter.reply(reference))] if reference else []
+def _with_calls(messages: list[Message], tools: Sequence[Message], prompter: Prompter, dropped: Counter[str]) -> Bundle:
+    """All that follows a user's turn is one episode, encoded as search would have made it."""
+    replies: list[_Reply] = []
+    for acts, run in groupby(range(len(messages)), lambda place: messages[place]["role"] in ("assistant", "tool")):
+        places = list(run)
+        if acts and places[0]:
+            tokens, observed = Turns(prompter).episode(messages[places[0] : places[-1] + 1])
+            if len(tokens) > len(observed):
+                replies.append((prompter.conversation(messages[: places[0]], tools), tokens, observed))
     return _supervised(replies, prompter, dropped)
 
 
-def _supervised(replies: list[tuple[Tokens, Tokens]], prompter: Prompter, dropped: Counter[str]) -> Bundle:
+def encode_solution(
+    problem: Problem, prompter: Prompter, dropped: Counter[str], asked: Question | None = None
+) -> Bundle:
+    """`asked` is its question as an environment has completed it."""
+    reference = prompter.reference(problem)
+    if not (problem.worked or reference):
+        return _supervised([], prompter, dropped)
+    tokens, observed = Turns(prompter).episode(problem.worked) if problem.worked else (prompter.reply(reference), [])
+    return _supervised([(prompter.prompt(asked or problem.without_labels()), tokens, observed)], prompter, dropped)
+
+
+def _supervised(replies: list[_Reply], prompter: Prompter, dropped: Counter[str]) -> Bundle:
     """Each reply is scored in its own context; packing stores what the contexts share once."""
-    fitting = [(context, reply) for context, reply in replies if len(context + reply) <= prompter.config.max_tokens]
+    fitting = [reply for reply in replies if len(reply[0] + reply[1]) <= prompter.config.max_tokens]
     dropped += Counter({"too_long": len(replies) - len(fitting), "no_response": not replies})
     if not fitting:
         return Bundle("", [])
-    shared = min(shared_length(fitting[0][0], context) for context, _ in fitting)
-    traces = [Trace(context[shared:], reply) for context, reply in fitting]
+    shared = min(shared_length(fitting[0][0], context) for context, *_ in fitting)
+    traces = [Trace(context[shared:], reply, observed=observed) for context, reply, observed in fitting]
     return Bundle(fingerprint(fitting[0][0]), fitting[0][0][:shared], traces=traces)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from statistics import fmean
 from typing import Any, Literal
 
@@ -54,11 +53,7 @@ class _Member:
     reward: float
 
     def as_trace(self, tree: Tree, weight: float) -> Trace:
-        tokens = [token for step in self.steps for token in step.tokens]
-        logprobs = [logprob for step in self.steps for logprob in step.logprobs]
-        starts = accumulate((len(step.tokens) for step in self.steps), initial=0)
-        forced = [start for start, step in zip(starts, self.steps, strict=False) if step.forced]
-        return Trace(tree.response(self.fork), tokens, weight, self.steps[-1].count, logprobs, forced)
+        return Trace.sampled(tree.response(self.fork), self.steps, weight, self.steps[-1].count)
 
 
 @dataclass(frozen=True)
@@ -100,7 +95,8 @@ class _Weighing:
         if config.group.of == "answers":
             candidates = [(tree.root, tree.path(leaf)) for leaf in tree.leaves()]
         else:
-            candidates = [(fork, [c]) for fork in tree.nodes if len(fork.children) > 1 for c in tree.children(fork)]
+            forks = [fork for fork in tree.nodes if len(fork.children) > 1]
+            candidates = [(fork, [child]) for fork in forks for child in tree.children(fork) if not child.observed]
         by_judge = config.group.reward == "judge" or not (
             tree.outcomes(tree.root) or any(n.verdict for n in tree.nodes)
         )

@@ -12,7 +12,7 @@ from mcts_core.config.built_in import PAIR_RULES
 from mcts_core.engine import shared_length
 from mcts_core.errors import PluginError
 from mcts_core.grading.verdict import UNGRADED
-from mcts_core.learning.examples import Pair
+from mcts_core.learning.examples import Pair, joined
 from mcts_core.plugins import loading
 from mcts_core.search.tree import Node, Tree
 from mcts_core.seeds import derive_seed
@@ -45,8 +45,8 @@ class Preference:
         return min(0.5, self.rejected.visits / (max(1, self.chosen.visits) + self.rejected.visits))
 
     def as_pair(self, tree: Tree) -> Pair:
-        chosen, rejected = ([t for node in side.chain for t in node.tokens] for side in (self.chosen, self.rejected))
-        return Pair(tree.response(self.fork), chosen, rejected, self.smoothing)
+        (chosen, in_chosen), (rejected, in_rejected) = joined(self.chosen.chain), joined(self.rejected.chain)
+        return Pair(tree.response(self.fork), chosen, rejected, self.smoothing, in_chosen, in_rejected)
 
     @classmethod
     def between(cls, tree: Tree, chosen: Node, rejected: Node) -> "Preference":
@@ -80,7 +80,9 @@ class PairRule:
                     "Preference.between(tree, chosen, rejected), or a reason for leaving a pair out"
                 )
             pair = found.as_pair(tree)
-            if len(tree.prompt) + len(pair.prefix) + max(len(pair.chosen), len(pair.rejected)) > self.max_tokens:
+            if found.chosen.node.observed or found.rejected.node.observed:
+                dropped["differ_in_results"] += 1  # which is none of the model's doing
+            elif len(tree.prompt) + len(pair.prefix) + max(len(pair.chosen), len(pair.rejected)) > self.max_tokens:
                 dropped["too_long"] += 1
             elif len(kept) >= self.config.max_per_problem:
                 dropped["over_limit"] += 1

@@ -40,15 +40,23 @@ def whole_answers(bundle: Bundle, tree: Tree | None, prompter: Prompter) -> Bund
     return replace(bundle, pairs=pairs)
 
 
+def _first_turn(side: Tokens, prompter: Prompter) -> Tokens:
+    """A row has no way to say that a tool's result is not to be trained on, so a side ends with its first call."""
+    return side[: next((place for place, token in enumerate(side, 1) if token in prompter.end_tokens), len(side))]
+
+
 def text_pairs(bundles: Iterable[Bundle], prompter: Prompter, number: int) -> Iterator[dict[str, Any]]:
     """TRL's tokenizer adds BOS and EOS, so they are left out here."""
     adds_bos = bool(prompter.begin(""))
     for bundle in bundles:
         for pair in bundle.pairs:
+            sides = {"chosen": _first_turn(pair.chosen, prompter), "rejected": _first_turn(pair.rejected, prompter)}
+            if sides["chosen"] == sides["rejected"]:
+                continue
             context = (bundle.prompt + pair.prefix)[adds_bos:]
             prompt = prompter.decode(context, special=True)
             row: dict[str, Any] = {"prompt": prompt}
-            for side, tokens in (("chosen", pair.chosen), ("rejected", pair.rejected)):
+            for side, tokens in sides.items():
                 finished = prompter.is_finished(tokens)
                 # Decoded in context, because some tokenizers drop the space that a text begins with.
                 row[side] = prompter.decode(context + tokens[: len(tokens) - finished], special=True)[len(prompt) :]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mcts_core.grading.verdict import UNGRADED
-from mcts_core.learning.examples import Bundle, Pair, Trace
+from mcts_core.learning.examples import Bundle, Pair, Trace, joined
 from mcts_core.search.leaves import by_token
 from mcts_core.search.tree import Node, Tree
 
@@ -19,10 +19,11 @@ def right_answers(searched: Tree, contrast: str, by_reward: bool) -> Bundle:
     for leaf in wanted:
         new = [step for step in tree.path(leaf) if step.id not in seen]
         seen.update(step.id for step in new)
-        whole, tokens = tree.response(leaf), [token for step in new for token in step.tokens]
+        (whole, unscored), (tokens, observed) = joined(tree.path(leaf)), joined(new)
         # A trace's loss is a mean over its own tokens; the weight makes it a share of the mean over the whole answer.
-        bundle.traces.append(Trace(whole[: -len(tokens)], tokens, len(tokens) / len(whole)))
-        for step in new if contrast != "none" else ():
+        if share := (len(tokens) - len(observed)) / (len(whole) - len(unscored)):
+            bundle.traces.append(Trace(whole[: -len(tokens)], tokens, share, observed=observed))
+        for step in (step for step in new if contrast != "none" and not step.observed):
             fork = _parent(tree, step)
             rivals = (other for other in tree.children(fork) if other.id not in leading and not tree.is_unscored(other))
             if rival := next(rivals, None):
@@ -44,16 +45,15 @@ def step_advantages(searched: Tree) -> Bundle:
     for step in tree.nodes[1:]:
         fork = _parent(tree, step)
         advantage = _mean(tree.rewards(step)) - _mean(tree.rewards(fork))
-        if advantage and tree.rewards(step) and not tree.copied(step):
-            count, forced = len(tree.outcomes(step)), [0] if step.forced else []
-            traces.append(Trace(tree.response(fork), step.tokens, advantage, count, step.logprobs, forced))
+        if advantage and tree.rewards(step) and not tree.copied(step) and not step.observed:
+            traces.append(Trace.sampled(tree.response(fork), [step], advantage, len(tree.outcomes(step))))
     return Bundle(tree.problem, tree.prompt, traces=traces)
 
 
 def every_token(searched: Tree) -> Bundle:
     """Each stretch between forks, counted once for each answer through it. No answer needs a grade."""
     tree, traces = by_token(searched), []
-    for step in tree.nodes[1:]:
+    for step in (step for step in tree.nodes[1:] if not step.observed):
         count = sum(node.count for node in tree.subtree(step) if node.ending)
         traces.append(Trace(tree.response(_parent(tree, step)), step.tokens, count=max(1, count)))
     return Bundle(tree.problem, tree.prompt, traces=traces)
@@ -62,9 +62,11 @@ def every_token(searched: Tree) -> Bundle:
 def value_targets(searched: Tree) -> Bundle:
     """The response up to each fork and leaf, weighted by the mean reward, from 0 to 1, of the answers that follow."""
     tree = by_token(searched)
-    graded = (node for node in tree.nodes[1:] if tree.outcomes(node))
-    traces = [Trace([], tree.response(node), min(1.0, max(0.0, _mean(tree.rewards(node))))) for node in graded]
-    return Bundle(tree.problem, tree.prompt, traces=traces)
+    bundle = Bundle(tree.problem, tree.prompt)
+    for node in (node for node in tree.nodes[1:] if tree.outcomes(node) and not node.observed):
+        tokens, observed = joined(tree.path(node))
+        bundle.traces.append(Trace([], tokens, min(1.0, max(0.0, _mean(tree.rewards(node)))), observed=observed))
+    return bundle
 
 
 def _parent(tree: Tree, node: Node) -> Node:

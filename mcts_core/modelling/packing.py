@@ -9,19 +9,26 @@ from mcts_core.learning.examples import Bundle
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """A sequence whose tokens from `start` on are scored."""
+    """A sequence whose tokens from `start` on are scored, but for those at the `observed` places after `start`."""
 
     tokens: Tokens
     start: int
+    observed: Sequence[int] = ()
+
+    @property
+    def scored(self) -> Sequence[int]:
+        """The places of the scored tokens."""
+        skipped, places = set(self.observed), range(self.start, len(self.tokens))
+        return [place for place in places if place - self.start not in skipped] if skipped else places
 
 
 def completions(bundles: Sequence[Bundle]) -> list[Completion]:
     """All chosen sides, then all rejected sides, then the traces, then the lessons."""
-    parts = [(b.prompt + pair.prefix, pair.chosen) for b in bundles for pair in b.pairs]
-    parts += [(b.prompt + pair.prefix, pair.rejected) for b in bundles for pair in b.pairs]
-    parts += [(b.prompt + trace.prefix, trace.tokens) for b in bundles for trace in b.traces]
-    parts += [(b.prompt + lesson.prefix, lesson.tokens) for b in bundles for lesson in b.lessons]
-    return [Completion(context + tokens, len(context)) for context, tokens in parts]
+    parts = [(b.prompt + pair.prefix, pair.chosen, pair.chosen_observed) for b in bundles for pair in b.pairs]
+    parts += [(b.prompt + pair.prefix, pair.rejected, pair.rejected_observed) for b in bundles for pair in b.pairs]
+    parts += [(b.prompt + trace.prefix, trace.tokens, trace.observed) for b in bundles for trace in b.traces]
+    parts += [(b.prompt + lesson.prefix, lesson.tokens, lesson.observed) for b in bundles for lesson in b.lessons]
+    return [Completion(context + tokens, len(context), observed) for context, tokens, observed in parts]
 
 
 @dataclass(frozen=True, slots=True)

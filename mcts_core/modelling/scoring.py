@@ -135,7 +135,7 @@ class Scorer(nn.Module):
             rewards = (self._packed_rewards if self.packed else self._plain_rewards)(batch, device).float()[:, None]
             return Scores(rewards, torch.ones_like(rewards, dtype=torch.bool))
         logprobs, hidden = (self._packed_logprobs if self.packed else self._plain_logprobs)(batch, device)
-        lengths = torch.tensor([len(item.tokens) - item.start for item in batch], device=device)
+        lengths = torch.tensor([len(item.scored) for item in batch], device=device)
         mask = torch.arange(int(lengths.max()), device=device) < lengths[:, None]
         blank = torch.zeros(mask.shape, device=device)
         values = None if self.critic is None else blank.masked_scatter(mask, self.critic(hidden)[:, 0].float())
@@ -167,8 +167,8 @@ class Scorer(nn.Module):
     def _packed_logprobs(self, batch: Sequence[Completion], device: torch.device) -> tuple[Tensor, Tensor]:
         assert self.head is not None
         hidden, places = self._run_packed([item.tokens[:-1] for item in batch], device)
-        predictors = torch.tensor([p for item, at in zip(batch, places, strict=True) for p in at[item.start - 1 :]])
-        targets = torch.tensor([token for item in batch for token in item.tokens[item.start :]])
+        predictors = torch.tensor([at[p - 1] for item, at in zip(batch, places, strict=True) for p in item.scored])
+        targets = torch.tensor([item.tokens[place] for item in batch for place in item.scored])
         needed, rows = predictors.unique(return_inverse=True)
         order = rows.argsort()
         logprobs = self.head(hidden[needed.to(device)], rows[order].to(device), targets[order].to(device))
@@ -187,10 +187,11 @@ class Scorer(nn.Module):
         return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
 
     def _plain_logprobs(self, batch: Sequence[Completion], device: torch.device) -> tuple[Tensor, Tensor | None]:
-        inputs = self._pad([item.tokens for item in batch], device)
-        ids, starts = inputs["input_ids"], torch.tensor([item.start for item in batch], device=device)
-        columns = torch.arange(1, ids.shape[1], device=device)
-        scored = inputs["attention_mask"][:, 1:].bool() & (columns >= starts[:, None])
+        ids = self._pad([item.tokens for item in batch], device)["input_ids"]
+        scored = torch.zeros(ids.shape, dtype=torch.bool)
+        for row, item in zip(scored, batch, strict=True):
+            row[list(item.scored)] = True
+        scored = scored[:, 1:].to(device)
         targets = ids[:, 1:][scored]
         # Padding follows the text, so a causal model needs no mask for it.
         if self.head is not None and self.chunked:

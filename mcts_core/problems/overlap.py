@@ -57,7 +57,8 @@ def _trigrams(problem: Problem) -> set[Trigram]:
 
 def _parted_by_context(first: Problem, second: Problem) -> bool:
     """As when one question is asked of two documents. With the same answer, only the preamble may be what differs."""
-    if not (first.earlier and second.earlier) or first.earlier == second.earlier:
+    contexts = (first.earlier, second.earlier), (first.situation, second.situation)
+    if not any(one and other and one != other for one, other in contexts):
         return False
     return not first.answer or first.answer != second.answer
 

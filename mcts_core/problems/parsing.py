@@ -13,6 +13,7 @@ from mcts_core.errors import UserError
 from mcts_core.grading.answers.extraction import ANSWER_PHRASE, final_answer, last_box, without_calculator_notes
 from mcts_core.grading.answers.quantities import quantity
 from mcts_core.grading.answers.words import is_words
+from mcts_core.problems.calls import conversation_with_calls, tools_of, without_calls
 from mcts_core.problems.cells import Cells, literal
 from mcts_core.problems.code_sets import code_problem, tests_in
 from mcts_core.problems.dialogues import Turns, from_cell, parse_dialogue, with_system
@@ -33,11 +34,17 @@ _PLACEHOLDER = re.compile(
 
 def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "", own_grader: bool = False) -> Problem:
     """With `own_grader`, the problem keeps its row, and needs no answer that our graders could use."""
+    messages = conversation_with_calls(row)
+    plain, worked = without_calls(row, messages) if messages else (row, [])
     try:
-        reading = _Reading(Cells(row, source), source, seed, origin)
+        reading = _Reading(Cells(plain, source), source, seed, origin)
         problem = reading.for_own_grader() if own_grader else reading.problem()
     except UserError as error:
         raise row.error(str(error)) from None
+    if worked and own_grader and not reading.cells.raw("answer"):  # its last words, such as "Done", answer nothing
+        problem = replace(problem, kind="custom", answer="")
+    if worked or "tools" in row.values:
+        problem = replace(problem, tools=tools_of(row), worked=worked)
     is_published = reading.cells.layout.is_published
     comma = r"-?[\d.]+,\d+%?" if row.decimal_comma else r"-?0,\d{3}"
     if problem.kind == "math" and not own_grader and "," in problem.answer and re.fullmatch(comma, problem.answer):
@@ -55,6 +62,7 @@ def columns_used(row: Row, source: Source) -> dict[str, str]:
     with suppress(UserError, SkippedRow):
         cells = Cells(row, source)
         used = cells.used
+        cells.column("tools", "tools")
         _Reading(cells, source, 0, "").problem()
     return used
 

@@ -1,6 +1,7 @@
 """A question, which anything may see, and a problem, which adds the labels."""
 
 import hashlib
+import json
 import string
 import unicodedata
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ MAX_CHOICES = 10
 LETTERS = string.ascii_uppercase[:MAX_CHOICES]
 ALL_THAT_APPLY = 'Think step by step, and end with "The answer is" and the letters of all the right options.'
 Turn = tuple[str, str]  # a role, and what it says
+_BESIDE_THE_POINT = ("id", "idx", "index", "uid", "split", "prompt", "question", "messages", "completion")
 _STORED_IF_ANY = Field(exclude_if=lambda value: not value)
 
 
@@ -31,6 +33,12 @@ class Question:
     choices: tuple[str, ...] = ()
     earlier: tuple[Turn, ...] = ()
     instruction: str | None = None
+    tools: str = ""
+    """The schemas of the tools that it may call, as JSON."""
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        return list(json.loads(self.tools)) if self.tools else []
 
 
 class _KeyMemo:
@@ -66,6 +74,12 @@ class Problem(_KeyMemo):
     """Other wordings of a text answer, which are right too."""
     instruction: Annotated[str | None, Field(exclude_if=lambda text: text is None)] = None
     """What follows the question, in place of the sentence for its kind, unless `prompt.instruction` is set."""
+    tools: Annotated[str, _STORED_IF_ANY] = ""
+    """The schemas of the row's own tools, as JSON. A tool of the environment needs only its name."""
+    worked: Annotated[list[dict[str, Any]], _STORED_IF_ANY] = field(default_factory=list)
+    """A solution that calls tools: the messages that follow the question."""
+    situation: Annotated[str, _STORED_IF_ANY] = ""
+    """Tells apart problems that ask the same, and differ in what an environment is given."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.answer, str):  # a caller's `answer=43`
@@ -77,6 +91,7 @@ class Problem(_KeyMemo):
         if not hasattr(self, "_key"):
             text = "\x1f".join([normalise(self.question), *sorted(map(normalise, self.choices))])
             text += "".join(f"\x1e{role}\x1f{normalise(said)}" for role, said in self.earlier)
+            text += "".join(f"\x1d{more}" for more in (self.tools, self.situation) if more)
             digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
             object.__setattr__(self, "_key", f"{digest}-{self.copy}" if self.copy else digest)
         return self._key
@@ -93,8 +108,14 @@ class Problem(_KeyMemo):
         """For a user's grader: our instructions ask for the form of answer that our own graders read."""
         return replace(self, instruction="")
 
+    def situated(self) -> "Problem":
+        """For an environment, which reads the whole row. A name or a worked solution makes no other problem."""
+        read = {name: value for name, value in self.columns.items() if name.lower() not in _BESIDE_THE_POINT}
+        digest = hashlib.blake2b(json.dumps(read, sort_keys=True).encode(), digest_size=8).hexdigest()
+        return replace(self, situation=digest, id="" if self.id == self.key else self.id).identified()
+
     def without_labels(self) -> Question:
-        return Question(self.key, self.kind, self.question, self.choices, self.earlier, self.instruction)
+        return Question(self.key, self.kind, self.question, self.choices, self.earlier, self.instruction, self.tools)
 
     @property
     def shown_answer(self) -> str:

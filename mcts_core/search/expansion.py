@@ -10,8 +10,10 @@ from mcts_core.config.search import StepSettings
 from mcts_core.engine import Alternative, Engine, Sample, Sampling, Tokens, together
 from mcts_core.grading.verdict import UNGRADED
 from mcts_core.problems.types import Question
+from mcts_core.search.episodes import Episodes
 from mcts_core.search.judges.judge import Attempt, Judge, Labels
 from mcts_core.search.merging import Merger
+from mcts_core.search.playing import Player
 from mcts_core.search.steps import Splitter, cut_at_new_question, sample_response
 from mcts_core.search.tree import Ending, Node, Tree
 from mcts_core.seeds import derive_seed
@@ -31,6 +33,7 @@ class Expander:
     labels: Labels | None
     prompt: Tokens
     seed: int
+    episodes: Episodes | None = None
 
     def __post_init__(self) -> None:
         self.splitter = Splitter(self.prompter, self.config, self.question.kind)
@@ -48,8 +51,12 @@ class Expander:
         return self.splitter.allowance(self.reference)
 
     async def expand(self, tree: Tree, node: Node) -> list[Node]:
-        """Candidates for the step after `node`: valued, but not yet attached."""
+        """Candidates for the step after `node`: valued, but not yet attached. After a call, that is its result."""
         config, before, seed = self.config, tree.response(node), self._seed(tree, node)
+        if self.episodes and self.episodes.is_waiting(before):
+            result = await self.episodes.answer(before, self.room)
+            await self._settle(tree, node, [], [result], seed)
+            return [result]
         breadth = config.breadth if node.depth else config.root_breadth
         if config.force_completion and node.depth >= config.depth:
             breadth = 1
@@ -77,7 +84,8 @@ class Expander:
     ) -> list[Node]:
         """Go on from `node` to the end, once for each temperature, after the `forced` token if there is one.
 
-        Returns the new leaves, valued and attached. An answer that `node` already has is only counted again.
+        Returns the new leaves, valued and attached, after any turns and results that lead to them. An answer that
+        `node` already has is only counted again.
         """
         config, before = self.config, tree.response(node)
         lead = [] if forced is None else [forced[0]]
@@ -90,25 +98,51 @@ class Expander:
             Sampling(derive_seed(seed, place), room, temperature, config.top_p, config.top_k, stop, alternatives)
             for place, temperature in enumerate(temperatures)
         ]
-        over = self.prompter.is_finished(lead) or not room
+        waiting = self.episodes is not None and self.episodes.is_waiting(before)
+        over = self.prompter.is_finished(lead) or not room or waiting
         samples = [Sample([], [], "stop")] * len(draws) if over else await self._sample(before + lead, draws)
         if forced:  # "stop", because the engine does not see a stop string that begins in the forced token
             samples = [
                 Sample(lead + s.tokens, [forced[1], *s.logprobs], "stop", [[], *s.alternatives]) for s in samples
             ]
 
-        leaves: list[Node] = []
-        for sample, draw in zip(samples, draws, strict=True):
-            leaf = await self._step(before, sample, draw, to_the_end=True)
-            leaf.ending = leaf.ending or "stop"
-            leaf.forced, leaf.alternatives = bool(forced), sample.alternatives[: len(leaf.tokens)]
-            if twin := next((n for n in tree.children(node) if n.ending and n.tokens == leaf.tokens), None):
-                twin.count += 1
-            else:
-                leaves.append(leaf)
-                tree.attach(node, leaf)
-        await self._settle(tree, node, samples, leaves, seed)
+        async def chain(sample: Sample, draw: Sampling) -> list[Node]:
+            if waiting:
+                return await self._played(tree, before, draw)
+            first = await self._step(before, sample, draw, to_the_end=True)
+            first.forced, first.alternatives = bool(forced), sample.alternatives[: len(first.tokens)]
+            if not first.ending and self.episodes and self.episodes.is_waiting(before + first.tokens):
+                return [first, *await self._played(tree, before + first.tokens, draw)]
+            first.ending = first.ending or "stop"
+            return [first]
+
+        made = map(chain, samples, draws)
+        chains = await together(made) if self.episodes else [await each for each in made]
+        leaves = [leaf for steps in chains if (leaf := self._attach(tree, node, steps))]
+        await self._settle(tree, node, [] if waiting else samples, leaves, seed)
         return leaves
+
+    async def _played(self, tree: Tree, response: Tokens, draw: Sampling) -> list[Node]:
+        assert self.episodes is not None
+        player = Player(self.engine, self.prompter, self.episodes, self.prompt)
+        nodes = await player.to_the_end(response, draw, scored=self.labels is not None)
+        tree.sampled_tokens += player.sampled_tokens
+        return nodes
+
+    def _attach(self, tree: Tree, node: Node, steps: list[Node]) -> Node | None:
+        """The new leaf. Steps that the tree has are followed, and only counted."""
+        for step in steps:
+            alike = (n for n in tree.children(node) if n.tokens == step.tokens and bool(n.ending) == bool(step.ending))
+            twin = next((n for n in alike if n.observed == step.observed), None)
+            if twin and step.ending:
+                twin.count += 1
+                return None
+            node = twin or tree.attach(node, step)
+        return node
+
+    def can_branch_after(self, response: Tokens) -> bool:
+        """An environment with effects outside may forbid it, once a tool has been called."""
+        return self.episodes is None or self.episodes.can_branch_after(response)
 
     def is_done(self, tree: Tree) -> bool:
         """Whether the tree has an answer that none can beat. A reward on an unknown scale always can be."""
@@ -123,6 +157,8 @@ class Expander:
             tree.attach(tree.root, leaf)
 
     async def _sample(self, before: Tokens, draws: Sequence[Sampling]) -> list[Sample]:
+        if self.episodes:
+            self.episodes.counts["turns"] += len(draws)
         return await sample_response(self.engine, self.prompter, self.prompt, before, draws, self.question.key)
 
     async def _settle(self, tree: Tree, node: Node, samples: list[Sample], children: list[Node], seed: int) -> None:
@@ -130,16 +166,16 @@ class Expander:
         tree.sampled_tokens += sum(len(sample.tokens) for sample in samples)
         held = [child.tokens for child in tree.children(node) + children]
         node.offshoots += [Node(sample.tokens, sample.logprobs) for sample in samples if sample.tokens not in held]
-        before = tree.response(node)
-        await together(
-            self._assess(tree, node, child, before + child.tokens, derive_seed(seed, "judge", place))
-            for place, child in enumerate(children)
-        )
+        parents = [node if child.parent is None else tree.nodes[child.parent] for child in children]
+        steps = [
+            (above, child, tree.response(above) + child.tokens) for above, child in zip(parents, children, strict=True)
+        ]
+        await together(self._assess(tree, *step, derive_seed(seed, "judge", place)) for place, step in enumerate(steps))
         if self.labels:
-            answers = [child for child in children if child.ending not in (None, "settled")]
-            await self.labels.mark(before, answers, self.prompter)
-            for answer in answers:
-                answer.value += self._outcome(answer.earned, before + answer.tokens, node.depth)
+            ended = [step for step in steps if step[1].ending not in (None, "settled")]
+            await self.labels.mark([(response, answer) for _, answer, response in ended], self.prompter)
+            for above, answer, response in ended:
+                answer.value += self._outcome(answer.earned, response, above.depth)
         self._lower_ungraded(tree, node, children)
 
     def _lower_ungraded(self, tree: Tree, parent: Node, children: list[Node]) -> None:
@@ -241,11 +277,16 @@ class Expander:
             ending = "eos"
         elif len(before) + len(tokens) >= self.room:
             ending = "length"
-        return Node(tokens, logprobs, self.prompter.decode(tokens), ending)
+        node = Node(tokens, logprobs, self.prompter.decode(tokens), ending)
+        return self.episodes.settle_ending(before, node, self.room) if self.episodes else node
 
     async def _assess(self, tree: Tree, parent: Node, child: Node, response: Tokens, seed: int) -> None:
         """value = confidence / max(parent's depth - 3, 1) + outcome, of which a finished answer's is added later"""
-        attempt = Attempt(self.question, self.prompt, response, child.ending is not None, seed, self.labels)
+        if child.observed and not child.ending:  # the turn before it has been judged, and the model has added nothing
+            child.value = parent.value
+            return
+        observed = self.episodes.observed(response) if self.episodes else ()
+        attempt = Attempt(self.question, self.prompt, response, child.ending is not None, seed, self.labels, observed)
         assessment = await self.judge.assess(attempt)
         if assessment is None:
             child.unjudged, child.value = True, parent.value

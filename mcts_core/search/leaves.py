@@ -37,7 +37,7 @@ def answers(tree: Tree) -> Iterator[list[Node]]:
     for node in tree.nodes:
         if node.ending not in (None, "settled"):
             yield tree.path(node)
-        yield from ([*tree.path(node), rollout] for rollout in node.offshoots if rollout.ending)
+        yield from ([*tree.path(node), *rollout.lead, rollout] for rollout in node.offshoots if rollout.ending)
 
 
 def by_token(tree: Tree) -> Tree:
@@ -72,5 +72,7 @@ def _follow(tree: Tree, node: Node, depth: int, step: Node) -> Node:
             node.injected &= step.injected and step.count == 1
         else:
             injected, forced = step.injected and step.count == 1, step.forced and not done
-            return tree.attach(node, Node(rest, step.logprobs[done:], injected=injected, forced=forced))
+            return tree.attach(
+                node, Node(rest, step.logprobs[done:], injected=injected, forced=forced, observed=step.observed)
+            )
     return node

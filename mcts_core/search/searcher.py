@@ -3,15 +3,18 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 from mcts_core.config.built_in import STRATEGIES
 from mcts_core.config.search import StepSettings
 from mcts_core.engine import Engine
+from mcts_core.environment import Environment
 from mcts_core.errors import UserError
 from mcts_core.grading.grader import Grader
 from mcts_core.plugins import loading
 from mcts_core.problems.types import Problem, Question
+from mcts_core.search.episodes import Episodes
 from mcts_core.search.expansion import Expander
 from mcts_core.search.judges.judge import Judge, Labels
 from mcts_core.search.leaves import back_up
@@ -19,7 +22,7 @@ from mcts_core.search.merging import Merger
 from mcts_core.search.strategies.strategy import Strategy
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
-from mcts_core.text.prompts import Prompter, with_choices
+from mcts_core.text.prompts import BREAK, Prompter, with_choices
 
 Grow = Callable[[Tree, Expander], Awaitable[None]]
 
@@ -42,38 +45,50 @@ class Searcher:
     judge: Judge
     merger: Merger
     config: StepSettings
+    environment: Environment | None = None
 
     @functools.cached_property
     def _strategy(self) -> Grow:
         return strategy_of(self.config)
 
+    def episodes_of(self, problem: Problem, seed: int) -> AbstractAsyncContextManager[Episodes | None]:
+        """None without an environment. Training and evaluation both get their episodes here, and so get the same."""
+        return Episodes.of(self.environment, self.prompter, problem, derive_seed(seed, problem.key, "environment"))
+
     async def for_training(self, problem: Problem, grader: Grader, seed: int) -> Tree:
         """Search with the answer in view. An unsolved problem gets a second search with a hint, if hints are on."""
-        question, labels = problem.without_labels(), None
-        if problem.kind != "open":
-            grade = functools.partial(grader.grade_group, problem)
-            labels = Labels(problem.shown_answer, self.prompter.reference(problem), grade, grader.knows_top_reward)
-        tree = await self._search(question, labels, seed)
-        lines = problem.solution.splitlines()
-        hint = "\n".join(lines[: int(len(lines) * self.config.hint)])
-        if labels and hint and not tree.solved and self.prompter.room(self.prompter.prompt(question, hint)) > 0:
-            failed, tree = tree, await self._search(question, labels, derive_seed(seed, "hint"), hint)
-            tree.sampled_tokens += failed.sampled_tokens
-            tree.unhinted = failed
+        async with self.episodes_of(problem, seed) as episodes:
+            question, labels = episodes.question if episodes else problem.without_labels(), None
+            if problem.kind != "open":
+                grade = functools.partial(grader.grade_group, problem)
+                knows_top = grader.knows_top_reward_of(bool(episodes and episodes.kit.reward_name))
+                reference = "" if problem.worked else self.prompter.reference(problem)
+                labels = Labels(problem.shown_answer, reference, grade, knows_top, episodes)
+            tree = await self._search(question, labels, seed, episodes)
+            lines = problem.solution.splitlines()
+            hint = "\n".join(lines[: int(len(lines) * self.config.hint)])
+            if labels and hint and not tree.solved and self.prompter.room(self.prompter.prompt(question, hint)) > 0:
+                failed, tree = tree, await self._search(question, labels, derive_seed(seed, "hint"), episodes, hint)
+                tree.sampled_tokens += failed.sampled_tokens
+                tree.unhinted = failed
+            tree.tool_use = dict(sorted(episodes.counts.items())) if episodes else {}
         return tree
 
-    async def blind(self, question: Question, seed: int) -> Tree:
-        """Search with no answer, reference or hint: values come from the judge alone."""
-        return await self._search(question, None, seed)
+    async def blind(self, question: Question, seed: int, episodes: Episodes | None = None) -> Tree:
+        """Search with no answer, reference, hint or reward: values come from the judge alone."""
+        return await self._search(question, None, seed, episodes)
 
-    async def _search(self, question: Question, labels: Labels | None, seed: int, hint: str = "") -> Tree:
+    async def _search(
+        self, question: Question, labels: Labels | None, seed: int, episodes: Episodes | None, hint: str = ""
+    ) -> Tree:
         prompt = self.prompter.prompt(question, hint)
-        tree = Tree(question.key, prompt, with_choices(question), labels.answer if labels else "", hint)
+        shown = with_choices(question).replace(BREAK, "")
+        tree = Tree(question.key, prompt, shown, labels.answer if labels else "", hint)
         if self.prompter.room(prompt) <= 0:  # an engine's limit can be a little lower than that of the frozen sets
             tree.root.ending = "length"
             return tree
         tools = (self.engine, self.prompter, self.judge, self.merger, self.config)
-        expander = Expander(*tools, question, labels, prompt, derive_seed(seed, question.key))
+        expander = Expander(*tools, question, labels, prompt, derive_seed(seed, question.key), episodes)
         await self._strategy(tree, expander)
         if not tree.commits:  # a strategy that only adds leaves
             if self.config.inject_reference and not tree.solved:

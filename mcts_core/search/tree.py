@@ -7,10 +7,13 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from mcts_core.engine import Alternative, Tokens
+from mcts_core.environment import Call
 from mcts_core.grading.verdict import Verdict
 
-# How a path ends: with EOS, at a new question, at the length limit, or because its rollouts all agreed.
-Ending = Literal["eos", "stop", "length", "settled"]
+# How a path ends: with EOS, at a new question, at a limit on tokens or turns, because its rollouts all agreed, or
+# because an environment did not come back to the state that it had there.
+Ending = Literal["eos", "stop", "length", "settled", "diverged"]
+_IF_ANY = Field(exclude_if=lambda value: not value)
 
 
 @dataclass(slots=True)
@@ -52,6 +55,12 @@ class Node:
     """The likeliest tokens at each position, if the strategy asked for them. They are not stored."""
     parts: Annotated[dict[str, float], Field(exclude_if=lambda parts: not parts)] = field(default_factory=dict)
     """The parts of its reward, by name."""
+    observed: Annotated[bool, _IF_ANY] = False
+    """It holds what tools answered. The model did not write it, and is never trained on it."""
+    calls: Annotated[list[Call], _IF_ANY] = field(default_factory=list)
+    """Those of the turn before it, each with its result."""
+    lead: Annotated[list["Node"], _IF_ANY] = field(default_factory=list)
+    """For a rollout that calls tools: its turns and results before this last one."""
 
     @property
     def is_scored(self) -> bool:
@@ -88,6 +97,8 @@ class Tree:
     commits: list[Commit] = field(default_factory=list)
     unhinted: "Tree | None" = None
     """The search that failed before this one was given its hint."""
+    tool_use: Annotated[dict[str, int], _IF_ANY] = field(default_factory=dict)
+    """Counts of turns, calls, replayed calls, and failures by kind."""
 
     @property
     def root(self) -> Node:
@@ -121,6 +132,7 @@ class Tree:
         assert tail.parent is not None
         head = Node(tail.tokens[:length], tail.logprobs[:length], decode(tail.tokens[:length]))
         head.temperature, head.injected, head.count = tail.temperature, tail.injected, tail.count
+        head.observed = tail.observed
         head.forced, head.promise, head.alternatives = tail.forced, tail.promise, tail.alternatives[:length]
         head.id, head.parent, head.depth, head.children = len(self.nodes), tail.parent, tail.depth, [tail.id]
         siblings = self.nodes[tail.parent].children

@@ -11,12 +11,13 @@ from jinja2 import TemplateError
 
 from mcts_core.config import PromptConfig
 from mcts_core.engine import Tokens
+from mcts_core.environment import Message
 from mcts_core.errors import UserError
 from mcts_core.grading.answers.extraction import states_answer
 from mcts_core.problems.types import LETTERS, Problem, Question
 from mcts_core.text import thinking
+from mcts_core.text.tools import ToolFormat, tool_format
 
-Message = dict[str, str]
 PLAIN_TEMPLATE = "Question: {question}\nAnswer:\n"
 INSTRUCTIONS = {
     "math": 'Solve this step by step, and end with "The answer is" and the result.',
@@ -35,6 +36,7 @@ _FIXED_CLOCK = (
 )
 ENGINE_MARGIN = 8  # SGLang keeps six tokens of the context to itself
 _SLOT = "\ue000"  # a private-use character, which marks where ids go into a rendered template
+BREAK = "\ue001"  # another, across which no token is made
 
 
 class Prompter:
@@ -44,7 +46,7 @@ class Prompter:
         self.end_tokens = frozenset({*end_tokens, tokenizer.eos_token_id} - {None})
         if not self.end_tokens:
             raise UserError("the model has no end-of-sequence token, so its answers could never finish")
-        self._chat = config.template is None and bool(tokenizer.chat_template)
+        self.is_chat = config.template is None and bool(tokenizer.chat_template)
         self._in_parts = False
         self._find_how_to_ask()
         bos = tokenizer.bos_token_id
@@ -55,7 +57,7 @@ class Prompter:
         markers = [marker for pair in thinking.MARKERS for marker in pair]
         hidden = {number for number, text in special.items() if not any(text in marker for marker in markers)}
         self._hidden = hidden if len(hidden) < len(special) else None  # markers must show, even if they are special
-        self.generation_prompt = self._render([{"role": "user", "content": "a"}])
+        self.generation_prompt = self.render([{"role": "user", "content": "a"}])
         self.opening = thinking.opened_by(self.generation_prompt)
         """The marker with which the template begins a response's thinking, if it does."""
 
@@ -68,7 +70,17 @@ class Prompter:
         return lowered
 
     def encode(self, text: str) -> Tokens:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+        first, *rest = text.split(BREAK)
+        tokens = list(self.tokenizer.encode(first, add_special_tokens=False))
+        return tokens + [token for piece in rest for token in self.continuation(piece)]
+
+    @functools.cached_property
+    def end_texts(self) -> list[str]:
+        return [self.decode([token], special=True) for token in sorted(self.end_tokens)]
+
+    @functools.cached_property
+    def tool_format(self) -> ToolFormat:
+        return tool_format(self.tokenizer, self._apply_template if self.is_chat else None, self.end_texts)
 
     def continuation(self, text: str) -> Tokens:
         """The ids of a text that follows other text. Some tokenizers put a space before whatever they begin with."""
@@ -94,10 +106,10 @@ class Prompter:
         return self.decode([*anchor, token])[len(self.decode(anchor)) :]
 
     def prompt(self, question: Question, hint: str = "") -> Tokens:
-        return self.conversation(messages_for(question, self.config, hint))
+        return self.conversation(messages_for(question, self.config, hint), question.schemas)
 
     def prompt_text(self, question: Question) -> str:
-        return self._render(messages_for(question, self.config))
+        return self.render(messages_for(question, self.config), question.schemas)
 
     def prompts(self, questions: Sequence[Question]) -> list[Tokens]:
         """`prompt` for many questions, which the tokenizer takes as one batch, on all cores."""
@@ -105,9 +117,9 @@ class Prompter:
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False) if texts else {}
         return [self._with_bos(tokens) for tokens in encoded.get("input_ids", ())]
 
-    def conversation(self, messages: Sequence[Message]) -> Tokens:
+    def conversation(self, messages: Sequence[Message], tools: Sequence[Message] = ()) -> Tokens:
         """The ids up to where the assistant's next turn begins."""
-        return self.begin(self._render(messages))
+        return self.begin(self.render(messages, tools))
 
     def begin(self, text: str) -> Tokens:
         """Ids that start a sequence: one BOS if the template or the tokenizer wants one, else none."""
@@ -119,7 +131,7 @@ class Prompter:
     def around(self, before: str, after: str) -> tuple[Tokens, Tokens]:
         """The ids on either side of sampled ids that are quoted in a user's turn. The reply begins with no thinking."""
         content = before.replace(_SLOT, "") + _SLOT + after
-        head, _, tail = self._render([{"role": "user", "content": content}], enable_thinking=False).rpartition(_SLOT)
+        head, _, tail = self.render([{"role": "user", "content": content}], enable_thinking=False).rpartition(_SLOT)
         return self.begin(head), self.encode(tail + thinking.fit_to(tail, ""))
 
     def response(self, text: str, finished: bool = True) -> Tokens:
@@ -169,7 +181,7 @@ class Prompter:
         for in_parts in (False, True):
             self._in_parts = in_parts
             try:
-                text = self._render([{"role": "user", "content": _SLOT}])
+                text = self.render([{"role": "user", "content": _SLOT}])
             except (TemplateError, TypeError) as error:
                 cause = cause if in_parts else f"fails with `{error}`"
                 continue
@@ -177,10 +189,13 @@ class Prompter:
                 return
         raise UserError(f"the model's chat template {cause}; give your own as prompt.template")
 
-    def _render(self, messages: Sequence[Message], **changes: Any) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Message] = (), **changes: Any) -> str:
         if self.config.system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.config.system}, *messages]
-        if self._chat:
+        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in messages):
+            messages, options = self.tool_format.offering(messages, tools)
+            changes |= options
+        if self.is_chat:
             return self._apply_template(messages, add_generation_prompt=True, **changes)
         template = self.config.template or PLAIN_TEMPLATE
         return "".join(
@@ -190,7 +205,7 @@ class Prompter:
 
     def _end_of_turn(self) -> int:
         """Some chat models close a turn with another token than the tokenizer's EOS."""
-        if self._chat:
+        if self.is_chat:
             turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _SLOT}]
             closing = self._apply_template(turns).rpartition(_SLOT)[2]
             for token in self.encode(closing):

@@ -184,6 +184,10 @@ def _tree(tree: Tree, number: int, pairs: list[Pair]) -> dict[str, Any]:
             "count": node.count,
             "reward": node.reward,
             "branch": _branch(tree, node),
+            "calls": [
+                [call.name, json.dumps(call.arguments, ensure_ascii=False), call.result, call.failure]
+                for call in node.calls
+            ],
         }
         for node in tree.nodes
     ]

@@ -7,11 +7,19 @@ const SYMBOLS = [
   ["prior", "how likely the model found it"],
   ["blue line", "the path that the search settled on"],
   ["chosen, rejected", "the two sides of a pair that was trained on"],
+  ["dashed card", "what a tool answered, which is never trained on"],
   ["×3", "three samples were the same"],
 ];
 
+function result(tree, node) {
+  const calls = node.calls.map(([name, given, answer, failure]) =>
+    h("div", {}, h("div", { class: "figures" }, text([`${name} ${given}`])), text([answer]), failure && h("div", {}, tag(failure))));
+  return h("li", { class: node.committed ? "step committed" : "step" }, h("div", { class: "card result" }, calls, tag(node.outcome)), branches(tree, node));
+}
+
 function step(tree, id) {
   const node = tree.nodes[id];
+  if (node.calls.length) return result(tree, node);
   const [visits, q, v, prior, score] = node.figures;
   const extras = [score !== null && `judge ${short(score)}`, node.reward !== null && `reward ${short(node.reward)}`];
   const figures = [`N ${visits} · Q ${q} · V ${v} · prior ${prior}`, ...extras].filter(Boolean).join(" · ");

@@ -170,7 +170,7 @@ NUMINA = {"problem": "q", "problem_type": "Algebra", "question_type": "math-word
         {"question": "q", "input_output": "{}"},
         {"question": "q", "input_output": '{"inputs": ["1"], "outputs": [null]}'},
         {"question": "q", "tests": ["import pandas\nassert pandas.isna(f())"]},
-        {"messages": [USER, {"role": "assistant", "content": "\\boxed{1}", "tool_calls": [{"name": "add"}]}]},
+        {"messages": [USER, {"role": "assistant", "content": "\\boxed{1}", "tool_calls": [{"name": "add"}]}, USER]},
     ],
 )
 def test_an_odd_row_of_a_public_set_is_left_out_and_said(read, odd, caplog):

@@ -15,11 +15,13 @@ CLEAR_GAIN = 0.001
 MOST_BUNDLES = 48
 
 
-def mean_logprob(model, prefix, tokens):
-    return fmean(plain_logprobs(model, prefix, tokens))
+def mean_logprob(model, prefix, tokens, observed=()):
+    return fmean(
+        logprob for place, logprob in enumerate(plain_logprobs(model, prefix, tokens)) if place not in observed
+    )
 
 
-def reward(model, prefix, tokens):
+def reward(model, prefix, tokens, observed=()):
     with torch.no_grad():
         return float(model.score(model.base_model(torch.tensor([prefix + tokens])).last_hidden_state[0, -1]))
 
@@ -36,7 +38,9 @@ def merit(folder, bundles, centred=False):
     traces = [(bundle.prompt + trace.prefix, trace) for bundle in bundles for trace in bundle.traces]
     counts = [trace.count for _, trace in traces]
     mean = fmean([trace.weight for _, trace in traces], counts) if centred else 0
-    return fmean([(trace.weight - mean) * rate(model, before, trace.tokens) for before, trace in traces], counts)
+    return fmean(
+        [(trace.weight - mean) * rate(model, before, trace.tokens, trace.observed) for before, trace in traces], counts
+    )
 
 
 def examples(record, number, most=MOST_BUNDLES):

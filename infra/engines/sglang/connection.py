@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import resource
-from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -11,18 +9,11 @@ import pydantic_core
 
 from infra.engines.sglang.fleet import Fleet
 from infra.machine.allocator import collector_paused
-from infra.processes.children import redact
+from infra.processes.children import allow_many_files, redact
 from mcts_core.errors import EngineError, UserError
 
 ATTEMPTS = 5
 KEEP_ALIVE_SECONDS = 3  # the server closes idle connections after five
-
-
-def _allow_many_sockets() -> None:
-    """Each request in flight is an open file, and eight replicas' worth pass the usual soft limit of 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class Connection:
@@ -32,7 +23,7 @@ class Connection:
 
     async def request(self, url: str, route: str, body: dict[str, Any] | None = None, admin: bool = False) -> Any:
         if self._session is None:
-            _allow_many_sockets()
+            allow_many_files()
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
             timeout = aiohttp.ClientTimeout(total=self._seconds, sock_connect=30)
             self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)

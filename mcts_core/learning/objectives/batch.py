@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mcts_core.engine import shared_length
 from mcts_core.errors import PluginError
 from mcts_core.learning import losses
 from mcts_core.learning.examples import Bundle
@@ -84,7 +83,7 @@ class Batch:
 
         The tokens that both sides begin with say nothing about the preference, and do not count towards length.
         """
-        shared = self._like.new_tensor([shared_length(pair.chosen, pair.rejected) for pair in self.pairs])
+        shared = self._like.new_tensor([pair.shared for pair in self.pairs])
         won, lost = (
             losses.log_ratio(s.logprobs, s.reference, s.mask & (s.mask.cumsum(-1) > shared[:, None]), length_exponent)
             for s in (self.chosen, self.rejected)

@@ -8,11 +8,12 @@ from numbers import Real
 from typing import Any, Protocol
 
 from mcts_core.config.search import JudgeSettings, StepSettings
-from mcts_core.engine import Engine, Tokens
+from mcts_core.engine import Engine, Tokens, together
 from mcts_core.errors import PluginError
 from mcts_core.grading.verdict import Grade, Written
 from mcts_core.plugins import loading
 from mcts_core.problems.types import Question
+from mcts_core.search.episodes import Episodes
 from mcts_core.search.tree import Node
 from mcts_core.text.prompts import Prompter
 
@@ -26,12 +27,15 @@ class Labels:
     grade: Callable[[Sequence[Written]], Awaitable[list[Grade]]]
     knows_top_reward: bool = True
     """Whether an answer whose reward makes it correct is as good as any can be."""
+    episodes: Episodes | None = None
 
-    async def mark(self, before: Tokens, answers: Sequence[Node], prompter: Prompter) -> None:
-        """Grade, as one group, the nodes that end a response which begins with `before`."""
-        responses = [(before + node.tokens, node) for node in answers]
-        group = [Written(prompter.text(ids), node.ending == "length", ids, node.count) for ids, node in responses]
-        for node, grade in zip(answers, await self.grade(group), strict=True):
+    async def mark(self, answers: Sequence[tuple[Tokens, Node]], prompter: Prompter) -> None:
+        """Grade, as one group, these whole responses, each with the node that it ends in."""
+        if self.episodes:
+            group = await together(self.episodes.written(ids, node) for ids, node in answers)
+        else:
+            group = [Written(prompter.text(ids), node.ending == "length", ids, node.count) for ids, node in answers]
+        for (_, node), grade in zip(answers, await self.grade(group), strict=True):
             node.verdict, node.reward, node.parts = grade.verdict, grade.reward, dict(grade.parts)
 
 
@@ -45,6 +49,8 @@ class Attempt:
     finished: bool
     seed: int = 0
     labels: Labels | None = None
+    observed: Sequence[int] = ()
+    """The places in the response of what tools answered."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,13 +1,16 @@
 """A step is worth the mean outcome of finishing it several times."""
 
+from dataclasses import replace
 from typing import cast
 
 from pydantic import PositiveInt
 
 from mcts_core.config.effects import Judges
 from mcts_core.config.search import JudgeSettings, StepSettings
-from mcts_core.engine import Engine, Sampling
+from mcts_core.engine import Engine, Sampling, together
+from mcts_core.search.episodes import Episodes
 from mcts_core.search.judges.judge import Assessment, Attempt, JudgeKind
+from mcts_core.search.playing import Player
 from mcts_core.search.steps import cut_at_new_question, sample_response
 from mcts_core.search.tree import Node
 from mcts_core.seeds import derive_seed
@@ -34,21 +37,36 @@ class RolloutJudge:
             for i in range(cast(Settings, config.judge).rollouts)
         ]
         before = attempt.response
+        if episodes := attempt.labels.episodes:
+            return await self._with_tools(attempt, episodes, draws)
         samples = await sample_response(self.engine, self.prompter, attempt.prompt, before, draws, attempt.question.key)
         endings = [cut_at_new_question(sample, self.prompter, before) or sample for sample in samples]
         branches = [
             Node(e.tokens, e.logprobs, self.prompter.decode(e.tokens), e.finish, config.temperature) for e in endings
         ]
-        await attempt.labels.mark(before, branches, self.prompter)
+        await attempt.labels.mark([(before + node.tokens, node) for node in branches], self.prompter)
+        cut = [Node(s.tokens, s.logprobs) for s, e in zip(samples, endings, strict=True) if s.tokens != e.tokens]
+        return self._assessment(branches, cut, sum(len(sample.tokens) for sample in samples))
+
+    async def _with_tools(self, attempt: Attempt, episodes: Episodes, draws: list[Sampling]) -> Assessment:
+        assert attempt.labels is not None
+        player = Player(self.engine, self.prompter, episodes, attempt.prompt)
+        played = await together(player.to_the_end(attempt.response, draw, scored=True) for draw in draws)
+        branches = [replace(nodes[-1], lead=nodes[:-1]) for nodes in played]
+        responses = (attempt.response + [token for node in nodes for token in node.tokens] for nodes in played)
+        await attempt.labels.mark(list(zip(responses, branches, strict=True)), self.prompter)
+        return self._assessment(branches, [], player.sampled_tokens)
+
+    def _assessment(self, branches: list[Node], others: list[Node], sampled_tokens: int) -> Assessment:
+        config = self.config
         rollouts = [node.verdict == "correct" for node in branches if node.is_scored]
         share = sum(node.earned for node in branches) / max(1, len(rollouts))
-        branches += [Node(s.tokens, s.logprobs) for s, e in zip(samples, endings, strict=True) if s.tokens != e.tokens]
         return Assessment(
             score=share,
             expected_outcome=share * config.outcome.right + (1 - share) * config.outcome.wrong if rollouts else 0,
             rollouts=rollouts,
-            sampled_tokens=sum(len(sample.tokens) for sample in samples),
-            branches=branches,
+            sampled_tokens=sampled_tokens,
+            branches=branches + others,
         )
 
 

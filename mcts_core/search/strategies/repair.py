@@ -39,7 +39,7 @@ async def search(tree: Tree, expander: Expander) -> None:
     config, rng = cast(Settings, expander.config), random.Random(expander.seed)
     wanted = config.alternatives + 1  # the greedy token is one of the likeliest
     [leaf] = await expander.finish(tree, tree.root, alternatives=wanted)
-    first, forks = _logprob(tree, leaf), list(_forks(tree, leaf))
+    first, forks = _logprob(tree, leaf), list(_forks(tree, leaf, 0, expander))
     for _ in range(config.leaves - 1):
         if expander.is_done(tree) or not forks:
             break
@@ -53,7 +53,7 @@ async def search(tree: Tree, expander: Expander) -> None:
         node = tree.split(fork.leaf, fork.position, expander.prompter.decode)
         for leaf in await expander.finish(tree, node, forced=fork.alternative, alternatives=wanted):
             leaf.promise = _promise(fork, first)
-            forks += _forks(tree, leaf)
+            forks += _forks(tree, leaf, fork.position, expander)
 
 
 def _promise(fork: _Fork, first: float) -> float:
@@ -64,13 +64,15 @@ def _logprob(tree: Tree, leaf: Node) -> float:
     return sum(sum(step.logprobs) for step in tree.path(leaf))
 
 
-def _forks(tree: Tree, leaf: Node) -> Iterator[_Fork]:
-    """Those within a new leaf's own tokens. The ones before it were listed with the leaf that it branched from."""
-    whole, start = _logprob(tree, leaf), len(tree.response(leaf)) - len(leaf.tokens)
-    for offset, alternatives in enumerate(leaf.alternatives):
-        for token, logprob in alternatives:
-            if token != leaf.tokens[offset]:
-                yield _Fork(whole - leaf.logprobs[offset] + logprob, leaf, start + offset, (token, logprob))
+def _forks(tree: Tree, leaf: Node, since: int, expander: Expander) -> Iterator[_Fork]:
+    """Those from where a new leaf has branched off. The ones before were listed with the leaf that it branched from."""
+    whole, before = _logprob(tree, leaf), list[int]()
+    for step in tree.path(leaf):
+        if len(before) >= since and expander.can_branch_after(before):
+            for offset, alternatives in enumerate(step.alternatives):
+                others = [alternative for alternative in alternatives if alternative[0] != step.tokens[offset]]
+                yield from (_Fork(whole - step.logprobs[offset] + a[1], leaf, len(before) + offset, a) for a in others)
+        before += step.tokens
 
 
 repair = Strategy(search, Settings)

@@ -1,0 +1,1 @@
+"""Users' tools, in processes of their own."""

@@ -1,0 +1,109 @@
+"""Tools for the tests, written as for TRL."""
+
+import asyncio
+import json
+import os
+import random
+import time
+import uuid
+from pathlib import Path
+
+
+def note(*what):
+    if log := os.environ.get("SHOP_LOG"):
+        with Path(log).open("a") as lines:
+            lines.write(json.dumps(what) + "\n")
+
+
+class Till:
+    def reset(self, **row):
+        note("reset", row)
+        self.total, self.target = 0, row["target"]
+        return " The till is empty."
+
+    def add(self, amount: int) -> int:
+        """Adds to the till.
+
+        Args:
+            amount: How much.
+        """
+        note("add", amount)
+        self.total += amount
+        return self.total
+
+    def wait(self, seconds: float) -> str:
+        """Sleeps, after spoiling the till.
+
+        Args:
+            seconds: How long.
+        """
+        self.total = -99
+        time.sleep(seconds)
+        return "awake"
+
+    def _peek(self):
+        return self.target
+
+    def get_reward(self):
+        note("get_reward", self.total)
+        return float(self.total == self.target)
+
+
+class Dice(Till):
+    def roll(self) -> str:
+        """Rolls."""
+        return str(random.random())
+
+
+class Fickle(Till):
+    def add(self, amount: int) -> str:
+        """Adds, and gives a receipt that never repeats.
+
+        Args:
+            amount: How much.
+        """
+        super().add(amount)
+        return uuid.uuid4().hex[:6]
+
+
+class Outside(Fickle):
+    branching = "never"
+
+
+class Bare:
+    def reset(self): ...
+
+    def undocumented(self, x): ...
+
+
+async def echo(text: str, times: int = 1) -> str:
+    """Repeats a text.
+
+    Args:
+        text: Which.
+        times: How often.
+    """
+    await asyncio.sleep(0)
+    if text == "crash":
+        os._exit(1)
+    if text == "fail":
+        raise ValueError(f"no such key: {os.environ.get('SHOP_TOKEN')}")
+    return text * times
+
+
+def meet(folder: str, count: int) -> str:
+    """Waits until that many processes have come here.
+
+    Args:
+        folder: Where.
+        count: How many.
+    """
+    Path(folder, str(os.getpid())).touch()
+    while len(list(Path(folder).iterdir())) < count:
+        time.sleep(0.2)
+    return "met"
+
+
+def tidy(completions, environments, **_):
+    note("tidy", completions[0], [till.total for till in environments])
+    return [0.5 * (len(messages) == 5) for messages in completions]
