@@ -12,7 +12,7 @@ from pathlib import Path
 def note(*what):
     if log := os.environ.get("SHOP_LOG"):
         with Path(log).open("a") as lines:
-            lines.write(json.dumps(what) + "\n")
+            lines.write(json.dumps(what, sort_keys=True) + "\n")
 
 
 class Till:

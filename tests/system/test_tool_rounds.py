@@ -62,7 +62,10 @@ def start(tmp_path_factory):
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = [f"data.train={folder}/rows.jsonl", f"environment.factory={folder}/counter.py:Counter", "rounds=1"]
     settings += ["data.validation_size=6", "data.test_size=0", "prompt.response_tokens=90", "grading.threshold=1"]
-    settings += ["warm_start={problems: 200, epochs: 8, batch_size: 8, stop_loss: null}", "engine.problems_in_flight=2"]
+    settings += [
+        "warm_start={problems: 200, epochs: 8, batch_size: 8, learning_rate: 5.0e-3}",
+        "engine.problems_in_flight=2",
+    ]
     settings += ["search={strategy: repair, problems: 12, judge: {kind: outcome}}", "train.objective=tree"]
     with opened(folder / "run", *settings) as run:
         do(run, 0, "prepare", "train", "evaluate")
