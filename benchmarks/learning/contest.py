@@ -13,7 +13,19 @@ from benchmarks.learning.peer import train_with_trl
 from benchmarks.learning.runs import Figures, train_and_evaluate
 from mcts_core.evaluation.statistics import Estimate, average
 
-TUNING_SEEDS = 2
+COLUMNS = {
+    "sampled_tokens": ("Sampled", ",.0f"),
+    "tokens": ("Trained", ",.0f"),
+    "tool_calls": ("Tool calls", ",.0f"),
+    "seconds": ("Seconds", ",.0f"),
+    "right_steps": ("Right steps", ".0%"),
+    "pass_at_8": ("pass@8", ".1f"),
+}
+
+
+def _cell(runs: list[Figures], key: str) -> str:
+    found = [run[key] for run in runs if key in run]
+    return format(mean(found), COLUMNS[key][1]) if found else ""
 
 
 class Contest:
@@ -37,6 +49,7 @@ class Contest:
                 if out != start and not out.exists():
                     shutil.copytree(start, out.with_name(f".{out.name}"), dirs_exist_ok=True).rename(out)
                 extras = {"every_round": name == DEFAULT, "checks_steps": self.bed.made_up}
+                extras["samples"] = self.bed.pass_at_8 and on == "test"
                 work = partial(train_and_evaluate, self.bed.recipe, str(out), overrides, on, **extras)
             result.write_text(json.dumps(self.workers.submit(work).result()))
         return dict(json.loads(result.read_text()))
@@ -52,7 +65,7 @@ class Contest:
         best, scores = RATES.index(self.bed.rate or METHODS[name].rate), dict[int, float]()
         while untried := {best - 1, best, best + 1}.intersection(range(len(RATES))) - scores.keys():
             for place in sorted(untried):
-                tried = self.at(name, RATES[place], self.seeds[:TUNING_SEEDS], "validation")
+                tried = self.at(name, RATES[place], self.seeds[: self.bed.tuning_seeds], "validation")
                 scores[place] = mean(figures["validation"] for figures in tried)
             best = max(scores, key=lambda place: (scores[place], place == best))
         return RATES[best]
@@ -79,18 +92,16 @@ class Contest:
 
     def _print(self, rates: dict[str, float | None], results: dict[str, list[Figures]]) -> None:
         print(f"\n{self.root.name}, from {', '.join(format(start['test'], '.1f') for start in self.starts)}%", end="")
-        print(f", with a pass@8 of {mean(start['pass_at_8'] for start in self.starts):.1f}%\n")
-        columns = ["Method", "Rate", "Sampled", "Trained", "Seconds", "Right steps", "pass@8", "Gain by seed", "Gain"]
+        print(f", with a pass@8 of {_cell(self.starts, 'pass_at_8')}%\n" if self.bed.pass_at_8 else "\n")
+        shown = [key for key in COLUMNS if any(key in run for runs in results.values() for run in runs)]
+        columns = ["Method", "Rate", *(COLUMNS[key][0] for key in shown), "Gain by seed", "Gain"]
         print("|", " | ".join(columns), "| The tree's lead |\n" + "|---" * (len(columns) + 1) + "|")
         for name, runs in results.items():
             rate, lead = rates[name], difference(runs, results[TREE])
-            sound = [run["right_steps"] for run in runs if "right_steps" in run]
             cells = [
                 name,
                 "steered" if rate is None else f"{rate:g}",
-                *(f"{mean(run[key] for run in runs):,.0f}" for key in ("sampled_tokens", "tokens", "seconds")),
-                f"{mean(sound):.0%}" if sound else "",
-                f"{mean(run['pass_at_8'] for run in runs):.1f}",
+                *(_cell(runs, key) for key in shown),
                 ", ".join(f"{run['test'] - start['test']:+.1f}" for start, run in zip(self.starts, runs, strict=True)),
                 f"{difference(self.starts, runs).mean:+.1f}",
                 "" if name == TREE else f"{lead.mean:+.1f} ({lead.low:+.1f} to {lead.high:+.1f})",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 RATES = (1.5e-6, 4e-6, 1e-5, 3e-5, 1e-4, 3e-4, 8e-4, 2.4e-3, 7e-3)
 TREE, DEFAULT, TRL = "repair", "repair, with no rate given", "TRL's GRPOTrainer"
+RESAMPLED = "right answers: greedy, then up to 5 resampled"
 GROUP = 6  # answers a problem, in every method that samples groups
 
 
@@ -31,7 +32,7 @@ METHODS = {
     "grpo": Method(f"{_SAMPLED} train.objective=grpo", 1e-4),
     "maxrl": Method(f"{_SAMPLED} train.objective=grpo train.group.deviation=mean", 1e-4),
     "right answers: greedy": Method("search.strategy=sample search.leaves=1 search.greedy_first=true", 3e-4),
-    "right answers: greedy, then up to 5 resampled": Method(f"{_RESAMPLED} search.leaves=6", 3e-4),
+    RESAMPLED: Method(f"{_RESAMPLED} search.leaves=6", 3e-4),
     "right answers: greedy, then up to 2 resampled": Method(f"{_RESAMPLED} search.leaves=3", 3e-4),
     "right answers: sampled": Method(f"{_SAMPLED} train.objective=sft", 1e-4),
     "whole-answer pairs": Method(f"{_SAMPLED} {_DPO}", 1e-4),
@@ -56,6 +57,8 @@ class Bed:
     """In which `{data}` stands for the folder of --data."""
     made_up: bool = False
     """Its steps can be checked, and a seed gives a new model. On the others a seed also draws the problems."""
+    tuning_seeds: int = 2
+    pass_at_8: bool = True
 
 
 _HERE = Path(__file__).parent
@@ -64,6 +67,10 @@ BEDS = {
     "real": Bed("real-problems", (*_STRONGEST, TRL), settings=(*_FILES, "search.problems=2500", "search.tokens=20000")),
     "chain_sum": Bed(str(_HERE / "chain_sum.yaml"), _STRONGEST),
     "number_sequence": Bed(str(_HERE / "number_sequence.yaml"), _STRONGEST),
+    # One round, so that the best method is still far from 100%.
+    "tools": Bed(
+        "tool-use", (TREE, "grpo", RESAMPLED), rate=3e-5, settings=("rounds=1",), tuning_seeds=1, pass_at_8=False
+    ),
     "short": Bed("testbed-tree", _OURS, (0, 1, 2, 3, 4), None, made_up=True),
     "long": Bed("testbed-long", tuple(n for n in _OURS if METHODS[n].rate), (0, 1, 2, 3, 4), None, made_up=True),
 }

@@ -27,7 +27,13 @@ def accuracy(run: Run, number: int, on: str) -> float:
 
 
 def train_and_evaluate(
-    recipe: str, out: str, overrides: list[str], on: str, every_round: bool = False, checks_steps: bool = False
+    recipe: str,
+    out: str,
+    overrides: list[str],
+    on: str,
+    every_round: bool = False,
+    checks_steps: bool = False,
+    samples: bool = False,
 ) -> Figures:
     """Only the one set is evaluated. With `every_round`, `timeline` has each one's seconds so far and accuracy."""
     with Run(out, load_config(recipe, [*overrides, "eval.samples=8"])) as run, run.writer.advancing():
@@ -43,10 +49,13 @@ def train_and_evaluate(
                 timeline.append((seconds, accuracy(run, number, on)))
             retire_old_models(run, number)
         figures = {on: accuracy(run, last, on), "seconds": seconds, "timeline": timeline}
-        if on == "test":
+        if samples:
             figures["pass_at_8"] = 100 * evaluate_set(run, last, on, "sample").summary["pass_at"]["8"]["accuracy"]
         for name, figure in zip(STAGES, ("sampled_tokens", "tokens", "updates"), strict=True):
             figures[figure] = sum(run.record.summary(number, name)[figure] for number in rounds)
+        if run.config.environment.is_set:
+            used = [run.record.summary(number, "search")["tools"] for number in rounds]
+            figures["tool_calls"] = sum(each["calls"] + each["replayed"] for each in used)
         sound = [
             has_right_steps(tree.question, "".join(step.text for step in path))
             for number in (rounds if checks_steps else ())
