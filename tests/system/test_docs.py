@@ -70,6 +70,7 @@ def workspace(tmp_path, monkeypatch, smoke):
     for name in ("my.yaml", "mine.yaml"):
         (tmp_path / name).write_text("base: smoke\n")
     (tmp_path / "mine.py").write_text("def grade(response, problem): return True")
+    (tmp_path / "shop.py").write_text(re.findall(r"(?s)```py\n(.*?)```", (ROOT / "docs/tools.md").read_text())[0])
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     return tmp_path
 
@@ -88,6 +89,7 @@ def test_every_command_line_runs(page, workspace, smoke, flow, request):
     stand_ins = {"MODEL": str(smoke.model(0)), "RUN": "runs/a", "SOURCE": "mine.csv", "FILE": "exported.jsonl"}
     stand_ins |= {"model=MODEL": f"model={smoke.model(0)}", "Qwen/Qwen3-0.6B": str(smoke.model(0))}
     stand_ins |= {"gsm8k": "mine.csv", "500": "2", "runs/a@3": "runs/a@2"}
+    stand_ins["model=Qwen/Qwen3-0.6B"] = stand_ins["model=MODEL"]
     made_here = re.findall(r"mcts-dpo run .*--out (\S+)", text)
     for name in {"runs/mine", "runs/a", "runs/b"} - {*made_here}:
         shutil.copytree(smoke.address, workspace / name)
