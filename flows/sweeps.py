@@ -56,11 +56,14 @@ def sweep(recipe: str, out: str, overrides: list[str] | None = None) -> list[dic
     planned = variants(out, overrides or [])
     configs = [variant.config(recipe) for variant in planned]  # a mistake in the last should not wait for the first
 
+    finished: list[str] = []  # one that still runs may delete a model while it is being copied
+
     def attempt(place: int) -> str | None:
         variant = planned[place]
         log.info("Run %d of %d: %s", place + 1, len(planned), " ".join(variant.varied))
         try:
-            improve_beside(recipe, variant.out, variant.overrides, [sibling.out for sibling in planned[:place]])
+            improve_beside(recipe, variant.out, variant.overrides, [*finished])
+            finished.append(variant.out)
         except (UserError, LeaseError):
             raise
         except FinalError as error:  # such as a rate at which the loss diverges, which is a finding

@@ -10,7 +10,8 @@ from mcts_core import Attempt, Grader, Problem
 from mcts_core.config import GradingConfig, PromptConfig
 from mcts_core.problems.overlap import HeldOut
 from mcts_core.text.prompts import messages_for
-from tests.support.runs import do, lines, opened
+from tests.support.models import architecture, saved
+from tests.support.runs import LEAST, do, lines, opened
 from tests.support.scripted import WeightedEngine, searcher_for
 
 ASKED = "How many jars are in three of these crates?"
@@ -86,3 +87,21 @@ def test_search_evaluation_and_the_served_model_all_see_the_conversation(crates,
             assert served.predict(request)["choices"][0]["message"]["content"] == predicted.response.text
         with pytest.raises(ValueError, match="a user's message"):
             served.predict({"messages": [{"role": "assistant", "content": "Hi."}]})
+
+
+@pytest.mark.slow
+def test_the_served_model_loads_with_a_vision_tower_and_keeps_the_markers_of_thinking(tiny, tmp_path, monkeypatch):
+    from transformers import AutoModelForImageTextToText, Mistral3Config
+
+    vision = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = Mistral3Config(text_config=architecture("mistral").config.to_dict(), vision_config=vision)
+    start = saved(AutoModelForImageTextToText.from_config(config), tiny, tmp_path / "model")
+    with opened(tmp_path / "run", *LEAST, f"model={start}", "prompt.stop=[so]") as run:
+        do(run, 0, "prepare", "train")
+        write_model_folder(run.record, 0, tmp_path)
+    served = Answerer(tmp_path / "data")
+    assert served.predict("1+1") != served.predict("25-7")
+    served.tokenizer.add_special_tokens({"extra_special_tokens": ["[THINK]", "[/THINK]"]})
+    written = served.tokenizer.encode("[THINK]so 2[/THINK]2 so on", add_special_tokens=False)
+    monkeypatch.setattr(served.model, "generate", lambda ids, **_: ids.new_tensor([[*ids[0], *written]]))
+    assert served.predict("1+1") == ["[THINK]so 2[/THINK]2 "]

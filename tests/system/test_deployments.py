@@ -299,15 +299,18 @@ def test_a_wheel_runs_the_users_tasks_py_on_two_ranks_of_a_pool(cluster, smoke, 
     assert "the file of tasks.py:simpo has changed" in command(*words, "rounds=2", code=2, **options).stderr
 
 
-def test_a_sweep_runs_as_a_deployment(cluster, smoke, tmp_path):
+def test_a_sweep_runs_as_a_deployment_and_side_by_side_where_there_are_workers(cluster, smoke, tmp_path):
     grid = [f"model={smoke.address}@0", "warm_start.problems=0", "rounds=1", "search.problems=8", "train.beta=0.1,0.3"]
-    given = ["recipe=smoke", f"out={tmp_path}", f"overrides={json.dumps([*grid, 'tracking.enabled=false'])}"]
+    grid += [*POOLS, "flow.pools.evaluate=sampling", "tracking.enabled=false"]
+    given = ["recipe=smoke", f"out={tmp_path}", f"overrides={json.dumps(grid)}"]
     words = [word for parameter in given for word in ("-p", parameter)]
     cluster.command(
         "deployment", "run", "mcts-dpo/sweep", *words, "--watch", "--watch-interval", "2", program="prefect"
     )
     rows = json.loads((tmp_path / "sweep.json").read_text())
     assert [row["settings"] for row in rows] == ["train.beta=0.1", "train.beta=0.3"]
+    first, second = (RunRecord(str(header.parent)) for header in sorted(tmp_path.glob("*/run.json")))
+    assert second.require(0, "prepare").time < first.require(1, "train").time and outcome(first)[0] == outcome(second)[0]
 
 
 def test_a_stage_that_no_worker_takes_is_reported_and_can_be_sent_to_another_pool(cluster, warmed, flow, monkeypatch):

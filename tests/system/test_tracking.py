@@ -1,14 +1,17 @@
 """MLflow as a place to watch, compare and load runs, on a real server."""
 
 import json
+import os
 import shutil
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import mlflow
 import pytest
+from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
 
 from flows.publishing.mirror import mirror
 from flows.publishing.registry import model_name
@@ -141,3 +144,24 @@ def test_a_refusal_is_shown_with_its_cause_and_not_tried_each_round(finished, cl
             mirror(run.record)
         server.shutdown()
     assert len(asked) == before > 0 and len(said) == 1 and "refused" in said[0] and "401" in said[0]
+
+
+def test_an_upload_gets_time_for_its_size(mlflow_server, tmp_path, monkeypatch):
+    class Slow(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            received.append(len(self.rfile.read(int(self.headers["Content-Length"]))))
+            time.sleep(2)  # as a server does while it passes the file on to S3
+            self.send_response(200)
+            self.end_headers()
+
+    received, tracker = [], Tracker(TrackingConfig(uri=mlflow_server.url))
+    (tmp_path / "weights").write_bytes(bytes(30 << 20))
+    with HTTPServer(("127.0.0.1", 0), Slow) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        files = HttpArtifactRepository(f"http://127.0.0.1:{server.server_port}/api/2.0/mlflow-artifacts/artifacts")
+        monkeypatch.setattr(tracker.client, "log_artifacts", lambda _, folder, name: files.log_artifacts(folder, name))
+        run = tracker.client.create_run("0")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+        tracker.log_folder(run, tmp_path)
+        server.shutdown()
+    assert received == [30 << 20] and os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] == "1"
