@@ -198,15 +198,18 @@ def lora(rig: Rig) -> None:
 
 
 def served(rig: Rig, zero: int, kind: str) -> None:
-    """DeepSpeed trains in its own processes, and an engine must then serve the weights that it saved."""
+    """DeepSpeed trains two rounds in its own processes, and an engine must serve the weights that it hands over."""
     import asyncio
+    from contextlib import closing
+    from dataclasses import replace
 
     from infra import models
     from infra.engines import create_engine
     from infra.machine.devices import Machine
     from infra.machine.placement import Placement
-    from infra.trainer.job import MODEL, Job
-    from infra.trainer.learner import train_once
+    from infra.trainer.job import MODEL, MODEL_FILE, STATE, Job
+    from infra.trainer.learner import Learner
+    from infra.trainer.memory_file import folder_in_memory
     from mcts_core import records
     from mcts_core.config import Config, TinyModelConfig, TrainConfig, TrainerConfig
 
@@ -226,13 +229,18 @@ def served(rig: Rig, zero: int, kind: str) -> None:
         models.build_tiny_model(start, TinyModelConfig(), 0)  # for its tokenizer
         rig.model().save_pretrained(start)
         records.write_lines(work / "examples.jsonl", [rig.tree(), rig.tree()])
-        train = TrainConfig(objective="dpo", epochs=3, learning_rate=1e-4, warmup_updates=0, keep_optimizer=False)
+        train = TrainConfig(objective="dpo", epochs=3, learning_rate=1e-4, warmup_updates=0)
         trainer = TrainerConfig.model_validate({"zero": zero, "precision": "bfloat16"})
-        job = Job(train, trainer, 0, work, start, work / "examples.jsonl", start, yields_gpus=True)
-        result = train_once(job)
+        first = Job(train, trainer, 0, work, start, work / "examples.jsonl", start, yields_gpus=zero < 3)
+        (work / "second").mkdir()
+        with closing(Learner()) as learner, folder_in_memory(work / "memory", MODEL_FILE) as memory:
+            learner.learn(first)
+            result, learner.holds = learner.save(), "first"
+            second = replace(first, work=work / "second", model=first.output / MODEL, state=first.output / STATE)
+            probe = learner.learn(replace(second, handover=memory), follows="first")
+            asyncio.run(serve(start, memory, probe))
         rig.figures[f"zero_{zero}_positions_per_second"] = result.positions / result.seconds
         expect(result.packed and result.curve[-1]["loss"] < result.curve[0]["loss"] - 0.01, "the loss did not fall")
-        asyncio.run(serve(start, job.output / MODEL, result.probe))
 
 
 WHOLE_PRODUCT = ("deepspeed", "pydantic", "joblib", "psutil")

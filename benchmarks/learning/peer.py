@@ -74,4 +74,8 @@ def train_with_trl(recipe: str, start: str, out: str, overrides: list[str], on: 
         seconds = time.perf_counter() - began
     as_round_0 = [f"model={Path(out)}.model", f"data.frozen={start}", "warm_start.problems=0", "rounds=0"]
     spent = {"sampled_tokens": sum(sampled), "tokens": sum(sampled), "updates": trainer.state.global_step}
-    return train_and_evaluate(recipe, out, [*overrides, *as_round_0], on, samples=on == "test") | spent | {"seconds": seconds}
+    return (
+        train_and_evaluate(recipe, out, [*overrides, *as_round_0], on, samples=on == "test")
+        | spent
+        | {"seconds": seconds}
+    )

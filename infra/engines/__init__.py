@@ -29,7 +29,7 @@ def takes_adapters(placement: Placement) -> bool:
     if not (lora.rank and uses_sglang(engine)):
         return bool(lora.rank)
     known = lora.modules == "all-linear" and models.read_config(placement.model).get("model_type") in SGLANG_ADAPTS
-    return known and not engine.urls and placement.split == 1
+    return known and not engine.urls and placement.split == 1 and not placement.has_own_replicas
 
 
 def create_engine(placement: Placement, worker: int | None = None) -> Engine:
@@ -42,7 +42,7 @@ def create_engine(placement: Placement, worker: int | None = None) -> Engine:
         if config.engine.urls:
             return SGLangEngine(config.engine)
         rank = config.train.lora.rank if takes_adapters(placement) else 0
-        return SGLangEngine(config.engine, Fleet(config.engine, placement.seats, rank, worker, config.model))
+        return SGLangEngine(config.engine, Fleet(config.engine, placement.seats, rank, worker, placement.kind))
     from infra.engines.embedded.engine import EmbeddedEngine
 
     return EmbeddedEngine(placement.engine, core_sharers=2 if placement.side_by_side else 1)

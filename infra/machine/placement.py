@@ -11,6 +11,7 @@ from infra.machine.devices import Machine
 from infra.machine.footprint import MEGABYTE, Shape
 from mcts_core.config import Config, EngineConfig, TrainerConfig
 from mcts_core.errors import UserError
+from mcts_core.seeds import fingerprint
 
 Settings = TypeVar("Settings", EngineConfig, TrainerConfig)
 USABLE = 0.85  # of free memory; the rest is for fragments, and for SGLang's own activations
@@ -58,8 +59,8 @@ class Placement:
 
     @property
     def take_turns(self) -> bool:
-        """Whether the trainer must leave the GPUs between rounds."""
-        return bool(self.machine.gpus) and self.config.engine.share_gpu and not self.config.overlaps
+        """Whether the trainer and the engine must leave the GPUs when they are not at work."""
+        return bool(self.machine.gpus) and self.config.engine.share_gpu and not self.side_by_side
 
     @property
     def trainer_must_end(self) -> bool:
@@ -117,13 +118,23 @@ class Placement:
         spare = max(3, int(self._engine_bytes(beside_judge=True) - needed) // MEGABYTE)
         return _filled(engine, batch_mb=2 * spare // 3, cache_mb=spare // 3)
 
+    @property
+    def has_own_replicas(self) -> bool:
+        """Whether the user has asked SGLang for several copies of the model in one server."""
+        return bool(footprint.flag(self.config.engine, *OWN_REPLICAS))
+
+    @property
+    def kind(self) -> str:
+        """Alike wherever a server would be started alike, but for the memory that happens to be free."""
+        return fingerprint(self.config.model, self.take_turns, self._crowded, list(map(str, self.judges)))
+
     @functools.cached_property
     def split(self) -> int:
         """How many GPUs one copy of the model lies on, in SGLang."""
         engine, gpus = self.config.engine, len(self.engine_gpus)
         if given := footprint.flag(engine, "--tp-size", "--tp", "--tensor-parallel-size"):
             return int(given)
-        if engine.urls or footprint.flag(engine, *OWN_REPLICAS):
+        if engine.urls or self.has_own_replicas:
             return 1
         weights, split = self.shape.parameters * (4 if engine.precision == "float32" else 2), 1
         while weights / split > WEIGHTS_SHARE * self._engine_bytes(beside_judge=True) and 2 * split <= gpus:
@@ -135,7 +146,7 @@ class Placement:
         engine, gpus = self.config.engine, self.engine_gpus
         if not gpus:
             return [Seat()] * (engine.servers or 1)
-        each = len(gpus) if footprint.flag(engine, *OWN_REPLICAS) else self.split
+        each = len(gpus) if self.has_own_replicas else self.split
         if (engine.servers or 1) * each > len(gpus):
             raise UserError(f"{engine.servers or 1} SGLang server(s) of {each} GPU(s) do not fit on {len(gpus)} GPU(s)")
         seats = []

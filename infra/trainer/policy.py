@@ -44,7 +44,7 @@ def _adapted(job: Job, model: Any) -> Any:
     import peft
 
     if job.adapter:
-        return peft.PeftModel.from_pretrained(model, job.adapter, is_trainable=True)
+        return peft.PeftModel.from_pretrained(model, job.adapter, is_trainable=True, torch_device="cpu")
     torch.manual_seed(job.seed)
     task = "SEQ_CLS" if job.train.definition.head == "reward" else "CAUSAL_LM"
     return peft.get_peft_model(

@@ -95,27 +95,31 @@ class Trainer:
         exact = models.dtype_of(job.trainer.precision) == torch.float32
         self.probe = None if scorer.is_reward_model else Probe(probe_tokens, after, before, exact)
         if job.yields_gpus:
-            self._finish_on_device()
-            distributed.move(engine, self.device, away=True)
-            self.held.is_away = True
+            self._measure()
+            self._leave_the_gpu()
         dist.barrier()
         self._emit(learned=self.probe and asdict(self.probe))
 
     def save(self) -> None:
         if not self.job.yields_gpus:
-            self._finish_on_device()
+            self._measure()
+        if self.job.train.keep_optimizer:
+            self._save_state(self.held.engine, self.job.output / STATE)
         if self.trained:
             self.trained.save(self.normaliser)
             (self.job.work / "result.json").write_bytes(records.dump(self.result))
         self._emit(saved=True)
 
-    def _finish_on_device(self) -> None:
-        """The round's last measurements, and the optimizer's state."""
+    def _leave_the_gpu(self) -> None:
+        if self.held.engine and not self.held.is_away:
+            distributed.move(self.held.engine, self.device, away=True)
+            self.held.is_away = True
+
+    def _measure(self) -> None:
+        """The round's last work on the device."""
         scorer, engine = self.held.scorer, self.held.engine
         moved, entropy = self.watch.finish(engine, scorer.head) if self.watch else (None, None)
         held_out, self.normaliser = self._measure_rewards(engine, scorer) if scorer.is_reward_model else ({}, None)
-        if self.job.train.keep_optimizer:
-            self._save_state(engine, self.job.output / STATE)
         result = Result(self.curve, self.probe, scorer.packed, self.positions, self.seconds, held_out, scorer.obstacle)
         result = replace(result, movement=moved, entropy=entropy, peak_rate=self.peak)
         self.result = replace(result, began=self.began, ended=self.ended)
@@ -156,6 +160,8 @@ class Trainer:
         job, held = self.job, self.held
         is_own_reference = job.reference == job.model and not job.adapter
         if job.reference and not is_own_reference:
+            if job.trainer.zero < 3:
+                self._leave_the_gpu()
             self._score_with_reference()
             gc.collect()
             allocator.return_freed_memory()

@@ -15,13 +15,15 @@ def unbiased_bfloat16(weights: Tensor, name: str, seed: int) -> Tensor:
     """Each weight goes to one of its two neighbours, the nearer one more often, so that its mean is the true value.
 
     An update is mostly smaller than half the gap between neighbours, and rounding to the nearest would undo it. A
-    weight that has not changed stays as it is.
+    weight that has not changed stays as it is. The work is done where the weights lie, and the result is on the CPU.
     """
-    generator = torch.Generator().manual_seed(derive_seed(seed, name) % 2**63)
-    bits, rounded = weights.detach().to("cpu", torch.float32).flatten().view(torch.int32), []
+    generator = torch.Generator(weights.device).manual_seed(derive_seed(seed, name) % 2**63)
+    bits, rounded = weights.detach().float().flatten().view(torch.int32), []
     for piece in bits.split(PIECE):
-        noise = torch.randint(1 << DROPPED_BITS, piece.shape, generator=generator, dtype=torch.int32)
-        rounded.append(noise.add_(piece).bitwise_right_shift_(DROPPED_BITS).to(torch.int16))
+        noise = torch.randint(
+            1 << DROPPED_BITS, piece.shape, generator=generator, dtype=torch.int32, device=piece.device
+        )
+        rounded.append(noise.add_(piece).bitwise_right_shift_(DROPPED_BITS).to(torch.int16).cpu())
     return torch.cat(rounded).view(torch.bfloat16).view(weights.shape)
 
 

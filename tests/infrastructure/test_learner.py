@@ -43,6 +43,7 @@ def test_ranks_that_live_on_give_what_new_ones_do_and_hand_over_what_they_save(m
     first = job_for(tmp_path / "first", model, None, trainer, settings, yields_gpus=trainer.get("zero") != 3)
     with closing(Learner()) as learner, folder_in_memory(tmp_path / "memory", file) as memory:
         learner.learn(first)
+        assert not list(first.output.iterdir())  # the engine waits for no file
         learner.save()
         learner.holds = "first"
         second = job_for(tmp_path / "second", model, first.output, trainer, settings, handover=memory)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flows.recipes.configuring import load_config
+from infra.engines import takes_adapters
 from infra.machine import footprint
 from infra.machine.devices import Machine
 from infra.machine.placement import Placement
@@ -88,3 +89,16 @@ def test_what_is_set_stays_and_more_memory_gives_longer_rows(place):
     assert place("1B", 1, free=40).trainer.row_tokens < place("1B", 1).trainer.row_tokens
     chosen = place("1B", 1, "trainer.row_tokens=100", "engine.cache_mb=0")
     assert (chosen.trainer.row_tokens, chosen.engine.cache_mb) == (100, 0)
+
+
+def test_a_pools_kept_servers_give_up_their_memory_and_serve_only_a_run_that_would_start_the_same(place):
+    on_pools = place("1B", 2, "search.sampling=overlapped", "flow.pools={search: gpu, train: gpu}")
+    assert flags(on_pools.seats[0]) == "--enable-memory-saver" and on_pools.kind == place("1B", 2, free=70).kind
+    others = [place("1B", 2, judges=["7B"]), place("1B", 2, judges=["1B"]), place("1B", 2, "engine.share_gpu=false")]
+    assert len({each.kind for each in (on_pools, *others)}) == 4
+
+
+@pytest.mark.parametrize("arguments", ["[]", "[--dp-size, 2]", "[--tp-size, 2]"])
+def test_only_a_server_on_one_gpu_is_given_adapters(place, arguments):
+    settings = ["engine.kind=sglang", "train.lora.rank=8", f"engine.arguments={arguments}"]
+    assert takes_adapters(place("1B", 2, *settings)) == (arguments == "[]")

@@ -310,7 +310,9 @@ def test_a_sweep_runs_as_a_deployment_and_side_by_side_where_there_are_workers(c
     rows = json.loads((tmp_path / "sweep.json").read_text())
     assert [row["settings"] for row in rows] == ["train.beta=0.1", "train.beta=0.3"]
     first, second = (RunRecord(str(header.parent)) for header in sorted(tmp_path.glob("*/run.json")))
-    assert second.require(0, "prepare").time < first.require(1, "train").time and outcome(first)[0] == outcome(second)[0]
+    assert (
+        second.require(0, "prepare").time < first.require(1, "train").time and outcome(first)[0] == outcome(second)[0]
+    )
 
 
 def test_a_stage_that_no_worker_takes_is_reported_and_can_be_sent_to_another_pool(cluster, warmed, flow, monkeypatch):

@@ -26,9 +26,9 @@ class Fleet:
         seats: Sequence[Seat] = (Seat(),),
         adapter_rank: int = 0,
         worker: int | None = None,
-        model: str = "",
+        kind: str = "",
     ) -> None:
-        """With a `worker`'s process id, servers are kept for its next stage that has the same `model` and settings."""
+        """With a `worker`'s process id, servers are kept for its next stage that has the same `kind` and settings."""
         adapting = ["--enable-lora", "--max-lora-rank", str(adapter_rank), "--lora-target-modules", "all"]
         self.config, self.adapts = config, bool(adapter_rank)
         self.seats = [replace(seat, flags=[*seat.flags, *adapting]) for seat in seats] if adapter_rank else seats
@@ -36,7 +36,7 @@ class Fleet:
         self.resting: set[str] = set()
         """The addresses of those that have given up their GPU memory."""
         flags = config.model_dump(include={"precision", "deterministic", "arguments", "share_gpu"})
-        self._kind = fingerprint(launch_command(config), flags, model, adapter_rank, [seat.gpus for seat in seats])
+        self._kind = fingerprint(launch_command(config), flags, kind, adapter_rank, [seat.gpus for seat in seats])
         self._note = None
         if worker and config.keep_seconds:
             self._note = Note.take(home() / "servers" / f"worker-{worker}.json", worker, config.keep_seconds)
