@@ -19,11 +19,6 @@ class Call:
     result: str = ""
     failure: Failure | None = None
 
-    @property
-    def cost_the_state(self) -> bool:
-        """Whether its process ended with it. What follows has the state from before it."""
-        return self.failure in ("timeout", "crash")
-
 
 @dataclass(frozen=True, slots=True)
 class Kit:
@@ -35,6 +30,8 @@ class Kit:
     branching: Branching
     reward_name: str | None = None
     """If the environment scores its episodes."""
+    graded_by_us: bool = False
+    """Whether one of our own graders reads the last turn."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +49,8 @@ class Episode(Protocol):
     async def reset(self, row: Mapping[str, Any], seed: int) -> str:
         """Begin anew. Returns what to add to the question."""
 
-    async def call(self, name: str, arguments: Mapping[str, Any]) -> Call:
-        """A tool's failure is a result like any other."""
+    async def call(self, name: str, arguments: Mapping[str, Any], place: int = 0) -> Call:
+        """A tool's failure is a result like any other. `place` counts the calls before it, and seeds its chance."""
 
     async def copy(self) -> str: ...
 

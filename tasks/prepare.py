@@ -24,7 +24,7 @@ from mcts_core.errors import UserError
 from mcts_core.learning.gate import Gate
 from mcts_core.problems.catalogue import Use
 from mcts_core.problems.splits import TEST, TRAIN, VALIDATION, Loaded, make_splits
-from mcts_core.problems.types import LETTERS, Problem, Question
+from mcts_core.problems.types import LETTERS, Problem, Question, situated
 from mcts_core.seeds import fingerprint
 from mcts_core.text.prompts import Prompter
 
@@ -49,7 +49,7 @@ def prepare(run: Run) -> None:
             for use, given in uses.items()
         }
         for entry in (entry for entries in loaded.values() for entry in entries if config.environment.factory):
-            entry.problems = [problem.situated() for problem in entry.problems]
+            entry.problems = situated(entry.problems)
         folder, details = _pin_model(config, draft.output / "model")
         prompter = models.load_prompter(folder, config.prompt)
         if config.data.frozen:

@@ -2,6 +2,8 @@
 
 Its arguments are a socket's descriptor and its settings. It is sent one more socket for each episode, on which the fork
 reads a request a line, and answers each with a line of JSON.
+
+Forks would share a connection that the import has opened, and lose its threads. Such tools are imported in each fork.
 """
 
 import asyncio
@@ -13,17 +15,37 @@ import random
 import signal
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any, get_args
 
+import psutil
+
+from infra.processes.children import python_module, redact
 from mcts_core.config.environment import Branching
 from mcts_core.errors import MctsDpoError, PluginError
 from mcts_core.plugins import finding, loading, views
+from mcts_core.seeds import derive_seed
 
 NO_TOOLS = ("reset", "get_reward")
+APART = "--import-in-each-fork"
+
+
+def _seed_chance(seed: int, environment: object = None) -> None:
+    """The shared generators, and those that the environment has as attributes."""
+    numpy = sys.modules.get("numpy")
+    random.seed(seed)
+    if numpy:
+        numpy.random.seed(seed % 2**32)
+    for name, value in getattr(environment, "__dict__", {}).items():
+        own = derive_seed(seed, name) % 2**32
+        if isinstance(value, random.Random) or (numpy and isinstance(value, numpy.random.RandomState)):
+            value.seed(own)
+        elif numpy and isinstance(value, numpy.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(own).state
 
 
 def _methods(environment: object) -> dict[str, Callable[..., Any]]:
@@ -44,7 +66,7 @@ class Session:
         found = loading.load(settings["factory"], "environment.factory") if settings["factory"] else {}
         self._factories = found if isinstance(found, dict) else {"": found}
         self._environment: Any = None
-        self._runner = asyncio.Runner()
+        self._runner, self._seed = asyncio.Runner(), 0
 
     def _run(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         async def awaited(result: Any) -> Any:
@@ -80,12 +102,12 @@ class Session:
 
     def reset(self, row: dict[str, Any], seed: int) -> str:
         """With chance seeded, so that the same calls give the same results."""
-        random.seed(seed)
-        if "numpy" in sys.modules:
-            sys.modules["numpy"].random.seed(seed % 2**32)
+        self._seed = seed
         if not self._factories:
             return ""
+        _seed_chance(seed)
         self._environment = self._factories["" if "" in self._factories else row.pop("environment")]()
+        _seed_chance(derive_seed(seed, "reset"), self._environment)
         parameters = inspect.signature(self._environment.reset).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         wanted = {name: value for name, value in row.items() if takes_all or name in parameters}
@@ -96,28 +118,30 @@ class Session:
         opening = self._run(self._environment.reset, **wanted)
         if not isinstance(opening, str | None):
             raise PluginError(f"your reset must return text or None, and returned {opening!r:.60}")
-        return opening or ""
+        return redact(opening or "")
 
-    def call(self, name: str, arguments: dict[str, Any], most: int) -> tuple[str, int, bool]:
+    def call(self, name: str, arguments: dict[str, Any], place: int, most: int) -> tuple[str, int, bool]:
         """The beginning of the result or the error, its whole length, and whether it is a result."""
+        _seed_chance(derive_seed(self._seed, place))  # anew, since a replay leaves out the calls of functions
         tools = {function.__name__: function for function in self._functions} | _methods(self._environment)
         try:
             text, succeeded = str(self._run(tools[name], **arguments)), True
         except Exception as error:
             text, succeeded = str(error) or type(error).__name__, False
-        return text[: 2 * most].encode(errors="replace").decode(), len(text), succeeded
+        # Here, where the keys are that the tools have loaded for themselves. An error often quotes one.
+        return redact(text)[:most].encode(errors="replace").decode(), len(text), succeeded
 
     def copy(self) -> str:
         try:
-            return views.packed((self._environment, random.getstate()))
+            return views.packed((self._environment, self._seed))
         except Exception as error:
             raise PluginError(f"the environment cannot be pickled, so set its branching to `replay`: {error}") from None
 
     def restore(self, copy: str) -> None:
-        self._environment, chance = views.unpacked(copy)
-        random.setstate(chance)
+        self._environment, self._seed = views.unpacked(copy)
 
     def end(self) -> tuple[float | None, str | None]:
+        _seed_chance(derive_seed(self._seed, "end"))
         reward = self._run(self._environment.get_reward) if hasattr(self._environment, "get_reward") else None
         reward = reward.item() if getattr(reward, "ndim", None) == 0 else reward  # type: ignore[union-attr]
         if reward is not None and not (isinstance(reward, Real) and math.isfinite(reward)):
@@ -130,9 +154,17 @@ class Session:
         self._environment = None
 
 
-def _serve(session: Session | MctsDpoError, connection: socket.socket) -> None:
+def _imported() -> Session | MctsDpoError:
+    try:
+        return Session(json.loads(sys.argv[2]))
+    except MctsDpoError as error:
+        return error  # the first episode reports it
+
+
+def _serve(session: Session | MctsDpoError | None, connection: socket.socket) -> None:
     with connection.makefile("rw", encoding="utf-8") as stream:
         print(os.getpid(), file=stream, flush=True)
+        session = session or _imported()
         for name, arguments in map(json.loads, stream):
             try:
                 if isinstance(session, MctsDpoError):
@@ -140,7 +172,7 @@ def _serve(session: Session | MctsDpoError, connection: socket.socket) -> None:
                 with loading.blaming():
                     reply = {"result": getattr(session, name)(*arguments)}
             except Exception as error:
-                reply = {"error": str(error) if isinstance(error, MctsDpoError) else traceback.format_exc()}
+                reply = {"error": redact(str(error) if isinstance(error, MctsDpoError) else traceback.format_exc())}
             print(json.dumps(reply), file=stream, flush=True)
     if isinstance(session, Session):
         session.close()
@@ -148,11 +180,10 @@ def _serve(session: Session | MctsDpoError, connection: socket.socket) -> None:
 
 def main() -> None:
     line = socket.socket(fileno=int(sys.argv[1]))
-    session: Session | MctsDpoError
-    try:
-        session = Session(json.loads(sys.argv[2]))
-    except MctsDpoError as error:
-        session = error  # the first episode reports it
+    files = psutil.Process().num_fds()
+    session = None if APART in sys.argv else _imported()
+    if psutil.Process().num_fds() > files or threading.active_count() > 1:
+        os.execv(sys.executable, [*python_module("infra.environments.host"), *sys.argv[1:], APART])
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for the forks
     while descriptors := socket.recv_fds(line, 1, 1)[1]:
         sys.stdout.flush()

@@ -15,7 +15,7 @@ import psutil
 
 from infra.environments import python_tool
 from infra.machine.home import home
-from infra.processes.children import Child, allow_many_files, python_module, redact
+from infra.processes.children import Child, allow_many_files, python_module
 from infra.sandbox import Bubblewrap
 from mcts_core.config import Config
 from mcts_core.config.environment import PYTHON
@@ -76,7 +76,8 @@ class Processes:
             raise UserError(f"two tools have one name, among {', '.join(names)}")
         # A class that forbids branching knows of effects which whoever writes the config may not.
         branching = "never" if kit.branching == "never" else self.config.branching or kit.branching
-        return replace(kit, schemas=schemas, branching=branching)
+        by_users_code = bool(kit.reward_name or self._settings["views"])
+        return replace(kit, schemas=schemas, branching=branching, graded_by_us=not by_users_code)
 
     async def kit(self, row: Mapping[str, Any]) -> Kit:
         kits = await self.kits()
@@ -136,7 +137,7 @@ class Process:
         if not line:
             raise ConnectionError
         if "error" in (reply := json.loads(line)):
-            raise PluginError(redact(reply["error"]))
+            raise PluginError(reply["error"])
         return reply["result"]
 
     async def ask(self, name: str, *arguments: Any) -> Any:
@@ -150,7 +151,7 @@ class Process:
             raise MctsDpoError(f"the environment's {what} {cause}; its output is in {self._owner.host.log}") from None
 
     async def reset(self, row: Mapping[str, Any], seed: int) -> str:
-        return redact(await self.ask("reset", row, seed))
+        return str(await self.ask("reset", row, seed))
 
     async def copy(self) -> str:
         return str(await self.ask("copy"))
@@ -162,7 +163,7 @@ class Process:
         reward, view = await self.ask("end")
         return reward, view
 
-    async def call(self, name: str, arguments: Mapping[str, Any]) -> Call:
+    async def call(self, name: str, arguments: Mapping[str, Any], place: int = 0) -> Call:
         owner, config = self._owner, self._owner.config
 
         def failed(failure: Failure, cause: str) -> Call:
@@ -174,13 +175,13 @@ class Process:
                 text, length, succeeded = await asyncio.wrap_future(job)
             else:
                 text, length, succeeded = await self._request(
-                    "call", (name, arguments, config.result_chars), config.seconds
+                    "call", (name, arguments, place, config.result_chars), config.seconds
                 )
         except TimeoutError:
             return failed("timeout", f"The tool took over {config.seconds:g} seconds, and was stopped.")
         except ConnectionError:
             return failed("crash", "The tool crashed.")
-        text = redact(text)[: config.result_chars]  # an error often quotes a request, with its key
+        text = text[: config.result_chars]
         if not succeeded:
             return failed("exception", text)
         if length > config.result_chars:

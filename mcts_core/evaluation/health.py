@@ -128,7 +128,7 @@ def warnings(
     if tools.get("diverged"):
         found.append(
             f"{tools['diverged']} branches ended because the environment did not repeat itself. Draw its chance from "
-            "`random`, which is seeded, or set environment.branching=copy."
+            "`random` or a generator that its __init__ makes, which are seeded, or set environment.branching=copy."
         )
     if tools.get("failures", 0) > MOSTLY * tools.get("calls", 0):
         worst = max(get_args(Failure), key=tools.__getitem__)

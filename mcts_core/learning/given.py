@@ -19,6 +19,7 @@ from mcts_core.problems.types import Problem, Question, SkippedRow
 from mcts_core.seeds import fingerprint
 from mcts_core.text.prompts import Prompter
 from mcts_core.text.thinking import fit_to
+from mcts_core.text.tools import offered_of
 from mcts_core.text.turns import Turns
 
 GIVEN_COLUMNS = frozenset({"chosen", "rejected", "response0", "response1", "completion", "messages", "plaintext"})
@@ -62,7 +63,7 @@ def encode_instruction(
     values = row.values
     if "completion" in values and says_no(values.get("label")):
         raise SkippedRow("the label marks the completion as a bad one")
-    tools = json.loads(tools_of(row) or "[]") or tools
+    tools = offered_of(json.loads(tools_of(row) or "[]"), tools)
     if messages := conversation_with_calls(row):
         return _with_calls(with_system(values, messages), tools, prompter, dropped)
     stored = (values.get(name) for name in ("messages", "conversations", "chat", "plaintext", "chosen"))

@@ -100,8 +100,12 @@ def conversation_with_calls(row: Row) -> list[Message] | None:
             content = told if isinstance(told, str) else json.dumps(told, ensure_ascii=False, default=str)
             messages.append({"role": "tool", "name": turn.get("name") or called, "content": content})
         elif calls := list(map(_call, _calls_in(turn))):
+            said: Message = {"role": "assistant", "content": ""} if _role(turn) in _CALLING else _said(turn)
+            if messages and messages[-1]["role"] == "assistant":  # ShareGPT gives each part of a turn an entry
+                before = messages.pop()
+                said["content"] = "\n".join(filter(None, [before["content"], said["content"]]))
+                calls, said = [*before.get("tool_calls", ()), *calls], before | said
             names = [call["function"]["name"] for call in calls]
-            said = {"role": "assistant", "content": ""} if _role(turn) in _CALLING else _said(turn)
             messages.append(said | {"tool_calls": calls})
         else:
             messages.append(_said(turn))

@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mcts_core.config.environment import PYTHON
 from mcts_core.engine import Tokens
 from mcts_core.environment import Call, Ended, Environment, Episode, Kit, Message
 from mcts_core.errors import UserError
@@ -52,6 +53,10 @@ class _Seat:
         self.episode = self.at = None
 
 
+def _calls_on(path: Sequence[_Exchange]) -> list[Call]:
+    return [call for exchange in path for call in exchange.calls]
+
+
 class Episodes:
     """Every rollout has an episode to itself, and makes its own calls. It is handed the row, and shows it to no one."""
 
@@ -64,6 +69,8 @@ class Episodes:
         self._opening = ""
         self._offered = offered(problem, kit)
         self.question = replace(problem.without_labels(), tools=json.dumps(self._offered, ensure_ascii=False))
+        if kit.graded_by_us and not problem.instruction:  # a row that is read for an environment gets none
+            self.question = replace(self.question, instruction=None)
 
     @classmethod
     @asynccontextmanager
@@ -128,7 +135,10 @@ class Episodes:
             return await self._answer(seat, response, room)
 
     async def carry_on(self, response: Tokens, write: Write, room: int, scored: bool) -> list[Node]:
-        """The turns and results from there to the episode's end. With `scored`, it is asked for its reward at once."""
+        """The turns and results from there to the episode's end. With `scored`, it is asked for its reward at once.
+
+        So is one that could not be reached again. Only `written` shows that reward.
+        """
         nodes: list[Node] = []
         async with self._seated(response) as seat:
             while not (nodes and nodes[-1].ending):
@@ -137,7 +147,7 @@ class Episodes:
                 else:
                     nodes.append(self.settle_ending(response, await write(response), room))
                 response = response + nodes[-1].tokens
-            if scored and nodes[-1].ending in ("eos", "stop"):
+            if (scored or self.kit.branching == "never") and nodes[-1].ending in ("eos", "stop"):
                 await self._end(seat, response)
         return nodes
 
@@ -172,30 +182,45 @@ class Episodes:
             await episode.restore(copy)
         elif seat.at is not self._root and await episode.reset(self._row, self._seed) != self._opening:
             raise _DivergedError
-        for call in (call for exchange in path[start + 1 :] for call in exchange.calls):
-            if call.name not in self.kit.stateful or call.cost_the_state or call.failure == "unknown_tool":
+        for place, call in enumerate(_calls_on(path[start + 1 :]), len(_calls_on(path[: start + 1]))):
+            if not self._changed_the_state(call):
                 continue
             if self.kit.branching == "never":
                 raise _DivergedError
             self.counts["replayed"] += 1
-            if await episode.call(call.name, call.arguments) != call:
+            if await episode.call(call.name, call.arguments, place) != call:
                 raise _DivergedError
         seat.at = path[-1]
         return episode
 
+    def _cost_its_process(self, call: Call) -> bool:
+        """What follows such a call has the state from before it. The built-in tool runs in a process of its own."""
+        return call.failure in ("timeout", "crash") and not (call.name == PYTHON and PYTHON in self.config.tools)
+
+    def _changed_the_state(self, call: Call) -> bool:
+        return call.name in self.kit.stateful and call.failure in (None, "exception", "oversized")
+
+    def _is_lost(self, calls: Sequence[Call]) -> bool:
+        """Whether the last of an episode's calls has cost a state that may not be made again."""
+        never = self.kit.branching == "never"
+        return never and self._cost_its_process(calls[-1]) and any(map(self._changed_the_state, calls))
+
     async def _answer(self, seat: _Seat, response: Tokens, room: int) -> Node:
         path, turn = self._history(response)
         said, asked = self._turns.read(turn, self._offered)
-        exchange = _Exchange(len(turn), said=said)
+        exchange, is_lost = _Exchange(len(turn), said=said), False
         try:
             for place, call in enumerate(asked[: MOST_CALLS + 1]):
                 exchange.calls.append(await self._call(seat, path, exchange, call, place))
+                if is_lost := self._is_lost(_calls_on([*path, exchange])):
+                    break
         except _DivergedError:
             self.counts["diverged"] += 1
             lost = Call(asked[0].name, asked[0].arguments, tools.error("The environment has changed."))
             return replace(self._node([lost], room - len(response)), ending="diverged")
         self.counts.update(["calls"] * len(exchange.calls) + [call.failure for call in exchange.calls if call.failure])
         node = self._node(exchange.calls, room - len(response))
+        node.ending = "length" if is_lost else node.ending
         exchange.tokens, is_here = turn + node.tokens, seat.at is exchange or seat.at is path[-1]
         if seat.episode and is_here and self.kit.branching == "copy" and self.config.factory:
             exchange.copy = await seat.episode.copy()
@@ -214,8 +239,8 @@ class Episodes:
         if not any(call.name == schema["function"]["name"] for schema in self._offered):
             return replace(call, result=tools.error(f"Tool {call.name:.80} not found."), failure="unknown_tool")
         episode = await self._reach(seat, path if seat.at is path[-1] else [*path, so_far])
-        seat.at, made = so_far, await episode.call(call.name, call.arguments)
-        if made.cost_the_state:
+        seat.at, made = so_far, await episode.call(call.name, call.arguments, len(_calls_on(path)) + place)
+        if self._cost_its_process(made):
             seat.leave()
         return made
 
@@ -240,9 +265,7 @@ class Episodes:
 
 
 def offered(problem: Problem, kit: Kit) -> list[Message]:
-    """The row's own tools if it lists any, and else all. One that it only names has the environment's schema."""
-    known = {schema["function"]["name"]: schema for schema in kit.schemas}
-    listed = {schema["function"]["name"]: schema for schema in problem.without_labels().schemas}
-    if missing := listed.keys() - known.keys():
+    schemas = tools.offered_of(problem.without_labels().schemas, kit.schemas)
+    if missing := {s["function"]["name"] for s in schemas} - {s["function"]["name"] for s in kit.schemas}:
         raise UserError(f"the row `{problem.question:.60}` lists the tool {min(missing)}; add it to environment.tools")
-    return [known[name] if len(schema["function"]) == 1 else schema for name, schema in (listed or known).items()]
+    return schemas

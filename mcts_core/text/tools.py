@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from os.path import commonprefix
 from typing import Any, Protocol
 
 from jinja2 import TemplateError
@@ -33,6 +34,12 @@ def calling(calls: Sequence[Call], content: str = "") -> Message:
 
 def answering(calls: Sequence[Call]) -> list[Message]:
     return [{"role": "tool", "name": call.name, "content": call.result} for call in calls]
+
+
+def offered_of(listed: Sequence[Message], known: Sequence[Message]) -> list[Message]:
+    """A row's own tools if it lists any, and else all that are known. One that it only names has the known schema."""
+    by_name = {schema["function"]["name"]: schema for schema in known}
+    return [by_name.get(s["function"]["name"], s) if len(s["function"]) == 1 else s for s in listed or known]
 
 
 def error(cause: str) -> str:
@@ -72,6 +79,9 @@ class ToolFormat(Protocol):
 class SimpleFormat:
     """A call is a line `CALL name {"key": value}`, and each result a line `RESULT ...` of the next user's turn."""
 
+    def __init__(self, listed_by: str = "system") -> None:
+        self.listed_by = listed_by
+
     def offering(self, messages: Sequence[Message], tools: Sequence[Message]) -> tuple[list[Message], dict[str, Any]]:
         turns: list[Message] = []
         for message, before in zip(messages, [{"role": ""}, *messages], strict=False):
@@ -86,9 +96,9 @@ class SimpleFormat:
                     {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *lines]))}
                 )
         if tools:
-            opening = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
+            opening = [turns.pop(0)["content"]] if turns[0]["role"] == self.listed_by else []
             listing = [f'To call a tool, write {CALL} name {{"key": value}} and stop. The tools:', *map(_line, tools)]
-            turns.insert(0, {"role": "system", "content": "\n".join([*opening, *listing])})
+            turns.insert(0, {"role": self.listed_by, "content": "\n".join([*opening, *listing])})
         return turns, {}
 
     def parse(self, text: str, tools: Sequence[Message]) -> tuple[str, list[Call]]:
@@ -158,9 +168,15 @@ def tool_format(tokenizer: Any, render: Render | None, end_texts: Sequence[str])
         shown = _SAMPLE.name in opening and answered.result in whole and answered.result not in turn
         if shown and own.parse(turn, [_SAMPLE_SCHEMA])[1] == [_SAMPLE]:
             return own
-    return SimpleFormat()
+    with suppress(TemplateError):
+        if _MARK in render([{"role": "system", "content": _MARK}, *asked], add_generation_prompt=True):
+            return SimpleFormat()
+    return SimpleFormat(listed_by="user")
 
 
 def shared_text(opening: str, whole: str) -> int:
     """Where the assistant's turn begins, in a conversation that begins as `opening` does."""
-    return next((n for n, (a, b) in enumerate(zip(opening, whole, strict=False)) if a != b), len(opening))
+    shared = commonprefix([opening, whole])  # noqa: RUF071
+    if shared != opening:  # they may part inside two tags that begin alike, as <think> and <tool_call> do
+        shared = re.sub(r"[<\[][^\s<>\[\]]*\Z", "", shared)
+    return len(shared)

@@ -5,11 +5,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jinja2 import TemplateError
+
 from mcts_core.engine import Tokens
 from mcts_core.environment import Call, Message
+from mcts_core.errors import UserError
 from mcts_core.text import tools
 from mcts_core.text.prompts import BREAK, Prompter
-from mcts_core.text.thinking import after_thinking
+from mcts_core.text.thinking import after_thinking, fit_to
 
 _ASKED = {"role": "user", "content": "a"}
 
@@ -36,6 +39,10 @@ class Turns:
             text = after_thinking(prompter.opening + text) or ""
         return prompter.tool_format.parse(text, offered)
 
+    def _after_question(self, messages: Sequence[Message]) -> str:
+        whole = self.prompter.render([_ASKED, *messages])
+        return whole[tools.shared_text(self.prompter.generation_prompt, whole) :]
+
     def results(self, calls: Sequence[Call]) -> Tokens:
         """All that follows the end of a calling turn, up to where the model writes again."""
         prompter = self.prompter
@@ -43,9 +50,11 @@ class Turns:
         if not prompter.is_chat:
             [turn], _ = prompter.tool_format.offering(told, ())
             return prompter.continuation(f"\n{turn['content']}\n")
-        made = tools.calling([Call(each["name"]) for each in told])
-        opening, whole = prompter.render([_ASKED]), prompter.render([_ASKED, made, *told])
-        rest = whole[tools.shared_text(opening, whole) :]
+        made = [Call(each["name"]) for each in told]
+        try:
+            rest = self._after_question([tools.calling(made), *told])
+        except TemplateError:  # some take one call a turn, yet their models may write more
+            rest = self._after_question([tools.calling(made[:1]), *told])
         return prompter.continuation(re.split("|".join(map(re.escape, prompter.end_texts)), rest, maxsplit=1)[-1])
 
     def written(self, message: Message) -> Tokens:
@@ -56,8 +65,11 @@ class Turns:
         if isinstance(prompter.tool_format, tools.SimpleFormat):
             return prompter.reply(prompter.tool_format.offering([message], ())[0][0]["content"])
         told = tools.answering([Call(call["function"]["name"]) for call in message["tool_calls"]])
-        opening, whole = prompter.render([_ASKED]), prompter.render([_ASKED, message, *told])
-        tokens = prompter.encode(whole[tools.shared_text(opening, whole) :])
+        try:
+            text = self._after_question([message, *told])
+        except TemplateError as error:
+            raise UserError(f"the model's template cannot write a stored turn with calls: {error}") from None
+        tokens = prompter.encode(fit_to(prompter.generation_prompt, text))
         return tokens[: next(place for place, token in enumerate(tokens, 1) if token in prompter.end_tokens)]
 
     def episode(self, messages: Sequence[Message]) -> tuple[Tokens, list[int]]:

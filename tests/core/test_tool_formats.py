@@ -16,6 +16,7 @@ from mcts_core.learning.given import encode_instruction, encode_solution
 from mcts_core.problems.files.rows import make_row
 from mcts_core.problems.overlap import HeldOut
 from mcts_core.problems.parsing import to_problem
+from mcts_core.problems.types import situated
 from mcts_core.text import tools
 from mcts_core.text.prompts import Prompter
 from mcts_core.text.turns import Turns
@@ -36,6 +37,7 @@ TEMPLATES = {
     "llama3_1": ("<|eot_id|>", True),
     "qwen3_5_nothink": ("<|im_end|>", False),
     "smollm2": ("<|im_end|>", False),
+    "gemma": ("<end_of_turn>", False),  # which takes no system message
 }
 
 
@@ -69,6 +71,19 @@ def test_transformers_parser_reads_the_calls_where_the_tokenizer_has_one(prompte
     turns = Turns(prompter := Prompter(tokenizer, PromptConfig()))
     written = turns.written(EPISODE[0])
     assert "<function=add>" in prompter.decode(written) and turns.read(written, SCHEMAS)[1] == [Call("add", {"a": 1})]
+
+
+@pytest.mark.parametrize(("name", "thinks"), [("qwen3", False), ("qwen3", True), ("qwen3_thinking_2507", True)])
+def test_a_thinking_models_calls_keep_their_own_form(prompters, name, thinks):
+    tokenizer = copy.deepcopy(prompters["qwen2_5"].tokenizer)
+    tokenizer.chat_template = (files("trl") / f"chat_templates/{name}.jinja").read_text()
+    turns = Turns(prompter := Prompter(tokenizer, PromptConfig(template_arguments={"enable_thinking": thinks})))
+    written = turns.written(EPISODE[0])
+    assert "<tool_call>" in prompter.decode(written) and turns.read(written, SCHEMAS)[1] == [Call("add", {"a": 1})]
+
+
+def test_a_template_that_takes_one_call_a_turn_is_still_told_two_results(prompters):
+    assert prompters["llama3_1"].decode(Turns(prompters["llama3_1"]).results([CALL, CALL])).count("it is 2") == 2
 
 
 PIECES = ["<|im_end|>", "<|eot_id|>", "</tool_response>", "<|im_start|>", "<|im_", "end|>", "\ue001", "</s>", "a", '"']
@@ -132,6 +147,25 @@ def test_stored_conversations_with_calls_train_on_the_models_turns_alone(prompte
         )
         assert prompter.decode(scored, special=True) == expected and "it is 2" in prompter.decode(trace.tokens)
         assert "Adds." in prompter.decode(bundle.prompt)
+
+
+def test_the_parts_of_a_stored_turn_are_joined_and_a_named_tool_has_its_schema(prompters):
+    said = [_SHAREGPT[0], ("gpt", "Let me see."), *_SHAREGPT[1:]]
+    row = make_row("", {"conversations": [{"from": who, "value": text} for who, text in said], "tools": ["add"]})
+    prompter = prompters["qwen2_5"]
+    bundle = encode_instruction(row, Source(source="rows"), prompter, Counter(), SCHEMAS)
+    assert prompter.decode(bundle.traces[0].tokens, special=True).startswith("Let me see.\n<tool_call>")
+    assert "Adds." in prompter.decode(bundle.prompt)
+
+
+def test_rows_that_are_all_alike_leave_the_task_to_the_environment():
+    def keys(*rows):
+        read = (to_problem(make_row("", {"prompt": "Go."} | row), Source(source="r"), own_grader=True) for row in rows)
+        return [problem.key for problem in situated(list(read))]
+
+    assert len({*keys({}, {}, {})}) == 3 and len({*keys({"a": 1}, {"a": 1}, {"a": 2})}) == 2
+    first, second = keys({"index": 0}, {"index": 1})
+    assert first != second and keys({"index": 1}, {"index": 0}) == [second, first]
 
 
 def test_rows_that_ask_the_same_of_different_environments_are_different_problems():

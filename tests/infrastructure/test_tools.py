@@ -29,6 +29,7 @@ from tests.support.learning import row_loss
 from tests.support.models import plain_logprobs
 
 ONE = ["search.strategy=sample", "search.leaves=1"]
+HOWS = ("replay", "copy")
 PUCT = ["search.strategy=puct", "search.step=answer", "search.root_breadth=12", "search.breadth=12", "search.depth=6"]
 PUCT += ["search.merge.threshold=null", "search.iterations=3"]
 STRATEGIES = {
@@ -84,9 +85,47 @@ def test_a_replay_that_gives_other_results_ends_its_branch_unscored(prompter):
     assert grow(prompter, two_additions, "environment.branching=copy", factory="Fickle").solved
 
 
-def test_chance_is_seeded_so_that_a_replay_repeats_it(prompter):
-    tree = grow(prompter, lambda results: two_additions(results[1:]) if results else {call("roll"): 1}, factory="Dice")
-    assert tree.solved and tree.tool_use["replayed"] and "diverged" not in tree.tool_use
+def test_chance_is_seeded_so_that_a_replay_or_a_copy_repeats_it(prompter):
+    def policy(results):
+        return two_additions(results[2:]) if results[1:] else in_turn(call("toss"), call("roll"))(results)
+
+    tools = f"environment.tools={SHOP}:toss"
+    tree, copied = (grow(prompter, policy, tools, f"environment.branching={how}", factory="Dice") for how in HOWS)
+    assert tree.solved and tree.tool_use["replayed"] and "diverged" not in tree.tool_use and tree.nodes == copied.nodes
+
+
+OPENS_AT_IMPORT = """
+import os, subprocess, time
+os.environ["OWN_API_KEY"] = "loaded-by-dotenv"
+helper = subprocess.Popen("cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+
+def ask() -> str:
+    "Asks."
+    print(os.getpid(), file=helper.stdin)
+    time.sleep(0.2)
+    return f"{helper.stdout.readline().strip() == str(os.getpid())} {os.environ['OWN_API_KEY']}"
+"""
+
+
+def test_what_the_tools_file_opens_is_not_shared_and_a_key_that_it_loads_is_blanked_out(prompter, tmp_path):
+    (tmp_path / "opens.py").write_text(OPENS_AT_IMPORT)
+    settings = [f"environment.tools={tmp_path}/opens.py:ask", "search.strategy=sample", "search.leaves=5"]
+    tree = grow(prompter, in_turn(call("ask")), *settings)
+    assert {made.result for node in tree.nodes for made in node.calls} == {"True ***"} and tree.tool_use["calls"] == 5
+
+
+def test_an_episode_that_may_not_be_replayed_is_cut_off_when_its_state_is_lost(prompter):
+    settings = [*ONE, "environment.tools=python", "environment.seconds=2", "environment.branching=never"]
+    for slow, verdict in ((call("wait", seconds=600), "cut_off"), (call("python", code="while 1: pass"), "correct")):
+        tree = grow(prompter, in_turn(call("add", amount=2), slow, call("add", amount=3)), *settings)
+        assert tree.final.verdict == verdict and tree.tool_use["timeout"] == 1
+
+
+def test_the_model_is_told_the_form_of_an_answer_only_if_our_grader_reads_it(prompter):
+    problem = replace(PROBLEM, kind="math", answer="7")
+    for factory, told in (("Unscored", True), ("Till", False)):
+        tree = grow(prompter, in_turn(), *ONE, factory=factory, problem=problem)
+        assert ("The answer is" in prompter.decode(tree.prompt)) == told
 
 
 def test_an_environment_that_forbids_branching_never_has_a_call_made_again(prompter, log):
@@ -191,9 +230,10 @@ def test_a_reward_function_sees_the_messages_and_the_environment(prompter, log):
     assert messages[3:] == [{"role": "tool", "name": "add", "content": "5"}, {"role": "assistant", "content": "Done."}]
 
 
-@pytest.mark.parametrize("mode", ["greedy", "sample", "search"])
+@pytest.mark.parametrize("mode", ["greedy", "sample", "search", "search never"])
 def test_evaluation_shows_what_training_shows_and_chooses_without_the_reward(trees, prompter, mode):
-    config = config_with("eval.samples=30")
+    mode, _, branching = mode.partition(" ")
+    config = config_with("eval.samples=30", f"environment.branching={branching or 'replay'}")
     wide, picks = Prompter(prompter.tokenizer, config.prompt), []
 
     async def answer(searcher, target):

@@ -8,6 +8,8 @@ import time
 import uuid
 from pathlib import Path
 
+import numpy
+
 
 def note(*what):
     if log := os.environ.get("SHOP_LOG"):
@@ -50,9 +52,24 @@ class Till:
 
 
 class Dice(Till):
+    def __init__(self):
+        self.own, self.numpys = random.Random(), numpy.random.default_rng()
+
+    def reset(self, **row):
+        return f"{super().reset(**row)} {self.own.random():.4f} {self.numpys.random():.4f}"
+
     def roll(self) -> str:
         """Rolls."""
-        return str(random.random())
+        return f"{sum(source.random() for source in (random, numpy.random, self.own, self.numpys)):.6f}"
+
+
+def toss() -> float:
+    """Tosses."""
+    return round(random.random(), 6)
+
+
+class Unscored:
+    def reset(self, **_): ...
 
 
 class Fickle(Till):
