@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Annotated
-
-from pydantic import Field
+from typing import TYPE_CHECKING
 
 from mcts_core.engine import Tokens, shared_length
-from mcts_core.search.tree import Node
+
+if TYPE_CHECKING:  # so that `benchmarks.gpu` runs without pydantic
+    from mcts_core.search.tree import Node
 
 # The places among some tokens of those that tools answered. They are read and never scored, and scores leave no gap.
-Observed = Annotated[list[int], Field(exclude_if=lambda places: not places)]
+Observed = list[int]
+_STORED_IF_ANY = {"exclude_if": lambda places: not places}  # pydantic reads this, and need not be imported
 
 
-def joined(steps: Sequence[Node]) -> tuple[Tokens, list[int]]:
+def joined(steps: Sequence["Node"]) -> tuple[Tokens, list[int]]:
     """Their tokens, and the places of the observed ones."""
     flags = [step.observed for step in steps for _ in step.tokens]
     return [token for step in steps for token in step.tokens], [place for place, flag in enumerate(flags) if flag]
@@ -28,8 +29,8 @@ class Pair:
     chosen: Tokens
     rejected: Tokens
     smoothing: float = 0.0
-    chosen_observed: Observed = field(default_factory=list)
-    rejected_observed: Observed = field(default_factory=list)
+    chosen_observed: Observed = field(default_factory=list, metadata=_STORED_IF_ANY)
+    rejected_observed: Observed = field(default_factory=list, metadata=_STORED_IF_ANY)
 
     @property
     def shared(self) -> int:
@@ -50,14 +51,14 @@ class Trace:
     """Of its scored tokens, under the policy that sampled them."""
     forced: list[int] = field(default_factory=list)
     """Which of those the search chose. They are not samples, so no importance ratio applies to them."""
-    observed: Observed = field(default_factory=list)
+    observed: Observed = field(default_factory=list, metadata=_STORED_IF_ANY)
 
     @property
     def scored(self) -> int:
         return len(self.tokens) - len(self.observed)
 
     @classmethod
-    def sampled(cls, prefix: Tokens, steps: Sequence[Node], weight: float, count: int) -> "Trace":
+    def sampled(cls, prefix: Tokens, steps: Sequence["Node"], weight: float, count: int) -> "Trace":
         own = [step for step in steps if not step.observed]
         starts = accumulate((len(step.tokens) for step in own), initial=0)
         forced = [start for start, step in zip(starts, own, strict=False) if step.forced]

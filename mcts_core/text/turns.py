@@ -20,6 +20,7 @@ _ASKED = {"role": "user", "content": "a"}
 class Turns:
     def __init__(self, prompter: Prompter) -> None:
         self.prompter = prompter
+        self._end = re.compile(f"({'|'.join(map(re.escape, prompter.end_texts))})")
 
     @functools.cached_property
     def _own_tokens(self) -> re.Pattern[str]:
@@ -55,7 +56,7 @@ class Turns:
             rest = self._after_question([tools.calling(made), *told])
         except TemplateError:  # some take one call a turn, yet their models may write more
             rest = self._after_question([tools.calling(made[:1]), *told])
-        return prompter.continuation(re.split("|".join(map(re.escape, prompter.end_texts)), rest, maxsplit=1)[-1])
+        return prompter.continuation(self._end.split(rest, maxsplit=1)[-1])
 
     def written(self, message: Message) -> Tokens:
         """An assistant's message, as the model would write it."""
@@ -69,8 +70,8 @@ class Turns:
             text = self._after_question([message, *told])
         except TemplateError as error:
             raise UserError(f"the model's template cannot write a stored turn with calls: {error}") from None
-        tokens = prompter.encode(fit_to(prompter.generation_prompt, text))
-        return tokens[: next(place for place, token in enumerate(tokens, 1) if token in prompter.end_tokens)]
+        turn, end, _ = self._end.split(text, maxsplit=1)
+        return prompter.encode(fit_to(prompter.generation_prompt, turn) + end)
 
     def episode(self, messages: Sequence[Message]) -> tuple[Tokens, list[int]]:
         """Stored turns and results, and the places of the results' tokens. Results at the end teach nothing."""
