@@ -119,7 +119,7 @@ def _settle(recipe: str | None, out: str, settings: list[str]) -> Config:
     if header and recipe:
         log.info("%s goes on with its own config, and not with %s. Change it with key=value", out, recipe)
     config, recipes = config_for_run(header, None if header else recipe, settings)
-    if settings or not header:
+    if not header or (settings and config.model_dump(mode="json") != header["config"]):  # a tick may hold the run
         with Run(out, config) as run, run.writer.advancing(recipes):
             pass
     return config

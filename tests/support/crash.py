@@ -18,10 +18,10 @@ kind = pkgutil.resolve_name(owner or "infra.store.folder.FolderStore")
 original, calls = getattr(kind, method), count(1)
 
 
-def fatal(self, first, *rest):
+def fatal(self, first, *rest, **options):
     if fragment in str(first) and next(calls) == int(occurrence):
         os.kill(os.getpid(), signal.SIGKILL)
-    return original(self, first, *rest)
+    return original(self, first, *rest, **options)
 
 
 setattr(kind, method, fatal)

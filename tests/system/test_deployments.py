@@ -220,7 +220,7 @@ def trainers():
     for process in marked_processes("training"):
         with suppress(psutil.Error):
             words, parent = process.cmdline(), process.parent()
-            found += [process] * bool("infra.trainer.worker" in words and parent and parent.cmdline() == words)
+            found += [process] * bool("infra.trainer.rank" in words and parent and parent.cmdline() == words)
     return found
 
 
