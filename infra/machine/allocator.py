@@ -44,3 +44,8 @@ def lasting_objects() -> Iterator[None]:
     with collector_paused():
         yield
         gc.freeze()
+
+
+def collect_rarely() -> None:
+    """Replies hold millions of small tuples and no cycles. At Python's usual pace, collecting takes half of the CPU."""
+    gc.set_threshold(1_000_000)

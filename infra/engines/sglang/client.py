@@ -13,7 +13,6 @@ from filelock import FileLock
 from infra import models
 from infra.engines.sglang.connection import Connection
 from infra.engines.sglang.fleet import Fleet
-from infra.machine.allocator import collector_paused
 from infra.processes.children import answers
 from mcts_core.config import EngineConfig
 from mcts_core.engine import (
@@ -97,8 +96,7 @@ class SGLangEngine:
         logprobs, tokens = ([entry[column] for entry in meta["output_token_logprobs"]] for column in (0, 1))
         self.usage.sampled += len(tokens)
         finish: Finish = "eos" if tokens[-1] in self._end_tokens else meta["finish_reason"]["type"]
-        with collector_paused():
-            return Sample(tokens, logprobs, finish, _alternatives(meta) if draw.alternatives else [])
+        return Sample(tokens, logprobs, finish, _alternatives(meta) if draw.alternatives else [])
 
     async def score(self, prefix: Tokens, tokens: Tokens, *, affinity: str = "") -> list[float]:
         return await self._score(self._replica(affinity), prefix, tokens)

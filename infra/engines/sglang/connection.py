@@ -8,7 +8,7 @@ import aiohttp
 import pydantic_core
 
 from infra.engines.sglang.fleet import Fleet
-from infra.machine.allocator import collector_paused
+from infra.machine.allocator import collect_rarely
 from infra.processes.children import allow_many_files, redact
 from mcts_core.errors import EngineError, UserError
 
@@ -24,6 +24,7 @@ class Connection:
     async def request(self, url: str, route: str, body: dict[str, Any] | None = None, admin: bool = False) -> Any:
         if self._session is None:
             allow_many_files()
+            collect_rarely()
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
             timeout = aiohttp.ClientTimeout(total=self._seconds, sock_connect=30)
             self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
@@ -44,8 +45,7 @@ class Connection:
                 raise EngineError(f"SGLang at {url} did not answer within engine.request_seconds") from None
             else:
                 if reply.status == 200:
-                    with collector_paused():
-                        return pydantic_core.from_json(content)
+                    return pydantic_core.from_json(content)
                 text = content.decode(errors="replace")
                 cause = f"status {reply.status}, {redact(text[:500])}"
                 if reply.status in (401, 403):

@@ -1,8 +1,10 @@
 """Repair: decode greedily, and while the answer is wrong, change the one token that was the closest call."""
 
+import heapq
 import math
 import random
-from collections.abc import Iterator
+from itertools import count
+from operator import itemgetter
 from typing import Literal, NamedTuple, cast
 
 from pydantic import PositiveInt
@@ -39,7 +41,7 @@ async def search(tree: Tree, expander: Expander) -> None:
     config, rng = cast(Settings, expander.config), random.Random(expander.seed)
     wanted = config.alternatives + 1  # the greedy token is one of the likeliest
     [leaf] = await expander.finish(tree, tree.root, alternatives=wanted)
-    first, forks = _logprob(tree, leaf), list(_forks(tree, leaf, 0, expander))
+    first, forks = _logprob(tree, leaf), _forks(tree, leaf, 0, expander)
     for _ in range(config.leaves - 1):
         if expander.is_done(tree) or not forks:
             break
@@ -64,15 +66,18 @@ def _logprob(tree: Tree, leaf: Node) -> float:
     return sum(sum(step.logprobs) for step in tree.path(leaf))
 
 
-def _forks(tree: Tree, leaf: Node, since: int, expander: Expander) -> Iterator[_Fork]:
+def _forks(tree: Tree, leaf: Node, since: int, expander: Expander) -> list[_Fork]:
     """Those from where a new leaf has branched off. The ones before were listed with the leaf that it branched from."""
-    whole, before = _logprob(tree, leaf), list[int]()
+    config, whole, before = cast(Settings, expander.config), _logprob(tree, leaf), list[int]()
+    found: list[tuple[float, int, Alternative]] = []
     for step in tree.path(leaf):
         if len(before) >= since and expander.can_branch_after(before):
-            for offset, alternatives in enumerate(step.alternatives):
-                others = [alternative for alternative in alternatives if alternative[0] != step.tokens[offset]]
-                yield from (_Fork(whole - step.logprobs[offset] + a[1], leaf, len(before) + offset, a) for a in others)
+            rows = zip(count(len(before)), step.tokens, step.logprobs, step.alternatives)
+            found += [(whole - own + a[1], place, a) for place, token, own, row in rows for a in row if a[0] != token]
         before += step.tokens
+    if config.fork == "likeliest":  # the rest could never be tried
+        found = heapq.nlargest(config.leaves, found, key=itemgetter(0))
+    return [_Fork(logprob, leaf, place, alternative) for logprob, place, alternative in found]
 
 
 repair = Strategy(search, Settings)
