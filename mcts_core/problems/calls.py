@@ -67,10 +67,11 @@ def _text(turn: Message) -> Any:
 def _call(given: Any) -> Message:
     call = given.get("function", given) if isinstance(given, dict) else None
     arguments = _loaded(call.get("arguments") or {}) if isinstance(call, dict) else None
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not isinstance(arguments, dict):
+    name = call.get("name") if isinstance(call, dict) else None
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise SkippedRow("a tool's call has no name, or arguments that are no JSON object")
     plain = json.loads(json.dumps(_without_nulls(arguments), default=str))
-    return {"type": "function", "function": {"name": call["name"], "arguments": plain}}
+    return {"type": "function", "function": {"name": name, "arguments": plain}}
 
 
 def _said(turn: Message) -> Message:
@@ -106,7 +107,7 @@ def conversation_with_calls(row: Row) -> list[Message] | None:
                 said["content"] = "\n".join(filter(None, [before["content"], said["content"]]))
                 calls, said = [*before.get("tool_calls", ()), *calls], before | said
             names = [call["function"]["name"] for call in calls]
-            messages.append(said | {"tool_calls": calls})
+            messages.append(said | {"role": "assistant", "tool_calls": calls})
         else:
             messages.append(_said(turn))
     return messages
