@@ -68,6 +68,9 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "train.group.reward_floor": 0.0,
     "grading.seconds": 5.0,
     "grading.threshold": 1.0,
+    "engine.batch_mb": 2048,
+    "engine.cache_mb": 2048,
+    "trainer.row_tokens": 1024,
 }
 
 

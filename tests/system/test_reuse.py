@@ -35,6 +35,7 @@ from mcts_core.modelling.scoring import Scores
 from mcts_core.seeds import derive_seed, fingerprint
 from tasks import train
 from tasks.evaluate import regrade
+from tests.support.acting import SHOP
 from tests.support.learning import row_loss
 
 BASE = ["data.train.count=60", "data.validation_size=4", "data.test_size=2", "search.problems=5", "rounds=1"]
@@ -72,6 +73,9 @@ TEXTS = {
     "prompt.stop": ["Q"],
     "grading.function": None,
     "grading.weights": [],
+    "environment.tools": [f"{SHOP}:toss"],
+    "environment.factory": f"{SHOP}:Unscored",
+    "environment.branching": "copy",
     "train.teacher": None,
     "pairs.rule": "ranked",
     "eval.modes": ["sample"],
