@@ -61,7 +61,7 @@ class _Rounds:
             stages = {stage.name: stage for stage in stages_of(run, number)}
             if all(stage.is_done(run) for stage in stages.values()):
                 continue
-            if number and (reason := self._reason_to_stop(number, one_round)):
+            if number and (reason := reason_to_stop(run, number, one_round)):
                 log.info("Stopping before round %d: %s", number, reason)
                 break
             self._begin(number, stages)
@@ -126,14 +126,14 @@ class _Rounds:
             log_warnings(run.record, number)
             self.reports.add(number)
 
-    def _reason_to_stop(self, number: int, one_round: bool) -> str | None:
-        run = self.run
-        if run.record.get(number, "train") or (self.config.overlaps and run.record.get(number, "search")):
-            return None
-        if has_stalled(run.record.validation_scores(), run.record.best() or 0, self.config.flow.patience):
-            return f"validation has not improved on round {run.record.best()}"
-        if not run.plan(number).has_unseen_problems():
-            if one_round:
-                return "too few unseen problems are left"
-            log.info("Round %d comes back to problems that the run has seen", number)
+
+def reason_to_stop(run: Run, number: int, one_round: bool) -> str | None:
+    if run.record.get(number, "train") or (run.config.overlaps and run.record.get(number, "search")):
         return None
+    if has_stalled(run.record.validation_scores(), run.record.best() or 0, run.config.flow.patience):
+        return f"validation has not improved on round {run.record.best()}"
+    if not run.plan(number).has_unseen_problems():
+        if one_round:
+            return "too few unseen problems are left"
+        log.info("Round %d comes back to problems that the run has seen", number)
+    return None

@@ -7,8 +7,8 @@ import mlflow
 import pytest
 import transformers
 
-from flows.loop import _reason_to_stop
 from flows.recipes.configuring import load_config
+from flows.scheduling.rounds import reason_to_stop
 from infra.run import Run
 from infra.runs.record import RunRecord
 from infra.store.lease import Lease
@@ -154,9 +154,9 @@ def test_offline_sampling_and_a_moving_reference(warmed):
 
 def test_a_significantly_worse_round_is_not_built_on_and_patience_runs_out(warmed):
     with opened(warmed, "train.learning_rate=0.3", "train.promotion=best_if_worse", "flow.patience=1") as run:
-        assert not _reason_to_stop(run, 1, one_round=False)
+        assert not reason_to_stop(run, 1, one_round=False)
         do(run, 1, "search", "pairs", "train", "evaluate")
-        assert run.plan(2).start == 0 and "has not improved" in _reason_to_stop(run, 2, one_round=False)
+        assert run.plan(2).start == 0 and "has not improved" in reason_to_stop(run, 2, one_round=False)
     with Run(str(warmed), load_config("smoke")) as run:
         assert run.plan(2).start == 1
 
