@@ -90,7 +90,7 @@ function problems() {
   if (!data.problems) return null;
   const draw = ({ count, shown }) => h("div", {}, shown.length < count && h("p", { class: "soft" }, `The first ${shown.length}:`),
     shown.map(([question, answer, before, after]) => h("details", { class: "flip" },
-      h("summary", {}, text(question), h("span", { class: "soft" }, " Answer: ", text(answer))),
+      h("summary", {}, text(question), answer.join("") && h("span", { class: "soft" }, " Answer: ", text(answer))),
       h("div", { class: "columns" }, [[0, before], [data.problems.round, after]].map(([round, response]) =>
         h("div", {}, h("div", { class: "soft" }, `Round ${round}`), text(response)))))));
   return section(`Validation problems, from round 0 to round ${data.problems.round}`,
