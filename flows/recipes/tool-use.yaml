@@ -1,7 +1,7 @@
 # SmolLM2-135M learns to act on a CPU with 16 GB: it must look an amount up, and then pay it between the right accounts.
 # The warm start shows only the form of a call, with choices that are made at random.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-rounds: 2
+rounds: 3
 data:
   train: {source: "mcts_core.problems.bank:requests", count: 2000}
   validation_size: 64

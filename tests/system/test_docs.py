@@ -71,7 +71,8 @@ def workspace(tmp_path, monkeypatch, smoke):
         (tmp_path / name).write_text("base: smoke\n")
     (tmp_path / "mine.py").write_text("def grade(response, problem): return True")
     (tmp_path / "shop.py").write_text(re.findall(r"(?s)```py\n(.*?)```", (ROOT / "docs/tools.md").read_text())[0])
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for folder in ("examples", "benchmarks"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     return tmp_path
 
 
