@@ -41,7 +41,7 @@ def shrink(words, stand_ins):
         return [*words, model, "tracking.enabled=false"]
     if words[0] not in ("run", "search", "train", "sweep", "preview"):
         return [*words, "eval.samples=2"] if words[0] == "eval" else words
-    has_data = given & {"data.train", "data.frozen", "train.data", "smoke"} or any(
+    has_data = given & {"data.train", "data.frozen", "train.data", "smoke", "tool-use"} or any(
         word.startswith("examples/") for word in given
     )
     data = [] if has_data else ["data.train={source: small-sums, count: 40}"]
