@@ -67,7 +67,7 @@ BEDS = {
     "real": Bed("real-problems", (*_STRONGEST, TRL), settings=(*_FILES, "search.problems=2500", "search.tokens=20000")),
     "chain_sum": Bed(str(_HERE / "chain_sum.yaml"), _STRONGEST),
     "number_sequence": Bed(str(_HERE / "number_sequence.yaml"), _STRONGEST),
-    # One round, so that the best method is still far from 100%.
+    # One round, since the tree can reach 100% even in that.
     "tools": Bed(
         "tool-use", (TREE, "grpo", RESAMPLED), rate=3e-5, settings=("rounds=1",), tuning_seeds=1, pass_at_8=False
     ),
