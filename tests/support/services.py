@@ -101,6 +101,7 @@ class Seaweed:
         self.command = [program, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
         self.command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256"]
         self.command += ["-volume.max=50", "-volume.preStopSeconds=0", *(f"-{k}.port={p}" for k, p in ports.items())]
+        self.command += ["-volume.minFreeSpace=100MiB"]  # by default it refuses writes with 1% of the disk left
         self.start()
 
     def start(self):
