@@ -25,8 +25,6 @@ class Kit:
     """What an environment offers for one row."""
 
     schemas: list[Message]
-    stateful: list[str]
-    """The tools that are methods of the environment. Plain functions are taken to hold no state."""
     branching: Branching
     reward_name: str | None = None
     """If the environment scores its episodes."""

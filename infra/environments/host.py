@@ -93,12 +93,7 @@ class Session:
         except (hints.DocstringParsingException, hints.TypeHintParsingException) as error:
             raise PluginError(f"a tool needs type hints, and a docstring with an `Args:` section. {error}") from None
         scores = callable(getattr(environment, "get_reward", None))
-        return {
-            "schemas": schemas,
-            "stateful": list(methods),
-            "branching": branching,
-            "reward_name": name if scores else None,
-        }
+        return {"schemas": schemas, "branching": branching, "reward_name": name if scores else None}
 
     def reset(self, row: dict[str, Any], seed: int) -> str:
         """With chance seeded, so that the same calls give the same results."""
@@ -122,7 +117,7 @@ class Session:
 
     def call(self, name: str, arguments: dict[str, Any], place: int, most: int) -> tuple[str, int, bool]:
         """The beginning of the result or the error, its whole length, and whether it is a result."""
-        _seed_chance(derive_seed(self._seed, place))  # anew, since a replay leaves out the calls of functions
+        _seed_chance(derive_seed(self._seed, place))  # anew, since a copy does not hold the shared generators
         tools = {function.__name__: function for function in self._functions} | _methods(self._environment)
         try:
             text, succeeded = str(self._run(tools[name], **arguments)), True

@@ -193,12 +193,18 @@ class Episodes:
         seat.at = path[-1]
         return episode
 
+    def _is_built_in(self, call: Call) -> bool:
+        """That tool runs in a process of its own, and leaves nothing behind."""
+        return call.name == PYTHON and PYTHON in self.config.tools
+
     def _cost_its_process(self, call: Call) -> bool:
-        """What follows such a call has the state from before it. The built-in tool runs in a process of its own."""
-        return call.failure in ("timeout", "crash") and not (call.name == PYTHON and PYTHON in self.config.tools)
+        """What follows such a call has the state from before it."""
+        return call.failure in ("timeout", "crash") and not self._is_built_in(call)
 
     def _changed_the_state(self, call: Call) -> bool:
-        return call.name in self.kit.stateful and call.failure in (None, "exception", "oversized")
+        """Or may have: even a plain function can keep some, unless `copy` says that all of it is in the class."""
+        has_state = self.config.factory or self.kit.branching != "copy"
+        return bool(has_state) and call.failure in (None, "exception", "oversized") and not self._is_built_in(call)
 
     def _is_lost(self, calls: Sequence[Call]) -> bool:
         """Whether the last of an episode's calls has cost a state that may not be made again."""

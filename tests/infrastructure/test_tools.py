@@ -78,6 +78,31 @@ def test_a_copy_takes_the_place_of_a_replay(trees, prompter, log):
     assert copied.sampled_tokens == sum(len(n.tokens) for n in copied.nodes if not n.observed)
 
 
+KEEPS_STATE = '''
+amounts = []
+
+def add(amount: int) -> int:
+    """Adds.
+
+    Args:
+        amount: How much.
+    """
+    amounts.append(amount)
+    return sum(amounts)
+'''
+
+
+def test_a_function_that_keeps_state_has_it_in_every_branch(prompter, tmp_path):
+    (tmp_path / "keeps.py").write_text(KEEPS_STATE)
+    tools, problem = f"environment.tools={tmp_path}/keeps.py:add", replace(PROBLEM, kind="math", answer="7")
+    tree, copied = (
+        grow(prompter, two_additions, tools, f"environment.branching={how}", factory=None, problem=problem)
+        for how in HOWS
+    )
+    assert {calls_to(tree, leaf)[-1].result for leaf in tree.leaves()} == {"2", "3", "4", "5"}
+    assert tree.tool_use["replayed"] == 2 and "replayed" not in copied.tool_use
+
+
 def test_a_replay_that_gives_other_results_ends_its_branch_unscored(prompter):
     tree = grow(prompter, two_additions, factory="Fickle")
     lost = [leaf for leaf in tree.leaves() if leaf.ending == "diverged"]
