@@ -1,6 +1,7 @@
 """One method's run on one seed, without Prefect and MLflow."""
 
 import re
+from itertools import islice
 from statistics import mean
 from typing import Any
 
@@ -13,6 +14,7 @@ from tasks.retire import retire_old_models
 
 Figures = dict[str, Any]
 STAGES = ("search", "pairs", "train")
+SAMPLED_PROBLEMS = 200  # for pass@8, which costs several greedy evaluations
 
 
 def has_right_steps(question: str, response: str) -> bool:
@@ -50,7 +52,8 @@ def train_and_evaluate(
             retire_old_models(run, number)
         figures = {on: accuracy(run, last, on), "seconds": seconds, "timeline": timeline}
         if samples:
-            figures["pass_at_8"] = 100 * evaluate_set(run, last, on, "sample").summary["pass_at"]["8"]["accuracy"]
+            sampled = evaluate_set(run, last, on, "sample", list(islice(run.record.problems(on), SAMPLED_PROBLEMS)))
+            figures["pass_at_8"] = 100 * sampled.summary["pass_at"]["8"]["accuracy"]
         for name, figure in zip(STAGES, ("sampled_tokens", "tokens", "updates"), strict=True):
             figures[figure] = sum(run.record.summary(number, name)[figure] for number in rounds)
         if run.config.environment.is_set:
