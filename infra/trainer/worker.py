@@ -29,7 +29,7 @@ from mcts_core.learning.normaliser import Normaliser
 from mcts_core.learning.objectives import ppo
 from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.learning.row_loss import RowLoss
-from mcts_core.learning.schedule import TOO_FAR, first_peak, learning_rate, next_peak
+from mcts_core.learning.schedule import TOO_FAR, learning_rate, next_peak, rounds_peak
 from mcts_core.modelling.packing import Completion, completions
 from mcts_core.modelling.rounding import unbiased_bfloat16
 from mcts_core.modelling.scoring import FILLER, Scorer, Scores
@@ -71,7 +71,7 @@ class Trainer:
         self.positions, self.seconds, self.next_check = 0, 0.0, 0
         self.normaliser: dict[str, Any] | None = None
         self.candidates = TEACHERS_TOKENS if job.train.teacher_model else 0
-        self.peak = job.train.learning_rate or job.peak_rate or first_peak(models.width(job.model), job.train)
+        self.peak = job.train.learning_rate or rounds_peak(job.peak_rate, models.width(job.model), job.train)
 
     def learn(self) -> None:
         """Make the round's updates, and hand the new weights over."""
@@ -266,7 +266,7 @@ class Trainer:
         """Lower the rate within a round that has already gone too far."""
         if len(self.curve) in BRAKE_AFTER:
             moved = distributed.gather(watch.movement(engine))[0]
-            if moved > TOO_FAR * self.job.train.movement:
+            if moved > TOO_FAR * max(self.job.train.movement):
                 self.peak = next_peak(self.peak, moved, self.job.train)
 
     def _diverged(self, what: str) -> FinalError:

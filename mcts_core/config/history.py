@@ -31,7 +31,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "warm_start.check_every": 25,
     "warm_start.average_updates": 1,
     "prompt.date": "2026-01-01",
-    "train.movement": 0.02,
+    "train.movement": [0.002, 0.2],
     "train.by_reward": False,
     "train.teacher": None,
     "grading.weights": [],

@@ -1,8 +1,16 @@
 """The settings of training that every objective has. Each one's own stand in its file."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from mcts_core.config.built_in import OBJECTIVES, PAIR_RULES
 from mcts_core.config.data import Sources
@@ -22,6 +30,14 @@ _OVER_ROUNDS = When("by a `linear` or `cosine` schedule", lambda config: config.
 _FALLING = When("by a schedule that falls", lambda config: config.train.schedule != "constant")
 CHOOSY = When("with `train.promotion=best_if_worse`", lambda config: config.train.promotion != "latest")
 
+
+def _as_range(value: Any) -> Any:
+    return (value, value) if isinstance(value, int | float | str) else value
+
+
+_Range = Annotated[
+    tuple[PositiveFloat, PositiveFloat], BeforeValidator(_as_range), AfterValidator(lambda ends: tuple(sorted(ends)))
+]
 Pairing = Annotated[Value, Changes("pairs", when=_ON_TREES_PAIRS)]
 Adapts = Annotated[Value, Changes("train", when=_WITH_LORA, for_good=True)]
 Normalises = Annotated[Value, Changes("train", when=_REWARD_HEAD)]
@@ -94,9 +110,10 @@ class TrainSettings(Section):
     epochs: Trains[PositiveInt] = 1
     """Passes over a round's examples."""
     learning_rate: Trains[PositiveFloat | None] = None
-    """The peak rate. By default it starts from the model's width, and is steered towards `movement`."""
-    movement: Annotated[PositiveFloat, Changes("train", when=_STEERED)] = 0.02
-    """How far a round should move the model, in nats a token of its examples, when no rate is given."""
+    """The peak rate. By default it starts from the model's width, and is steered to keep within `movement`."""
+    movement: Annotated[_Range, Changes("train", when=_STEERED)] = (0.002, 0.2)
+    """The least and the most that a round should move the model, in nats a token of its examples, when no rate is
+    given. One number stands for both."""
     schedule: Trains[Literal["round", "constant", "linear", "cosine"]] = "round"
     """How the rate falls: along a line within each `round`, not at all, or over `schedule_updates`."""
     warmup_updates: Trains[NonNegativeInt] = 4

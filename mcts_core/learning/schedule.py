@@ -9,7 +9,8 @@ from mcts_core.config import TrainConfig
 RATE_AT_UNIT_WIDTH, WIDTH_EXPONENT = 0.6, 1.5
 LORA_FACTOR = 10
 MOST_GROWTH, MOST_SHRINKAGE = 2, 4
-TOO_FAR = 3  # times `train.movement`
+TOO_FAR = 3  # times the most of `train.movement`
+CEILING = 4  # times the first rate. A model that already fits its examples hardly moves, however high the rate is.
 
 
 def learning_rate(peak: float, config: TrainConfig, first: int, done: int, total: int) -> float:
@@ -35,9 +36,16 @@ def first_peak(width: int, config: TrainConfig) -> float:
     return float(RATE_AT_UNIT_WIDTH / width**WIDTH_EXPONENT * (LORA_FACTOR if config.lora.rank else 1))
 
 
+def rounds_peak(steered: float | None, width: int, config: TrainConfig) -> float:
+    """`steered` is what the last round's movement asks for."""
+    first = first_peak(width, config)
+    return min(steered or first, CEILING * first)
+
+
 def next_peak(peak: float, moved: float, config: TrainConfig) -> float:
-    """The rate that would have moved the model by `train.movement`, which grows about as the rate's square."""
-    factor = math.sqrt(config.movement / moved) if moved > 0 else MOST_GROWTH
+    """The nearest rate that would have kept within `train.movement`. A small movement grows as the rate's square."""
+    least, most = config.movement
+    factor = math.sqrt(min(max(moved, least), most) / moved) if moved > 0 else MOST_GROWTH
     return peak * min(MOST_GROWTH, max(1 / MOST_SHRINKAGE, factor))
 
 

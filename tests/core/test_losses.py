@@ -17,7 +17,7 @@ from mcts_core.learning.normaliser import Normaliser
 from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.learning.objectives.ppo import estimate_advantages
 from mcts_core.learning.row_loss import RowLoss
-from mcts_core.learning.schedule import first_peak, learning_rate, movement, next_peak
+from mcts_core.learning.schedule import first_peak, learning_rate, movement, next_peak, rounds_peak
 from mcts_core.modelling.scoring import Scores
 from tests.support.learning import row_loss
 
@@ -133,13 +133,23 @@ def test_movement_is_the_divergence_between_taking_a_token_and_not():
 
 
 @given(st.floats(1e-3, 1e3))
-def test_steering_finds_the_rate_that_gives_the_wanted_movement(error):
-    config = TrainConfig()
-    peak = first_peak(576, config)
-    ideal = peak * error
+def test_steering_finds_the_nearest_rate_whose_movement_is_in_range(good):
+    config, peak = TrainConfig(movement=[0.01, 0.16]), 1.0
     for _ in range(11):
-        peak = next_peak(peak, config.movement * (peak / ideal) ** 2, config)
-    assert peak == pytest.approx(ideal)
+        peak = next_peak(peak, 0.04 * (peak / good) ** 2, config)
+    assert peak == pytest.approx(min(max(1, good / 2), good * 2))
+
+
+@pytest.mark.parametrize("moved", [0.008, 0.03, 0.068, 0.2])
+def test_the_movements_of_our_good_runs_leave_the_rate_alone(moved):
+    assert next_peak(1e-4, moved, TrainConfig()) == 1e-4
+
+
+def test_a_model_with_nothing_left_to_learn_does_not_drive_the_rate_up_without_end():
+    config, peak = TrainConfig(), None
+    for _ in range(20):
+        peak = rounds_peak(peak and next_peak(peak, 1e-7, config), 576, config)
+    assert peak == 4 * first_peak(576, config)
 
 
 PROMPTS, REWARDS = "aaabbc", [0, 3, 3, 1, 1, 5]

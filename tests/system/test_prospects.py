@@ -24,7 +24,9 @@ def test_a_round_that_does_harm_is_named(warmed, flow):
 
 def test_with_no_rate_given_each_round_steers_by_the_last(warmed, flow):
     method = ["search.strategy=repair", "search.judge.kind=outcome", "train.objective=tree", "train.learning_rate=null"]
-    flow("run", "smoke", "--out", warmed, *method, "search.problems=96", "tracking.enabled=false")
+    flow(
+        "run", "smoke", "--out", warmed, *method, "search.problems=96", "train.movement=0.02", "tracking.enabled=false"
+    )
     first, second = (RunRecord(str(warmed)).summary(number, "train") for number in (1, 2))
     assert (second["peak_rate"] > first["peak_rate"]) == (first["movement"] < 0.02)
     assert second["peak_rate"] != first["peak_rate"]

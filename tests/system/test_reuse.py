@@ -137,7 +137,7 @@ def what_training_does(config):
     known = Baseline(scores[1] if config.needs_reference else None, *baseline, candidate_scores=scores[1, ..., None])
     own = Scores(scores[0], mask, scores[2], candidate_scores=scores[3, ..., None])
     loss = row_loss([Bundle("", [0], pairs, traces)], own, known, config)["loss"]
-    rates = [learning_rate(config.learning_rate or config.movement, config, 0, done, 9) for done in range(9)]
+    rates = [learning_rate(config.learning_rate or sum(config.movement), config, 0, done, 9) for done in range(9)]
     used = config.model_dump(include={"epochs", "adam_betas", "weight_decay", "max_grad_norm", "keep_optimizer"})
     lora = config.lora.model_dump() if config.lora.rank else None
     return float(loss), rates, used, lora, config.updates or config.batch_size
