@@ -15,7 +15,7 @@ from infra.machine import processor
 def main() -> None:
     parser = argparse.ArgumentParser(description=learning.__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
-    parser.add_argument("--data", type=Path, help="a folder with train.jsonl, validation.jsonl and test.jsonl")
+    parser.add_argument("--data", type=Path, help="a folder with train.jsonl and test.jsonl")
     parser.add_argument("--beds", nargs="+", choices=BEDS, help="by default `real` with --data, else the made-up ones")
     parser.add_argument("--methods", type=json.loads, default=list(METHODS), help="a JSON list")
     parser.add_argument("--seeds", type=int, nargs="+", help="by default the bed's three or five")

@@ -58,13 +58,22 @@ class Bed:
     made_up: bool = False
     """Its steps can be checked, and a seed gives a new model. On the others a seed also draws the problems."""
     tuning_seeds: int = 2
+    tuning_rounds: int | None = None
+    """A rate is judged after so many rounds. By default, after the last."""
     pass_at_8: bool = True
 
 
 _HERE = Path(__file__).parent
-_FILES = tuple(f"data.{name}={{data}}/{name}.jsonl" for name in ("train", "validation", "test"))
+_REAL = (
+    "data.train={data}/train.jsonl",
+    "data.test={data}/test.jsonl",
+    "data.validation_size=500",  # taken from the training file; 100 cannot tell two rates apart
+    "rounds=3",
+    "search.problems=2000",
+    "search.tokens=15000",
+)
 BEDS = {
-    "real": Bed("real-problems", (*_STRONGEST, TRL), settings=(*_FILES, "search.problems=2500", "search.tokens=20000")),
+    "real": Bed("real-problems", (*_STRONGEST, TRL), rate=3e-5, settings=_REAL, tuning_seeds=1, tuning_rounds=1),
     "chain_sum": Bed(str(_HERE / "chain_sum.yaml"), _STRONGEST),
     "number_sequence": Bed(str(_HERE / "number_sequence.yaml"), _STRONGEST),
     # One round, since the tree can reach 100% even in that.
