@@ -1,6 +1,6 @@
 # A reasoning-gym task on which SmolLM2-135M starts near 25%.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-rounds: 3
+rounds: 2
 data:
   train: {source: "reasoning-gym:chain_sum", count: 4000, options: {max_terms: 3, max_digits: 2}}
   validation_size: 300
@@ -13,5 +13,5 @@ prompt:
   examples:
     - {question: "State the final answer to the following arithmetic problem: 2 + 0 - 2 =", solution: The answer is 0.}
     - {question: "State the final answer to the following arithmetic problem: 62 - 59 =", solution: The answer is 3.}
-search: {problems: 800, tokens: 5000}
+search: {problems: 800, tokens: 3000}
 flow: {keep_models: 1}

@@ -74,8 +74,10 @@ _REAL = (
 )
 BEDS = {
     "real": Bed("real-problems", (*_STRONGEST, TRL), rate=3e-5, settings=_REAL, tuning_seeds=1, tuning_rounds=1),
-    "chain_sum": Bed(str(_HERE / "chain_sum.yaml"), _STRONGEST),
-    "number_sequence": Bed(str(_HERE / "number_sequence.yaml"), _STRONGEST),
+    **{
+        task: Bed(str(_HERE / f"{task}.yaml"), _STRONGEST, rate=3e-5, tuning_seeds=1)
+        for task in ("chain_sum", "number_sequence")
+    },
     # One round, since the tree can reach 100% even in that.
     "tools": Bed(
         "tool-use", (TREE, "grpo", RESAMPLED), rate=3e-5, settings=("rounds=1",), tuning_seeds=1, pass_at_8=False
