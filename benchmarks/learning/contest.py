@@ -56,8 +56,6 @@ class Contest:
 
     def at(self, name: str, rate: float | None, seeds: list[int], on: str) -> list[Figures]:
         settings = METHODS[name].settings.split()
-        if on == "validation" and self.bed.tuning_rounds:
-            settings.append(f"rounds={self.bed.tuning_rounds}")  # the chosen run then goes on from there
         if rate is None:
             return self.runs(name, settings, seeds, on)
         return self.runs(f"{name} {rate}", [*settings, f"train.learning_rate={rate}"], seeds, on)

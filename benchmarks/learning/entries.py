@@ -58,8 +58,6 @@ class Bed:
     made_up: bool = False
     """Its steps can be checked, and a seed gives a new model. On the others a seed also draws the problems."""
     tuning_seeds: int = 2
-    tuning_rounds: int | None = None
-    """A rate is judged after so many rounds. By default, after the last."""
     pass_at_8: bool = True
 
 
@@ -73,7 +71,7 @@ _REAL = (
     "search.tokens=15000",
 )
 BEDS = {
-    "real": Bed("real-problems", (*_STRONGEST, TRL), rate=3e-5, settings=_REAL, tuning_seeds=1, tuning_rounds=1),
+    "real": Bed("real-problems", (*_STRONGEST, TRL), rate=3e-5, settings=_REAL, tuning_seeds=1),
     **{
         task: Bed(str(_HERE / f"{task}.yaml"), _STRONGEST, rate=3e-5, tuning_seeds=1)
         for task in ("chain_sum", "number_sequence")
