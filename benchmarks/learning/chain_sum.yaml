@@ -1,8 +1,8 @@
-# A reasoning-gym task on which SmolLM2-135M starts near 25%.
+# A reasoning-gym task on which SmolLM2-135M starts near 15%.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 rounds: 2
 data:
-  train: {source: "reasoning-gym:chain_sum", count: 4000, options: {max_terms: 3, max_digits: 2}}
+  train: {source: "reasoning-gym:chain_sum", count: 4000, options: {max_terms: 3, max_digits: 1}}
   validation_size: 300
   test_size: 400
 prompt:

@@ -37,14 +37,22 @@ class Contest:
         with ThreadPoolExecutor() as threads:
             return list(threads.map(lambda seed: self._run(name, settings, seed, on), seeds))
 
+    def _folder(self, name: str, seed: int) -> Path:
+        return self.root / f"{re.sub('[^a-z0-9.]+', '-', name.lower())}-{seed}"
+
+    def _discard(self, name: str, seeds: list[int]) -> None:
+        """The figures stay. A run of even a 135M model holds several GB, and a contest has dozens."""
+        for seed in seeds:
+            shutil.rmtree(self._folder(name, seed), ignore_errors=True)
+
     def _run(self, name: str, settings: list[str], seed: int, on: str) -> Figures:
         """A run goes on from a copy of its seed's warm start."""
-        out, start = self.root / f"{re.sub('[^a-z0-9.]+', '-', name.lower())}-{seed}", self.root / f"start-{seed}"
+        out, start = self._folder(name, seed), self._folder("start", seed)
         result = out.with_name(f"{out.name}.{on}.json")
         if not result.exists():
             overrides = [*self.overrides, *settings, f"seed={seed}", f"data.seed={0 if self.bed.made_up else seed}"]
             if name.startswith(TRL):
-                work = partial(train_with_trl, self.bed.recipe, str(start), f"{out}-{on}", overrides, on)
+                work = partial(train_with_trl, self.bed.recipe, str(start), str(out), overrides, on)
             else:
                 if out != start and not out.exists():
                     shutil.copytree(start, out.with_name(f".{out.name}"), dirs_exist_ok=True).rename(out)
@@ -52,6 +60,8 @@ class Contest:
                 extras["samples"] = self.bed.pass_at_8 and on == "test"
                 work = partial(train_and_evaluate, self.bed.recipe, str(out), overrides, on, **extras)
             result.write_text(json.dumps(self.workers.submit(work).result()))
+            if on == "test" and out != start:
+                self._discard(name, [seed])
         return dict(json.loads(result.read_text()))
 
     def at(self, name: str, rate: float | None, seeds: list[int], on: str) -> list[Figures]:
@@ -63,11 +73,13 @@ class Contest:
     def best_rate(self, name: str) -> float:
         """Further rates are tried until the best has a worse one on either side, or `RATES` ends."""
         best, scores = RATES.index(self.bed.rate or METHODS[name].rate), dict[int, float]()
+        seeds = self.seeds[: self.bed.tuning_seeds]
         while untried := {best - 1, best, best + 1}.intersection(range(len(RATES))) - scores.keys():
             for place in sorted(untried):
-                tried = self.at(name, RATES[place], self.seeds[: self.bed.tuning_seeds], "validation")
-                scores[place] = mean(figures["validation"] for figures in tried)
+                scores[place] = mean(run["validation"] for run in self.at(name, RATES[place], seeds, "validation"))
             best = max(scores, key=lambda place: (scores[place], place == best))
+            for place in scores.keys() - {best}:
+                self._discard(f"{name} {RATES[place]}", seeds)
         return RATES[best]
 
     def hold(self, names: list[str], rate: float | None = None) -> Figures:

@@ -1,4 +1,4 @@
-# A reasoning-gym task on which SmolLM2-135M starts near 25%.
+# A reasoning-gym task on which SmolLM2-135M starts near 15%.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 rounds: 2
 data:
