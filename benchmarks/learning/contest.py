@@ -52,7 +52,7 @@ class Contest:
         if not result.exists():
             overrides = [*self.overrides, *settings, f"seed={seed}", f"data.seed={0 if self.bed.made_up else seed}"]
             if name.startswith(TRL):
-                work = partial(train_with_trl, self.bed.recipe, str(start), str(out), overrides, on)
+                work = partial(train_with_trl, self.bed.recipe, str(start), overrides, on)
             else:
                 if out != start and not out.exists():
                     shutil.copytree(start, out.with_name(f".{out.name}"), dirs_exist_ok=True).rename(out)

@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from pathlib import Path
 
 from benchmarks.learning.entries import GROUP
 from benchmarks.learning.runs import Figures, train_and_evaluate
@@ -14,7 +13,7 @@ from infra.run import Run
 PROBLEMS_AN_UPDATE = 8
 
 
-def train_with_trl(recipe: str, start: str, out: str, overrides: list[str], on: str) -> Figures:
+def train_with_trl(recipe: str, start: str, overrides: list[str], on: str) -> Figures:
     """Its model is evaluated by the same code as ours, as round 0 of a run of its own. `seconds` leaves that out."""
     import torch
     from datasets import Dataset
@@ -70,12 +69,9 @@ def train_with_trl(recipe: str, start: str, out: str, overrides: list[str], on: 
             callbacks=[StopAtBudget()],
         )
         trainer.train()
-        trainer.save_model(f"{out}.model")
+        trainer.save_model(f"{work}/model")
         seconds = time.perf_counter() - began
-    as_round_0 = [f"model={Path(out)}.model", f"data.frozen={start}", "warm_start.problems=0", "rounds=0"]
+        as_round_0 = [f"model={work}/model", f"data.frozen={start}", "warm_start.problems=0", "rounds=0"]
+        figures = train_and_evaluate(recipe, f"{work}/run", [*overrides, *as_round_0], on, samples=on == "test")
     spent = {"sampled_tokens": sum(sampled), "tokens": sum(sampled), "updates": trainer.state.global_step}
-    return (
-        train_and_evaluate(recipe, out, [*overrides, *as_round_0], on, samples=on == "test")
-        | spent
-        | {"seconds": seconds}
-    )
+    return figures | spent | {"seconds": seconds}

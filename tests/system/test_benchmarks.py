@@ -1,10 +1,14 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from benchmarks.learning.contest import share_of_time
+from benchmarks.learning import contest
+from benchmarks.learning.contest import Contest, share_of_time
+from benchmarks.learning.entries import TREE, Bed
 from tests.support.needs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -31,3 +35,22 @@ def test_the_share_of_trls_time_counts_from_the_round_after_which_we_stay_ahead(
     assert share_of_time(starts, [{"timeline": [(10, 16), (20, 14), (30, 15), (40, 18)]}], peers) == 0.3
     assert share_of_time(starts, [{"timeline": [(10, 16), (20, 14)]}], peers) == "not reached"
     assert share_of_time([{"test": 15}], [{"timeline": [(10, 16)]}], peers) == "TRL gained nothing"
+
+
+def test_a_contest_tunes_on_validation_keeps_only_the_starts_and_resumes(tmp_path, monkeypatch):
+    validation = {"4e-06": 11, "1e-05": 12, "3e-05": 14, "0.0001": 13}
+    test = {None: 10, "3e-05": 15}  # no other rate may see the test set
+    asked = []
+
+    def scripted(recipe, out, overrides, on, **_):
+        rate = dict(setting.split("=") for setting in overrides).get("train.learning_rate")
+        Path(out).mkdir(exist_ok=True)
+        asked.append((on, rate))
+        return {on: {"validation": validation, "test": test}[on][rate]}
+
+    monkeypatch.setattr(contest, "train_and_evaluate", scripted)
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as workers:
+            assert Contest(Bed("smoke", (TREE,)), tmp_path, [0, 1, 2], [], workers).hold([TREE]) == {"gain": 5}
+    assert len(asked) == 3 + 2 * len(validation) + 3
+    assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == ["start-0", "start-1", "start-2"]
