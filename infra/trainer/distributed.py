@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,13 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.utils import clip_grad_norm_
-from deepspeed.utils import safe_get_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 from torch import Tensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from infra import models
 from infra.trainer.job import Job
+from mcts_core.modelling.rounding import dithered
 from mcts_core.modelling.scoring import Scorer
 
 RENDEZVOUS = "MCTS_DPO_RENDEZVOUS"
@@ -88,6 +89,8 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
     engine = deepspeed.initialize(model=scorer.train(), optimizer=optimizer, config=_settings(job, device))[0]
     if dist.get_world_size() == 1 and engine.zero_optimization_stage() == 0:
         engine.enable_backward_allreduce = False  # with no peer, it would only copy every gradient twice
+    if engine.bfloat16_enabled():
+        _dither(engine, job.seed)
 
     def clip() -> None:
         """As DeepSpeed does without ZeRO, where it would throw the norm away."""
@@ -95,6 +98,13 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
 
     engine.clip_fp32_gradients = clip
     return engine
+
+
+def _dither(engine: Any, seed: int) -> None:
+    """The model that runs and is saved is the optimizer's float32 copy, rounded. So it too shows small updates."""
+    for name, parameter in engine.module.named_parameters():
+        if parameter.requires_grad:
+            safe_set_full_fp32_param(parameter, dithered(safe_get_full_fp32_param(parameter), name, seed))
 
 
 class Float32Sums:
@@ -158,19 +168,16 @@ def restore(engine: Any, job: Job, folder: Path, tag: str) -> dict[str, Any]:
     return dict(saved)
 
 
-def whole_state(
-    engine: Any,
-    without_frozen: bool = False,
-    convert: Callable[[Tensor, str], Tensor] = lambda weights, _: weights.cpu(),
-) -> dict[str, Tensor]:
-    """Every rank must call this. Under ZeRO-3, a plain `state_dict` holds empty tensors.
-
-    In bfloat16, a trained tensor is the optimizer's float32 copy of it, passed through `convert` with its name.
-    """
+def whole_state(engine: Any, without_frozen: bool = False) -> dict[str, Tensor]:
+    """Every rank must call this. Under ZeRO-3, a plain `state_dict` holds empty tensors."""
     if engine.zero_optimization_stage() == 3:
-        state = dict(engine._zero3_consolidated_16bit_state_dict(without_frozen) or {})
-    else:
-        state = dict(engine.module_state_dict(exclude_frozen_parameters=without_frozen))
+        return dict(engine._zero3_consolidated_16bit_state_dict(without_frozen) or {})
+    return dict(engine.module_state_dict(exclude_frozen_parameters=without_frozen))
+
+
+def unrounded_state(engine: Any) -> dict[str, Tensor]:
+    """The whole state, with the optimizer's float32 copy of each trained tensor."""
+    state = whole_state(engine)
     if not engine.bfloat16_enabled():
         return state
     names = defaultdict(list)  # tied weights have several
@@ -180,7 +187,7 @@ def whole_state(
     for parameter, aliases in names.items():
         exact = safe_get_full_fp32_param(parameter)
         if dist.get_rank() == 0:
-            state |= dict.fromkeys(aliases, convert(exact, aliases[0]))
+            state |= dict.fromkeys(aliases, exact.cpu())
     return state
 
 

@@ -1,7 +1,6 @@
 """One round on one rank of the trainer. This is the only training loop."""
 
 import asyncio
-import functools
 import gc
 import math
 import time
@@ -31,7 +30,6 @@ from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.learning.row_loss import RowLoss
 from mcts_core.learning.schedule import TOO_FAR, learning_rate, next_peak, rounds_peak
 from mcts_core.modelling.packing import Completion, completions
-from mcts_core.modelling.rounding import unbiased_bfloat16
 from mcts_core.modelling.scoring import FILLER, Scorer, Scores
 from mcts_core.moments import Moments
 
@@ -140,7 +138,7 @@ class Trainer:
                 self._brake(watch, engine)
             if job.average_updates > 1:
                 weight = 1 / min(len(self.curve), job.average_updates)
-                examiner.fold_in(self.average, distributed.whole_state(engine), weight)
+                examiner.fold_in(self.average, distributed.unrounded_state(engine), weight)
             self.seconds += time.perf_counter() - started
             speed = {
                 "tokens_per_second": self.ranks * (scorer.positions_run - positions) / (time.perf_counter() - started)
@@ -281,16 +279,11 @@ class Trainer:
 
     def _weights(self, engine: Any) -> dict[str, torch.Tensor]:
         """As they are saved."""
-        rounded = functools.partial(unbiased_bfloat16, seed=self.job.seed)
         if self.job.average_updates == 1:
-            return distributed.whole_state(engine, bool(self.job.train.lora.rank), rounded)
+            return distributed.whole_state(engine, bool(self.job.train.lora.rank))
         if not engine.bfloat16_enabled():
             return self.average
-        # Seeded by shape and not by name, so that tied weights stay alike.
-        return {
-            name: rounded(mean, str(mean.shape)) if mean.is_floating_point() else mean
-            for name, mean in self.average.items()
-        }
+        return {name: mean.bfloat16() if mean.is_floating_point() else mean for name, mean in self.average.items()}
 
     def _meets_goal(self, engine: Any, scorer: Scorer) -> bool:
         job, reached = self.job, 0.0

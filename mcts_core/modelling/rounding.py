@@ -7,24 +7,24 @@ from torch import Tensor
 
 from mcts_core.seeds import derive_seed
 
-DROPPED_BITS = 16
+HALF_GAP = 1 << 15  # between two neighbouring bfloat16 numbers, in float32's last bits
 PIECE = 1 << 24  # elements at a time, so that the noise takes little memory
 
 
-def unbiased_bfloat16(weights: Tensor, name: str, seed: int) -> Tensor:
-    """Each weight goes to one of its two neighbours, the nearer one more often, so that its mean is the true value.
+def dithered(weights: Tensor, name: str, seed: int) -> Tensor:
+    """A float32 copy, with each weight moved at random by less than half the gap between its bfloat16 neighbours.
 
-    An update is mostly smaller than half the gap between neighbours, and rounding to the nearest would undo it. A
-    weight that has not changed stays as it is. The work is done where the weights lie, and the result is on the CPU.
+    An update is mostly smaller than that, and rounding to the nearest would undo it. Of dithered weights, a share in
+    proportion to the update goes over to the next number, so that the rounded ones are right on average. It makes no
+    difference whether the update comes before the dither or after it. A weight that has not changed rounds to itself.
     """
     generator = torch.Generator(weights.device).manual_seed(derive_seed(seed, name) % 2**63)
-    bits, rounded = weights.detach().float().flatten().view(torch.int32), []
-    for piece in bits.split(PIECE):
-        noise = torch.randint(
-            1 << DROPPED_BITS, piece.shape, generator=generator, dtype=torch.int32, device=piece.device
-        )
-        rounded.append(noise.add_(piece).bitwise_right_shift_(DROPPED_BITS).to(torch.int16).cpu())
-    return torch.cat(rounded).view(torch.bfloat16).view(weights.shape)
+    copy = weights.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    for piece in copy.view(-1).split(PIECE):
+        noise = torch.empty_like(piece, dtype=torch.int32).random_(1 - HALF_GAP, HALF_GAP, generator=generator)
+        has_room = piece.abs() >= torch.finfo(torch.float32).tiny  # the bits below those of zero are NaN's
+        piece.view(torch.int32).add_(noise.mul_(has_room))
+    return copy
 
 
 def merged(model: Any) -> Any:
@@ -37,5 +37,5 @@ def merged(model: Any) -> Any:
         halves = {key: p for key, p in layer.get_base_layer().named_parameters() if p.dtype == torch.bfloat16}
         cast(Any, layer).float().merge()
         for key, parameter in halves.items():  # with one seed, so that an engine's merge equals the stored one
-            parameter.data = unbiased_bfloat16(parameter, f"{name}.{key}", 0)
+            parameter.data = dithered(parameter, f"{name}.{key}", 0).bfloat16()
     return model.unload()

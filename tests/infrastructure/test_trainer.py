@@ -266,6 +266,18 @@ def test_small_updates_survive_in_a_model_that_is_saved_in_bfloat16(train, tiny,
     assert {tensor.dtype for tensor in rounded.values()} == {torch.bfloat16}
 
 
+@pytest.mark.parametrize("layout", [{"zero": 0}, {"zero": 2, "ranks": 2}, {"zero": 3, "ranks": 2}], ids=str)
+def test_in_bfloat16_the_model_that_is_trained_and_measured_is_the_one_that_is_saved(train, tiny, tmp_path, layout):
+    start = saved(architecture("llama", hidden_size=128, intermediate_size=256).bfloat16(), tiny, tmp_path)
+    given = {"objective": "sft", "learning_rate": 1e-5, "job": {"model": start, "reference": None}}
+    _, exact = train(TRACES, **given)
+    output, half = train(TRACES, {"precision": "bfloat16"} | layout, **given)
+    served = plain_logprobs(output / "model", half.probe.tokens[:1], half.probe.tokens[1:])
+    rise = sum(exact.probe.logprobs) - sum(exact.probe.previous)
+    assert sum(half.probe.logprobs) - sum(half.probe.previous) == pytest.approx(rise, rel=0.2)
+    assert sum(served) == pytest.approx(sum(half.probe.logprobs), abs=rise / 5)
+
+
 def test_a_round_that_goes_too_far_is_measured_and_braked_alike_on_every_rank(train, model):
     steered = {"objective": "sft", "learning_rate": None, "schedule": "constant", "job": {"own_samples": True}}
     right = [Bundle(str(n), [0, 10 + n], traces=[Trace([], [20, 21 + n, 1])]) for n in range(3)]
