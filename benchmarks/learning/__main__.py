@@ -19,11 +19,11 @@ def main() -> None:
     parser.add_argument("--beds", nargs="+", choices=BEDS, help="by default `real` with --data, else the made-up ones")
     parser.add_argument("--methods", type=json.loads, default=list(METHODS), help="a JSON list")
     parser.add_argument("--seeds", type=int, nargs="+", help="by default the bed's three or five")
-    parser.add_argument("--rate", type=float, help="for every method, in place of tuning")
+    parser.add_argument("--rates", type=json.loads, default={}, help="a JSON object: methods' rates, in place of tuning")
     parser.add_argument("--jobs", type=int, default=processor.core_count(), help="runs side by side")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes for every method")
     options = parser.parse_args()
-    if unknown := set(options.methods) - METHODS.keys():
+    if unknown := {*options.methods, *options.rates} - METHODS.keys():
         parser.error(f"no method is called {min(unknown)!r}; choose from {json.dumps(list(METHODS))}")
     beds = options.beds or (["real"] if options.data else ["short", "long"])
     if "real" in beds and not options.data:
@@ -36,7 +36,7 @@ def main() -> None:
             settings = [setting.format(data=options.data and options.data.absolute()) for setting in bed.settings]
             seeds = list(options.seeds or bed.seeds)
             contest = Contest(bed, options.out.absolute() / name, seeds, [*settings, *options.set], workers)
-            found = contest.hold([n for n in bed.methods if n == TREE or n in options.methods], options.rate)
+            found = contest.hold([n for n in bed.methods if n == TREE or n in options.methods], options.rates)
             figures |= {key if name == "short" else f"{name}_{key}": figure for key, figure in found.items()}
     publish(figures)
 

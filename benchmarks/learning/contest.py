@@ -82,11 +82,11 @@ class Contest:
                 self._discard(f"{name} {RATES[place]}", seeds)
         return RATES[best]
 
-    def hold(self, names: list[str], rate: float | None = None) -> Figures:
-        """With a `rate`, nothing is tuned."""
+    def hold(self, names: list[str], given: dict[str, float]) -> Figures:
+        """A method whose rate is `given` is not tuned."""
         with ThreadPoolExecutor(len(names)) as threads:
-            tuned = [name for name in names if METHODS[name].rate]
-            found = dict(zip(tuned, threads.map(lambda name: rate or self.best_rate(name), tuned), strict=True))
+            untuned = [name for name in names if METHODS[name].rate and name not in given]
+            found = given | dict(zip(untuned, threads.map(self.best_rate, untuned), strict=True))
             rates = {name: None if name == DEFAULT else found.get(name, found[TREE]) for name in names}
             tested = threads.map(lambda name: self.at(name, rates[name], self.seeds, "test"), rates)
             results = dict(zip(rates, tested, strict=True))

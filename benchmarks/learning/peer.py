@@ -7,7 +7,7 @@ from benchmarks.learning.entries import GROUP
 from benchmarks.learning.runs import Figures, train_and_evaluate
 from flows.recipes.configuring import load_config
 from infra import models
-from infra.machine import allocator
+from infra.machine import allocator, processor
 from infra.run import Run
 
 PROBLEMS_AN_UPDATE = 8
@@ -52,7 +52,7 @@ def train_with_trl(recipe: str, start: str, overrides: list[str], on: str) -> Fi
             seed=config.seed,
             optim="adamw_torch_fused",
             gradient_checkpointing=False,
-            bf16=False,
+            bf16=processor.has_bfloat16() or torch.cuda.is_available(),  # wherever our side has it
             use_cpu=not torch.cuda.is_available(),
             save_strategy="no",
             report_to="none",

@@ -51,6 +51,6 @@ def test_a_contest_tunes_on_validation_keeps_only_the_starts_and_resumes(tmp_pat
     monkeypatch.setattr(contest, "train_and_evaluate", scripted)
     for _ in range(2):
         with ThreadPoolExecutor(1) as workers:
-            assert Contest(Bed("smoke", (TREE,)), tmp_path, [0, 1, 2], [], workers).hold([TREE]) == {"gain": 5}
+            assert Contest(Bed("smoke", (TREE,)), tmp_path, [0, 1, 2], [], workers).hold([TREE], {}) == {"gain": 5}
     assert len(asked) == 3 + 2 * len(validation) + 3
     assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == ["start-0", "start-1", "start-2"]
