@@ -19,7 +19,9 @@ def main() -> None:
     parser.add_argument("--beds", nargs="+", choices=BEDS, help="by default `real` with --data, else the made-up ones")
     parser.add_argument("--methods", type=json.loads, default=list(METHODS), help="a JSON list")
     parser.add_argument("--seeds", type=int, nargs="+", help="by default the bed's three or five")
-    parser.add_argument("--rates", type=json.loads, default={}, help="a JSON object: methods' rates, in place of tuning")
+    parser.add_argument(
+        "--rates", type=json.loads, default={}, help="a JSON object: methods' rates, in place of tuning"
+    )
     parser.add_argument("--jobs", type=int, default=processor.core_count(), help="runs side by side")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes for every method")
     options = parser.parse_args()

@@ -241,24 +241,28 @@ def test_new_settings_for_the_optimizer_take_effect_on_a_carried_state(train, la
         assert weight_gap(train(**carried, **change)[0] / "model", plain) > 1e-5, change
 
 
+@pytest.fixture(scope="module")
+def in_bfloat16(tiny, tmp_path_factory):
+    model = architecture("llama", hidden_size=128, intermediate_size=256).bfloat16()
+    return saved(model, tiny, tmp_path_factory.mktemp("half"))
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "layout"),
     [
-        {"learning_rate": 1e-5},
-        {"learning_rate": 1e-5, "job": {"average_updates": 2}},
-        {"learning_rate": 1e-4, "lora": {"rank": 8, "alpha": 8}},
+        ({}, {}),
+        ({}, {"zero": 2, "ranks": 2}),
+        ({}, {"zero": 3, "ranks": 2, "offload_optimizer": True}),
+        ({"job": {"average_updates": 2}}, {}),
+        ({"learning_rate": 1e-4, "lora": {"rank": 8, "alpha": 8}}, {}),
     ],
-    ids=["all weights", "averaged", "lora"],
+    ids=["all weights", "ZeRO-2", "ZeRO-3", "averaged", "lora"],
 )
-def test_small_updates_survive_in_a_model_that_is_saved_in_bfloat16(train, tiny, tmp_path, settings):
-    start = saved(architecture("llama", hidden_size=128, intermediate_size=256).bfloat16(), tiny, tmp_path)
-    given = settings | {
-        "objective": "sft",
-        "keep_optimizer": False,
-        "job": settings.get("job", {}) | {"model": start, "reference": None},
-    }
-    folders = [train(TRACES, {"precision": precision}, **given)[0] / "model" for precision in ("float32", "bfloat16")]
-    before, exact, rounded = (load_file(folder / "model.safetensors") for folder in (start, *folders))
+def test_small_updates_survive_in_a_model_that_is_saved_in_bfloat16(train, in_bfloat16, settings, layout):
+    job = settings.get("job", {}) | {"model": in_bfloat16, "reference": None}
+    given = {"objective": "sft", "learning_rate": 1e-5, "keep_optimizer": False} | settings | {"job": job}
+    folders = [train(TRACES, trainer, **given)[0] / "model" for trainer in ({}, {"precision": "bfloat16"} | layout)]
+    before, exact, rounded = (load_file(folder / "model.safetensors") for folder in (in_bfloat16, *folders))
     true, kept = (
         torch.cat([(w[name].float() - before[name].float()).flatten() for name in before]) for w in (exact, rounded)
     )
@@ -266,16 +270,11 @@ def test_small_updates_survive_in_a_model_that_is_saved_in_bfloat16(train, tiny,
     assert {tensor.dtype for tensor in rounded.values()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("layout", [{"zero": 0}, {"zero": 2, "ranks": 2}, {"zero": 3, "ranks": 2}], ids=str)
-def test_in_bfloat16_the_model_that_is_trained_and_measured_is_the_one_that_is_saved(train, tiny, tmp_path, layout):
-    start = saved(architecture("llama", hidden_size=128, intermediate_size=256).bfloat16(), tiny, tmp_path)
-    given = {"objective": "sft", "learning_rate": 1e-5, "job": {"model": start, "reference": None}}
-    _, exact = train(TRACES, **given)
-    output, half = train(TRACES, {"precision": "bfloat16"} | layout, **given)
-    served = plain_logprobs(output / "model", half.probe.tokens[:1], half.probe.tokens[1:])
-    rise = sum(exact.probe.logprobs) - sum(exact.probe.previous)
-    assert sum(half.probe.logprobs) - sum(half.probe.previous) == pytest.approx(rise, rel=0.2)
-    assert sum(served) == pytest.approx(sum(half.probe.logprobs), abs=rise / 5)
+def test_in_bfloat16_the_model_that_is_trained_and_probed_is_the_one_that_is_saved(train, in_bfloat16):
+    half, given = {"precision": "bfloat16"}, {"objective": "sft", "learning_rate": 1e-5}
+    output, trained = train(TRACES, half, {"model": in_bfloat16, "reference": None}, **given)
+    _, loaded = train(TRACES, half, {"model": output / "model", "reference": None}, **given)
+    assert trained.probe.previous != trained.probe.logprobs == loaded.probe.previous
 
 
 def test_a_round_that_goes_too_far_is_measured_and_braked_alike_on_every_rank(train, model):
