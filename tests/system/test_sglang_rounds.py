@@ -163,6 +163,25 @@ def test_engines_that_share_a_server_load_a_model_once_and_leave_one_copy(sglang
     assert len(list(tmp_path.glob("*/model.safetensors"))) == 1
 
 
+def test_an_engine_removes_only_the_copies_that_were_made_for_its_servers(sglang_url, tiny, other_tiny, tmp_path):
+    others = [tmp_path / name for name in ("mcts-dpo-runs", ".partial", "mcts-dpo-0123456789abcdef")]
+    for folder in others:
+        folder.mkdir()
+        (folder / "work.txt").write_text("months of it")
+
+    async def work():
+        # To each engine, the other's address is that of another run's server.
+        for url in (sglang_url.replace("127.0.0.1", "localhost"), sglang_url):
+            engine = SGLangEngine(EngineConfig(urls=[url], weights_dir=str(tmp_path)))
+            for folder in (other_tiny, tiny):
+                await engine.load_weights(folder)
+            await engine.close()
+
+    asyncio.run(work())
+    assert [[file.name for file in folder.iterdir()] for folder in others] == [["work.txt"]] * 3
+    assert len(list(tmp_path.glob("*/model.safetensors"))) == 2
+
+
 def test_a_server_given_by_url_is_sent_no_path_outside_the_run(sglang_url, tmp_path):
     models.build_tiny_model(model := tmp_path / "model", TinyModelConfig(), 99)  # one that it does not serve yet
     given = [f"model={model}", f"engine.urls={sglang_url}", "warm_start.problems=0", "data.validation_size=2"]

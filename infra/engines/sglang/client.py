@@ -1,17 +1,16 @@
 """The SGLang engine, over its native HTTP API."""
 
 import asyncio
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 
 from infra import models
 from infra.engines.sglang.connection import Connection
+from infra.engines.sglang.copies import Copies
 from infra.engines.sglang.fleet import Fleet
 from infra.processes.children import answers
 from mcts_core.config import EngineConfig
@@ -31,7 +30,7 @@ from mcts_core.engine import (
 from mcts_core.errors import EngineError, UserError
 from mcts_core.seeds import derive_seed
 
-COPY_PREFIX = "mcts-dpo-"
+ADAPTER_PREFIX = "mcts-dpo-"
 WORTH_WAITING = 16  # tokens that a request must stand to save before it waits for another's prefix
 
 
@@ -131,14 +130,13 @@ class SGLangEngine:
         self._end_tokens = models.end_tokens(folder) | {models.load_tokenizer(folder).eos_token_id} - {None}
         # It follows from the weights, so that the shards of a search agree on it and load them once.
         version = await asyncio.to_thread(models.weights_fingerprint, folder)
-        self._adapter = COPY_PREFIX + models.weights_fingerprint(adapter) if adapter else None
+        self._adapter = ADAPTER_PREFIX + models.weights_fingerprint(adapter) if adapter else None
         for url in await self.fleet.start_missing(folder) if self.fleet else ():
             await self._request(url, "/update_weight_version", {"new_version": version}, admin=True)
-        path = await asyncio.to_thread(self._share, folder, version)
-        await together(self._update(url, path, version, adapter) for url in self.urls)
-        # A failed update rolls back from the previous copy, so that is kept until now.
-        for old in {*path.parent.glob(f"{COPY_PREFIX}*")} - {path} if path != folder else ():
-            shutil.rmtree(old, ignore_errors=True)
+        if self.config.weights_dir and self.config.urls:
+            await self._update_from_copy(Copies(self.config.weights_dir, self.config.urls), folder, version, adapter)
+        else:
+            await together(self._update(url, folder, version, adapter) for url in self.urls)
         self._version = version
         await self._find_replicas()
         if probe:
@@ -173,15 +171,13 @@ class SGLangEngine:
             if card.get("parent"):
                 await self._request(url, "/unload_lora_adapter", {"lora_name": card["id"]}, admin=True)
 
-    def _share(self, folder: Path, version: str) -> Path:
-        if not self.config.weights_dir or not self.config.urls:
-            return folder
-        copy = Path(self.config.weights_dir).absolute() / f"{COPY_PREFIX}{version}"
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(copy.with_name(".lock")):
-            if not copy.exists():
-                shutil.copytree(folder, copy.with_name(".partial"), dirs_exist_ok=True).rename(copy)
-        return copy
+    async def _update_from_copy(self, copies: Copies, folder: Path, version: str, adapter: Path | None) -> None:
+        before = {Path((await self._request(url, "/model_info"))["model_path"]) for url in self.urls}
+        copy = await asyncio.to_thread(copies.add, folder, version)
+        await together(self._update(url, copy, version, adapter) for url in self.urls)
+        # A failed update rolls back from the previous copy, so that is kept until now.
+        for served in before - {copy}:
+            await asyncio.to_thread(copies.remove, served)
 
     async def _find_replicas(self) -> None:
         self._replicas, self.longest = [], None
