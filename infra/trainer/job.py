@@ -51,6 +51,8 @@ class Job:
     """Without `train.learning_rate`: the rate that the last round's movement calls for."""
     own_samples: bool = False
     """Whether the model wrote the examples. Only then is its movement watched: given text may be far from it."""
+    temperature: float = 1.0
+    """That at which the examples' answers are scored."""
     stop_loss: float | None = None
     stop_window: int = 1
     goal: Goal | None = None

@@ -39,8 +39,8 @@ TAG = "checkpoint"
 TEACHERS_TOKENS = 20  # the likeliest at each position, at which the two models are compared
 
 
-def _score(model: Any, row: list[Bundle], candidates: torch.Tensor | int = 0) -> Scores:
-    scores: Scores = model(completions(row) or [FILLER], candidates)
+def _score(model: Any, row: list[Bundle], candidates: torch.Tensor | int = 0, temperature: float = 1) -> Scores:
+    scores: Scores = model(completions(row, temperature) or [FILLER], candidates)
     return scores
 
 
@@ -176,6 +176,8 @@ class Trainer:
         held.is_away, scorer.positions_run = False, 0
         if is_own_reference:
             self._note_reference(engine, scorer.packed)
+        if job.temperature != 1:
+            self._note_tempering(engine, scorer.packed)
         if job.train.definition.head == "critic":
             self._estimate_advantages(engine, scorer.packed)
         return scorer, engine
@@ -189,12 +191,18 @@ class Trainer:
         self.positions = scorer.positions_run
 
     def _note_reference(self, model: Any, packed: bool) -> None:
-        for baseline, _, scores in self._pass(model, packed):
+        for baseline, _, scores in self._pass(model, packed, self.job.temperature):
             baseline.reference = scores.scores
             baseline.candidates, baseline.candidate_scores = scores.candidates, scores.candidate_scores
 
+    def _note_tempering(self, model: Any, packed: bool) -> None:
+        for baseline, _, scores in self._pass(model, packed, self.job.temperature):
+            baseline.tempering = scores.scores
+        for baseline, _, scores in self._pass(model, packed, 1):
+            baseline.tempering -= scores.scores
+
     @torch.no_grad()
-    def _pass(self, model: Any, packed: bool) -> Any:
+    def _pass(self, model: Any, packed: bool, temperature: float) -> Any:
         started = time.perf_counter()
         for number in range(len(self.batches)):
             for place, row in enumerate(self.batches.load(number, packed).rows):
@@ -202,7 +210,7 @@ class Trainer:
                     yield (
                         self.baselines.setdefault((number, place), Baseline()),
                         row,
-                        _score(model, row, self.candidates),
+                        _score(model, row, self.candidates, temperature),
                     )
                 elif self.job.trainer.zero == 3:  # the other ranks need this one's shards
                     _score(model, [], self.candidates)
@@ -211,7 +219,7 @@ class Trainer:
     def _estimate_advantages(self, model: Any, packed: bool) -> None:
         """PPO's advantages, whitened over all the tokens of the round."""
         mine = Moments()
-        for baseline, row, scores in self._pass(model, packed):
+        for baseline, row, scores in self._pass(model, packed, self.job.temperature):
             ppo.estimate_advantages(row, scores, baseline, cast(ppo.Settings, self.job.train))
             mine = mine.merged(Moments.of(baseline.advantages[scores.mask[: len(baseline.advantages)]].tolist()))
         moments = reduce(Moments.merged, distributed.gather(mine))
@@ -223,7 +231,7 @@ class Trainer:
         train, sums, gradients = self.job.train, Counter[str](), distributed.Float32Sums(engine, len(batch.rows))
         for place, row in enumerate(batch.rows):
             baseline = self.baselines.get((number, place), Baseline())
-            scores = _score(engine, row, self._candidates(row, baseline))
+            scores = _score(engine, row, self._candidates(row, baseline), self.job.temperature)
             # Every parameter takes part in every backward pass, or ranks would reduce different sets of gradients.
             outputs = (scores.scores, scores.values, scores.candidate_scores)
             loss = 0 * torch.stack([output.sum() for output in outputs if output is not None]).sum()

@@ -42,18 +42,24 @@ class ChunkedHead(nn.Module):
         self.entropies: list[Tensor] | None = None
         """While this is a list, the entropy at each scored position is added to it."""
 
-    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor | int) -> Tensor:
-        """log p(targets[i] | hidden[rows[i]]), for sorted `rows`. Given a number: that many likeliest tokens a row."""
+    def forward(
+        self, hidden: Tensor, rows: Tensor, targets: Tensor | int, temperatures: Tensor | None = None
+    ) -> Tensor:
+        """log p(targets[i] | hidden[rows[i]]), for sorted `rows`. Given a number: that many likeliest tokens a row.
+
+        `temperatures` has one entry for each row of `hidden`.
+        """
         if isinstance(targets, int):
             chunks = (self._logits(chunk) for chunk in hidden[rows].split(self.chunk))
             return torch.cat([logits.topk(targets).indices for logits in chunks])
         if len(hidden) <= self.chunk:
-            return self._pick(hidden, rows, targets)
+            return self._pick(hidden, rows, targets, temperatures)
         parts = []
         for start in range(0, len(hidden), self.chunk):
             inside = (rows >= start) & (rows < start + self.chunk)
             arguments = (hidden[start : start + self.chunk], rows[inside] - start, targets[inside])
-            parts.append(checkpoint(self._pick, *arguments, use_reentrant=False))
+            own = None if temperatures is None else temperatures[start : start + self.chunk]
+            parts.append(checkpoint(self._pick, *arguments, own, use_reentrant=False))
         return torch.cat(parts)
 
     def _logits(self, hidden: Tensor) -> Tensor:
@@ -62,8 +68,10 @@ class ChunkedHead(nn.Module):
         capped: Tensor = (logits / self.cap).tanh() * self.cap if self.cap else logits
         return capped
 
-    def _pick(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    def _pick(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperatures: Tensor | None) -> Tensor:
         logits = self._logits(hidden)
+        if temperatures is not None:
+            logits = logits / temperatures[:, None]
         if self.entropies is not None:
             each = [torch.special.entr(few.softmax(-1)).sum(-1) for few in logits.detach().split(ENTROPY_ROWS)]
             self.entropies.append(torch.cat(each)[rows])

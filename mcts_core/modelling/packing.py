@@ -14,6 +14,8 @@ class Completion:
     tokens: Tokens
     start: int
     observed: Sequence[int] = ()
+    temperature: float = 1.0
+    """What its logits are divided by."""
 
     @property
     def scored(self) -> Sequence[int]:
@@ -22,13 +24,18 @@ class Completion:
         return [place for place in places if place - self.start not in skipped] if skipped else places
 
 
-def completions(bundles: Sequence[Bundle]) -> list[Completion]:
-    """All chosen sides, then all rejected sides, then the traces, then the lessons."""
-    parts = [(b.prompt + pair.prefix, pair.chosen, pair.chosen_observed) for b in bundles for pair in b.pairs]
-    parts += [(b.prompt + pair.prefix, pair.rejected, pair.rejected_observed) for b in bundles for pair in b.pairs]
-    parts += [(b.prompt + trace.prefix, trace.tokens, trace.observed) for b in bundles for trace in b.traces]
-    parts += [(b.prompt + lesson.prefix, lesson.tokens, lesson.observed) for b in bundles for lesson in b.lessons]
-    return [Completion(context + tokens, len(context), observed) for context, tokens, observed in parts]
+def completions(bundles: Sequence[Bundle], temperature: float = 1.0) -> list[Completion]:
+    """All chosen sides, then all rejected sides, then the traces, then the lessons. `temperature` is the traces'."""
+
+    def after(context: Tokens, tokens: Tokens, observed: Sequence[int], temperature: float = 1.0) -> Completion:
+        return Completion(context + tokens, len(context), observed, temperature)
+
+    return [
+        *(after(b.prompt + p.prefix, p.chosen, p.chosen_observed) for b in bundles for p in b.pairs),
+        *(after(b.prompt + p.prefix, p.rejected, p.rejected_observed) for b in bundles for p in b.pairs),
+        *(after(b.prompt + t.prefix, t.tokens, t.observed, temperature) for b in bundles for t in b.traces),
+        *(after(b.prompt + t.prefix, t.tokens, t.observed) for b in bundles for t in b.lessons),
+    ]
 
 
 @dataclass(frozen=True, slots=True)

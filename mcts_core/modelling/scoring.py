@@ -29,6 +29,13 @@ class Scores(NamedTuple):
     candidate_scores: Tensor | None = None
 
 
+def _temperatures(batch: Sequence[Completion], device: torch.device) -> Tensor | None:
+    """The temperature of each scored token. None if all are 1."""
+    if all(item.temperature == 1 for item in batch):
+        return None
+    return torch.tensor([item.temperature for item in batch for _ in item.scored], device=device)
+
+
 class Scorer(nn.Module):
     """Token log-probabilities from a language model, or one score a completion from a sequence classifier.
 
@@ -169,9 +176,14 @@ class Scorer(nn.Module):
         hidden, places = self._run_packed([item.tokens[:-1] for item in batch], device)
         predictors = torch.tensor([at[p - 1] for item, at in zip(batch, places, strict=True) for p in item.scored])
         targets = torch.tensor([item.tokens[place] for item in batch for place in item.scored])
-        needed, rows = predictors.unique(return_inverse=True)
+        (needed, rows), temperatures = predictors.unique(return_inverse=True), _temperatures(batch, device)
+        if temperatures is not None:
+            # A position that is scored at two temperatures needs a row for each.
+            both = torch.stack([predictors.double(), temperatures.cpu().double()])
+            distinct, rows = both.unique(dim=1, return_inverse=True)
+            needed, temperatures = distinct[0].long(), distinct[1].float().to(device)
         order = rows.argsort()
-        logprobs = self.head(hidden[needed.to(device)], rows[order].to(device), targets[order].to(device))
+        logprobs = self.head(hidden[needed.to(device)], rows[order].to(device), targets[order].to(device), temperatures)
         return logprobs[order.argsort().to(device)], hidden[predictors.to(device)]
 
     def _packed_rewards(self, batch: Sequence[Completion], device: torch.device) -> Tensor:
@@ -192,14 +204,16 @@ class Scorer(nn.Module):
         for row, item in zip(scored, batch, strict=True):
             row[list(item.scored)] = True
         scored = scored[:, 1:].to(device)
-        targets = ids[:, 1:][scored]
+        targets, temperatures = ids[:, 1:][scored], _temperatures(batch, device)
         # Padding follows the text, so a causal model needs no mask for it.
         if self.head is not None and self.chunked:
             hidden = self._body(input_ids=ids, use_cache=False).last_hidden_state[:, :-1][scored]
-            return self.head(hidden, torch.arange(len(hidden), device=device), targets), hidden
+            return self.head(hidden, torch.arange(len(hidden), device=device), targets, temperatures), hidden
         output = self._inner(input_ids=ids, use_cache=False, output_hidden_states=self.critic is not None)
         hidden = None if self.critic is None else output.hidden_states[-1][:, :-1][scored]
-        return -nn.functional.cross_entropy(output.logits[:, :-1][scored].float(), targets, reduction="none"), hidden
+        logits = output.logits[:, :-1][scored].float()
+        logits = logits if temperatures is None else logits / temperatures[:, None]
+        return -nn.functional.cross_entropy(logits, targets, reduction="none"), hidden
 
     def _plain_rewards(self, batch: Sequence[Completion], device: torch.device) -> Tensor:
         # The head pools at the last token that is not the pad id, so pad with an id that ends no sequence.

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from infra import models
 from infra.trainer import launch
 from infra.trainer.job import Job
 from infra.trainer.learner import train_once
@@ -293,3 +294,22 @@ def test_a_round_that_goes_too_far_is_measured_and_braked_alike_on_every_rank(tr
 def test_a_non_finite_loss_is_named(train):
     with pytest.raises(FinalError, match=r"non-finite.*train.learning_rate"):
         train(learning_rate=1e30, max_grad_norm=0)
+
+
+@pytest.mark.parametrize("packing", [True, False])
+@pytest.mark.parametrize("objective", ["grpo", "ppo"])
+def test_a_policy_gradient_is_that_of_the_temperature_that_sampled(train, model, objective, packing):
+    answers = {(20, 21, 1): 1.0, (20, 22, 1): -1.0}
+    traces = [Trace([], [*ids], gain, 1, plain_logprobs(model, [0, 9], [*ids])) for ids, gain in answers.items()]
+    settings = {"objective": objective, "epochs": 1, "max_grad_norm": 99, "ratio_clip": 0.01, "kl_weight": 0}
+    _, result = train([Bundle("", [0, 9], traces=traces)], {"packing": packing}, {"temperature": 0.5}, **settings)
+
+    plain = models.load_model(model, "float32")
+    logits = [plain(torch.tensor([[0, 9, *ids]])).logits[0, 1:-1] for ids in answers]
+    means = [(each / 0.5).log_softmax(-1)[range(3), ids].mean() for each, ids in zip(logits, answers, strict=True)]
+    [first] = result.curve
+    assert first["clipped_share"] == 0 and first["logprob"] == pytest.approx(sum(means).item() / 2, abs=1e-4)
+    if objective == "grpo":
+        ((means[1] - means[0]) / 2).backward()
+        norm = torch.cat([weight.grad.flatten() for weight in plain.parameters()]).norm()
+        assert first["gradient_norm"] == pytest.approx(float(norm), rel=1e-3)

@@ -29,6 +29,8 @@ class Baseline:
     candidates: Tensor | None = None
     """A teacher's likeliest tokens at each position."""
     candidate_scores: Tensor | None = None
+    tempering: Tensor | None = None
+    """What the sampling temperature adds to each log-probability. Engines report them as at a temperature of 1."""
 
 
 class Scored:
@@ -102,9 +104,10 @@ class Batch:
 
     @property
     def sampled_logprobs(self) -> Tensor:
-        """The traces' log-probabilities under the model that sampled them."""
-        width = self._like.shape[1]
-        return self._like.new_tensor([trace.logprobs + [0.0] * (width - len(trace.logprobs)) for trace in self.traces])
+        """The traces' log-probabilities under the model that sampled them, at the temperature of `answers`."""
+        width, tempering = self._like.shape[1], self.baseline.tempering
+        stored = self._like.new_tensor([t.logprobs + [0.0] * (width - len(t.logprobs)) for t in self.traces])
+        return stored if tempering is None else stored + tempering[2 * len(self.pairs) :][: len(self.traces)]
 
     @property
     def forced(self) -> Tensor:

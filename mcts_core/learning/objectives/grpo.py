@@ -40,6 +40,7 @@ grpo = Objective(
     _advantages,
     lambda config: bool(config.kl_weight),
     takes_step_advantages=True,
+    on_policy=True,
     settings=Settings,
     ignores=lambda config: ["group.reward_floor"],
 )

@@ -28,6 +28,8 @@ class Objective:
     """It learns from any text: given instruction data, and reference solutions."""
     takes_step_advantages: bool = False
     """It can be given `train.group.of=tree`."""
+    on_policy: bool = False
+    """It is a policy gradient, so its answers are scored at the temperature at which they were sampled."""
     needs_right_answers: bool = False
     """It learns nothing from prompts that only a judge can score."""
     settings: type[TrainSettings] = TrainSettings

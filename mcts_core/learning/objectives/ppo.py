@@ -63,6 +63,7 @@ ppo = Objective(
     groups.every,
     lambda config: config.kl_penalty > 0,
     head="critic",
+    on_policy=True,
     settings=Settings,
     ignores=lambda config: ["group.deviation", "group.reward_floor"],
 )
