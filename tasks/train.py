@@ -26,7 +26,7 @@ from mcts_core.config import TrainConfig, TrainerConfig
 from mcts_core.engine import Probe
 from mcts_core.errors import UserError
 from mcts_core.learning.given import encode_solution
-from mcts_core.learning.schedule import next_peak
+from mcts_core.learning.schedule import SHRINKAGE_AFTER_HARM, next_peak
 from mcts_core.problems.splits import TRAIN, VALIDATION
 from mcts_core.seeds import derive_seed
 from tasks.checkpoints import Checkpoints
@@ -71,7 +71,6 @@ def _trainer(run: Run) -> TrainerConfig:
 def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int) -> Job:
     config, weights = run.config, run.record.weights(start)
     same_loss = weights.settings.get("train.objective") == config.train.objective
-    last = weights.summary if same_loss else {}
 
     def carried(name: str) -> Path | None:
         present = weights.round and any(file == name or file.startswith(f"{name}/") for file in weights.files)
@@ -113,9 +112,32 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
         critic=carried(CRITIC),
         state=state,
         first_update=first_update,
-        peak_rate=next_peak(last["peak_rate"], last["movement"], config.train) if "movement" in last else None,
+        peak_rate=_steered_rate(run, draft.round, start),
         own_samples=config.searches and not config.train.definition.makes_judge,
+        temperature=_temperature(run, draft.round),
     )
+
+
+def _temperature(run: Run, number: int) -> float:
+    """That at which the round's answers were sampled, if the objective must know it. Greedy ones count as at 1."""
+    if not (run.config.searches and run.config.train.definition.on_policy):
+        return 1.0
+    return float(run.record.require(number, "search").settings.get("search.temperature") or 1)
+
+
+def _steered_rate(run: Run, number: int, start: int) -> float | None:
+    """What the movement of the round `start` calls for, or less if a later round has done harm. None at the outset."""
+    train, rates = run.config.train, []
+
+    def figures(each: int) -> dict[str, Any]:
+        weights = run.record.weights(each)
+        return weights.summary if weights.settings.get("train.objective") == train.objective else {}
+
+    if "movement" in (last := figures(start)):
+        rates.append(next_peak(last["peak_rate"], last["movement"], train))
+    if start < number - 1 and "peak_rate" in (harmful := figures(number - 1)):
+        rates.append(harmful["peak_rate"] / SHRINKAGE_AFTER_HARM)
+    return min(rates, default=None)
 
 
 def _warm_start(run: Run) -> None:

@@ -5,20 +5,38 @@ from dataclasses import asdict
 from itertools import islice
 
 from flows.checks.preflight import preflight, warn_of_unread
-from flows.cli.arguments import AsJson, Out, Recipe, Settings
+from flows.cli.arguments import AsJson, Out, Recipe, Settings, Trust
 from flows.publishing.summary import print_table
 from flows.recipes.configuring import config_for_run
 from flows.scheduling.work import Stage, perform
 from infra.run import Run
 from infra.runs.record import RunRecord
+from infra.runs.trust import needs_trust, stored_code
+from mcts_core.config.readers import values_of
 from mcts_core.errors import UserError
 from mcts_core.evaluation.prospects import prospects
 from mcts_core.problems.splits import TRAIN
 from tasks.evaluate import evaluate_set
 
 
+def _refuse_stored_code(record: RunRecord, recipe: str | None, settings: list[str]) -> None:
+    """Raise `UserError` if the config names code that comes from the run, and not from this command."""
+    config = config_for_run(record.header, recipe, settings, runs_code=False)[0]
+    own = values_of(config_for_run({}, recipe, settings, runs_code=False)[0]) if recipe else {}
+    values = values_of(config)
+    if keys := [key for key in stored_code(config, settings, values) if own.get(key) != values[key]]:
+        raise needs_trust(record, keys)
+
+
 def preview(
-    recipe: Recipe = None, /, *, out: Out, problems: int = 64, as_json: AsJson = False, settings: Settings
+    recipe: Recipe = None,
+    /,
+    *,
+    out: Out,
+    problems: int = 64,
+    as_json: AsJson = False,
+    trust: Trust = False,
+    settings: Settings,
 ) -> None:
     """
     Args:
@@ -26,8 +44,11 @@ def preview(
     """
     if problems < 1:
         raise UserError("--problems must be at least 1")
-    config, recipes = config_for_run(RunRecord(out).header, recipe, settings)
-    with Run(out, config) as run:
+    record = RunRecord(out)
+    if record.header and not trust:
+        _refuse_stored_code(record, recipe, settings)
+    config, recipes = config_for_run(record.header, recipe, settings)
+    with Run(out, config, trusted=trust) as run:
         preflight(run)
         warn_of_unread(run, recipes)
         with run.writer.advancing(recipes):

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mcts_core.config import Config, apply_overrides, read_yaml, validate
+from mcts_core.config import Config, apply_overrides, flatten, read_yaml, validate
 from mcts_core.config.history import fill_in
-from mcts_core.config.readers import values_of
+from mcts_core.config.readers import defaults_of_methods, values_of, with_values
 from mcts_core.config.secrets import refuse_secrets
 from mcts_core.errors import UserError
 
@@ -52,16 +52,25 @@ def load_config(recipe: str | None, overrides: Sequence[str] = (), stored: dict[
     return config_for_run({"config": stored or {}, "recipes": {}}, recipe, overrides)[0]
 
 
-def config_for_run(header: Mapping[str, Any], recipe: str | None, overrides: Sequence[str]) -> tuple[Config, Recipes]:
+def config_for_run(
+    header: Mapping[str, Any], recipe: str | None, overrides: Sequence[str], runs_code: bool = True
+) -> tuple[Config, Recipes]:
     """The config that a command means for the run with this header, and the shipped recipes for it to remember.
 
     A run reads a shipped recipe as it was at first use, so an upgrade changes nothing midway. A user's own
-    file is read anew.
+    file is read anew. With `runs_code`, a user's methods are imported, for the defaults that they declare.
     """
     known = (
         json.loads(FIRST_RELEASE.read_text()) if header and "recipes" not in header else dict(header.get("recipes", {}))
     )
     values = _read(recipe, Path(), known) if recipe else header.get("config", {})
-    config = validate(Config, fill_in(apply_overrides(values, overrides), header.get("implied", {})))
+    stored, implied = flatten(header.get("config", {})), header.get("implied", {})
+    given = apply_overrides(values, overrides)
+    config = validate(Config, fill_in(given, implied))
+    if runs_code and (declared := defaults_of_methods(config, stored)):
+        # What a run has stored was not all chosen: a new method's defaults replace those that it merely implied.
+        chosen = flatten(given if recipe else apply_overrides({}, overrides))
+        chosen |= {} if recipe else {key: value for key, value in stored.items() if value != implied.get(key)}
+        config = with_values(config, {key: value for key, value in declared.items() if key not in chosen})
     refuse_secrets(values_of(config), header.get("config", {}))
     return config, known

@@ -22,6 +22,7 @@ search:
   judge: {kind: self}
 pairs: {rejected: worst, forks: path, filter: solved}
 train:
+  promotion: latest
   objective: cdpo
   beta: 0.1
   batch_size: 96

@@ -11,7 +11,6 @@ search: {problems: 1024, revisit_share: 0.25}
 train:
   updates: 8
   epochs: 3
-  promotion: best_if_worse
   lora: {rank: 32}
 engine: {kind: sglang, problems_in_flight: 256, max_requests: 512}
 trainer: {precision: bfloat16, gradient_checkpointing: true}

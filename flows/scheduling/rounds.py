@@ -109,7 +109,7 @@ class _Rounds:
     def _evaluates_beside_search(self) -> bool:
         """It does where it has workers of its own, and nothing waits for its score."""
         flow = self.config.flow
-        decides = flow.patience or self.config.train.promotion != "latest"
+        decides = flow.patience or self.config.leaves_setbacks
         return flow.pools.evaluate not in (None, flow.pools.search) and not decides
 
     def _wind_up(self, last: int) -> None:

@@ -40,7 +40,7 @@ class RoundPlan:
             if manifest := record.get(self.number, stage):
                 return manifest.details["start"]
         best = record.best(up_to=last)
-        if train.promotion == "latest" or best is None or best == last or last not in record.validation_scores():
+        if not self.config.leaves_setbacks or best in (None, last) or last not in record.validation_scores():
             return last
         before, after = (record.predictions(each, evaluation_stage(VALIDATION)) for each in (best, last))
         return best if is_setback(before, after, train.promotion_alpha) else last

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 
 from infra.runs.plugins import KeptPlugins
 from infra.runs.record import RunRecord, find_run
-from mcts_core.config import Config, apply_overrides, validate
+from mcts_core.config import Config, apply_overrides, flatten, validate
 from mcts_core.config.data import JUDGE
 from mcts_core.config.environment import PYTHON
-from mcts_core.config.readers import plugins_in, values_of
+from mcts_core.config.readers import defaults_of_methods, plugins_in, values_of, with_values
 from mcts_core.config.secrets import refuse_secrets
 from mcts_core.errors import UserError
 
@@ -39,11 +39,15 @@ def config_to_read(record: RunRecord, overrides: Sequence[str], uses: Collection
     if trust:
         KeptPlugins(record).restore()
     elif keys := stored_code(config, overrides, uses):
-        raise UserError(
-            f"this would run code that {record.address} names, in {' and '.join(keys)}. If you trust the run, add "
-            f"--trust (in Python, trust=True); or set {keys[0]} yourself"
-        )
+        raise needs_trust(record, keys)
     return config
+
+
+def needs_trust(record: RunRecord, keys: Sequence[str]) -> UserError:
+    return UserError(
+        f"this would run code that {record.address} names, in {' and '.join(keys)}. If you trust the run, add "
+        f"--trust (in Python, trust=True); or set {keys[0]} yourself"
+    )
 
 
 def config_of(model: str, overrides: Sequence[str], uses: Collection[str], trust: bool) -> Config:
@@ -52,4 +56,5 @@ def config_of(model: str, overrides: Sequence[str], uses: Collection[str], trust
         return config_to_read(found[0], overrides, uses, trust)
     config = validate(Config, apply_overrides({"model": model, "rounds": 0}, overrides))
     refuse_secrets(values_of(config), {})
-    return config
+    chosen = flatten(apply_overrides({}, overrides))
+    return with_values(config, {k: v for k, v in defaults_of_methods(config, {}).items() if k not in chosen})

@@ -61,6 +61,7 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "pairs.forks": "path",
     "pairs.filter": "solved",
     "train.objective": "cdpo",
+    "train.promotion": "latest",
     "train.batch_size": 64,
     "train.learning_rate": 1e-6,
     "train.schedule": "cosine",

@@ -11,8 +11,10 @@ from pydantic.fields import FieldInfo
 
 from mcts_core.config.built_in import JUDGES, OBJECTIVES, STRATEGIES
 from mcts_core.config.effects import AS_ITS_SECTION, Changes, When, Work
-from mcts_core.config.loading import flatten
+from mcts_core.config.history import fill_in
+from mcts_core.config.loading import flatten, validate
 from mcts_core.config.methods import own_settings
+from mcts_core.config.plugin_settings import declared_defaults
 from mcts_core.config.root import Config
 from mcts_core.config.section import NAMES_CODE, as_list
 from mcts_core.plugins.finding import is_address
@@ -83,6 +85,20 @@ def all_settings() -> dict[str, Setting]:
 
 def values_of(config: Config) -> dict[str, Any]:
     return flatten(config.model_dump(mode="json"))
+
+
+def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
+    return validate(Config, fill_in({}, values_of(config) | dict(changes)))
+
+
+def defaults_of_methods(config: Config, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that the config's plug-ins declare. A run that has `stored` one of them keeps its own values."""
+    values, found = values_of(config), dict[str, Any]()
+    for chooser in CHOOSERS:
+        declared = declared_defaults(chooser, values[chooser], Config.defaults())
+        is_in_use = stored.get(chooser) == values[chooser]
+        found |= {key: stored.get(key, default) if is_in_use else default for key, default in declared.items()}
+    return found
 
 
 def read_by(config: Config, work: Collection[Work], how: str = "result") -> dict[str, Any]:

@@ -76,6 +76,11 @@ class Config(Section):
         """Whether a round is searched while the one before it trains."""
         return self.searches and self.search.sampling == "overlapped"
 
+    @property
+    def leaves_setbacks(self) -> bool:
+        """Whether the round after one that did harm builds on the best round instead."""
+        return self.train.promotion != "latest" and self.search.sampling != "overlapped"
+
     def conflict(self) -> str | None:
         """Why its methods do not go together. Users' plug-ins are imported for this."""
         judge, train = self.search.judge, cast(Any, self.train)
@@ -95,7 +100,7 @@ class Config(Section):
             raise ValueError(conflict)
         if self.trainer.offload_optimizer and self.trainer.zero == 0:
             raise ValueError("trainer.offload_optimizer needs trainer.zero of 1, 2 or 3")
-        if self.search.sampling == "overlapped" and self.train.promotion != "latest":
+        if self.search.sampling == "overlapped" and self.train.promotion == "best_if_worse":
             raise ValueError("search.sampling=overlapped needs train.promotion=latest, as it waits for no evaluation")
         if self.environment.is_set and self.warm_start.problems and self.warm_start.stop_accuracy is not None:
             raise ValueError("warm_start.stop_accuracy checks without tools; use warm_start.stop_loss")

@@ -18,6 +18,10 @@ from mcts_core.config.effects import Changes, Optimizes, Selects, Trains, Value,
 from mcts_core.config.section import Fraction, Options, Plugin, Section, one_of_or_address
 
 _ON_TREES_PAIRS = When("by objectives on pairs", lambda config: config.train.definition.on_pairs)
+_ADDS_SETTINGS = When(
+    "by an objective that declares settings",
+    lambda config: config.train.definition.settings.model_fields.keys() - type(config.train).model_fields.keys(),
+)
 _IMITATING = When("by `sft`", lambda config: config.train.definition.imitates)
 _MAKING_JUDGE = When("when a judge is trained", lambda config: config.train.definition.makes_judge)
 _REWARD_HEAD = When("by `reward`", lambda config: config.train.definition.head == "reward")
@@ -28,7 +32,7 @@ _BY_SIZE = When("without `train.updates`", lambda config: not config.train.updat
 _STEERED = When("without `train.learning_rate`", lambda config: config.train.learning_rate is None)
 _OVER_ROUNDS = When("by a `linear` or `cosine` schedule", lambda config: config.train.schedule in ("linear", "cosine"))
 _FALLING = When("by a schedule that falls", lambda config: config.train.schedule != "constant")
-CHOOSY = When("with `train.promotion=best_if_worse`", lambda config: config.train.promotion != "latest")
+CHOOSY = When("with `train.promotion=best_if_worse`", lambda config: config.leaves_setbacks)
 
 
 def _as_range(value: Any) -> Any:
@@ -85,7 +89,7 @@ class TrainSettings(Section):
     ] = "tree"
     """The loss and its examples: `dpo`, `cdpo`, `ipo`, `sft`, `rwr`, `tree`, `grpo`, `ppo`, `distill`, `reward`,
     `value`, or your own."""
-    options: Trains[Options] = {}
+    options: Annotated[Trains[Options], Changes("pairs", when=_ADDS_SETTINGS)] = {}
     """The options of your own loss."""
     data: Selects[Sources] = []
     """Given pairs or instruction data, or another run's pairs. Rounds then train on these and do not search."""
@@ -130,8 +134,9 @@ class TrainSettings(Section):
     """Gradient clipping; 0 turns it off."""
     keep_optimizer: Trains[bool] = True
     """Carry AdamW's state from round to round."""
-    promotion: Annotated[Literal["latest", "best_if_worse"], Changes("search", "train")] = "latest"
-    """With `best_if_worse`, a round that is significantly worse on validation than the best is not built on."""
+    promotion: Annotated[Literal["latest", "best_if_worse"] | None, Changes("search", "train")] = None
+    """With `best_if_worse`, a round that is significantly worse on validation than the best is not built on, and the
+    steered rate is halved. That is the default, but for `search.sampling=overlapped`, which needs `latest`."""
     promotion_alpha: Annotated[Fraction, Changes("search", "train", when=CHOOSY)] = 0.05
     """The p-value below which it is."""
     lora: LoraConfig = LoraConfig()

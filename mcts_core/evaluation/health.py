@@ -143,8 +143,8 @@ def warnings(
     if (change := validation.get("change")) and change["mean"] < 0 and change["p_value"] < HARM_P_VALUE:
         found.append(
             f"Training has done harm: on validation, {change['lost']} problems got worse since round {change['since']} "
-            f"and {change['won']} better (p = {change['p_value']:.1g}). Fork from there with a lower train.movement or "
-            "train.learning_rate, or set train.promotion=best_if_worse."
+            f"and {change['won']} better (p = {change['p_value']:.1g}). By default the next round builds on that one, "
+            "at half the steered rate. If it happens again, lower train.movement or train.learning_rate."
         )
     if train.get("movement", 0) > FAR_MOVEMENT:
         found.append(

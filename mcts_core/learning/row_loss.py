@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mcts_core.config.methods import TrainConfig
+from mcts_core.config.plugin_settings import as_declared
 from mcts_core.errors import PluginError
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.objectives.batch import Baseline, Batch, Figures
@@ -22,8 +23,8 @@ class RowLoss:
     """A config's loss, summed over a row's examples: `loss`, the lessons' `ptx_loss`, and figures to log."""
 
     def __init__(self, config: TrainConfig) -> None:
-        self.config = config
-        self._loss = loading.with_options(config.definition.loss, config.options, "train.options", "batch, config")
+        self.config = own = as_declared(config, config.definition.settings, "train")
+        self._loss = loading.with_options(config.definition.loss, own.options, "train.options", "batch, config")
 
     def __call__(
         self, bundles: Sequence[Bundle], scores: "Scores", baseline: Baseline, mean_length: float = 1

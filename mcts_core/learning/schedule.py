@@ -9,6 +9,7 @@ from mcts_core.config import TrainConfig
 RATE_AT_UNIT_WIDTH, WIDTH_EXPONENT = 0.6, 1.5
 LORA_FACTOR = 10
 MOST_GROWTH, MOST_SHRINKAGE = 2, 4
+SHRINKAGE_AFTER_HARM = 2
 TOO_FAR = 3  # times the most of `train.movement`
 CEILING = 4  # times the first rate. A model that already fits its examples hardly moves, however high the rate is.
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from mcts_core.config import Config, TrainConfig
+from mcts_core.config.plugin_settings import as_declared
 from mcts_core.learning import groups
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.pairs import PairRule
@@ -17,7 +18,9 @@ TREES_A_BATCH = 1024  # the batch whose deviation can scale group advantages
 def weigh_traces(trees: Sequence[Tree], config: TrainConfig) -> tuple[list[Bundle], Counter[str]]:
     """One bundle a tree, and the candidates left out, by reason. The trees given together are one batch."""
     view = config.definition.trains_on
-    return (groups.rewarded if view == "pairs" else view)(trees, config)
+    return (groups.rewarded if view == "pairs" else view)(
+        trees, as_declared(config, config.definition.settings, "train")
+    )
 
 
 def pairs_from_trees(trees: Iterable[Tree], config: Config, number: int, dropped: Counter[str]) -> Iterator[Bundle]:

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 from mcts_core.config.built_in import STRATEGIES
+from mcts_core.config.plugin_settings import as_declared
 from mcts_core.config.search import StepSettings
 from mcts_core.engine import Engine
 from mcts_core.environment import Environment
@@ -27,13 +28,19 @@ from mcts_core.text.prompts import BREAK, Prompter, with_choices
 Grow = Callable[[Tree, Expander], Awaitable[None]]
 
 
+def settings_for_strategy(config: StepSettings) -> StepSettings:
+    """The search settings as the strategy that they name reads them."""
+    found = loading.load(config.strategy, "search.strategy", STRATEGIES)
+    return as_declared(config, found.settings, "search") if isinstance(found, Strategy) else config
+
+
 def strategy_of(config: StepSettings) -> Grow:
     """The strategy that a config names, with its options."""
     found = loading.load(config.strategy, "search.strategy", STRATEGIES)
     strategy = found.grow if isinstance(found, Strategy) else found
     if not inspect.iscoroutinefunction(strategy):
         raise UserError(f"search.strategy {config.strategy} must be an `async def`, since it waits for the model")
-    return loading.with_options(strategy, config.options, "search.options", "tree, expander")
+    return loading.with_options(strategy, settings_for_strategy(config).options, "search.options", "tree, expander")
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,10 @@ class Searcher:
     @functools.cached_property
     def _strategy(self) -> Grow:
         return strategy_of(self.config)
+
+    @functools.cached_property
+    def _settings(self) -> StepSettings:
+        return settings_for_strategy(self.config)
 
     def episodes_of(self, problem: Problem, seed: int) -> AbstractAsyncContextManager[Episodes | None]:
         """None without an environment. Training and evaluation both get their episodes here, and so get the same."""
@@ -87,7 +98,7 @@ class Searcher:
         if self.prompter.room(prompt) <= 0:  # an engine's limit can be a little lower than that of the frozen sets
             tree.root.ending = "length"
             return tree
-        tools = (self.engine, self.prompter, self.judge, self.merger, self.config)
+        tools = (self.engine, self.prompter, self.judge, self.merger, self._settings)
         expander = Expander(*tools, question, labels, prompt, derive_seed(seed, question.key), episodes)
         await self._strategy(tree, expander)
         if not tree.commits:  # a strategy that only adds leaves

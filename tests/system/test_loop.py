@@ -153,12 +153,22 @@ def test_offline_sampling_and_a_moving_reference(warmed):
 
 
 def test_a_significantly_worse_round_is_not_built_on_and_patience_runs_out(warmed):
-    with opened(warmed, "train.learning_rate=0.3", "train.promotion=best_if_worse", "flow.patience=1") as run:
+    with opened(warmed, "train.learning_rate=0.3", "flow.patience=1") as run:
         assert not reason_to_stop(run, 1, one_round=False)
         do(run, 1, "search", "pairs", "train", "evaluate")
         assert run.plan(2).start == 0 and "has not improved" in reason_to_stop(run, 2, one_round=False)
-    with Run(str(warmed), load_config("smoke")) as run:
+    with Run(str(warmed), load_config("smoke", ["train.promotion=latest"])) as run:
         assert run.plan(2).start == 1
+
+
+def test_the_round_after_one_that_did_harm_has_half_its_rate(warmed, monkeypatch):
+    with opened(warmed, "train.learning_rate=null") as run:
+        do(run, 1, "search", "pairs", "train", "evaluate")
+        monkeypatch.setattr("infra.runs.record.RunRecord.best", lambda *_, **__: 0)
+        monkeypatch.setattr("infra.runs.rounds.is_setback", lambda *_: True)
+        do(run, 2, "search", "pairs", "train")
+        first, second = (run.record.summary(number, "train")["peak_rate"] for number in (1, 2))
+        assert run.plan(2).start == 0 and second <= first / 2
 
 
 def test_export(smoke, cli, tmp_path):

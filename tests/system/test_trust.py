@@ -51,6 +51,7 @@ def test_only_trust_runs_a_stored_plug_in(stranger, cli):
         cli(*words)
     assert "Wrote 2 pairs" in cli("export", "run", "--pairs", "pairs.jsonl", "--model", "model", "--steps").out
     refused = (["eval", "run"], ["solve", "1+1", "--model", "run"], ["doctor", "--out", "run"])
+    refused += (["preview", "--out", "run"],)
     for words in (*refused, ["export", "run", "--pairs", "other.jsonl", "pairs.max_per_problem=1"]):
         assert "--trust" in cli(*words, code=2).err
     with pytest.raises(UserError, match="trust=True"):

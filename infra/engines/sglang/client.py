@@ -172,12 +172,14 @@ class SGLangEngine:
                 await self._request(url, "/unload_lora_adapter", {"lora_name": card["id"]}, admin=True)
 
     async def _update_from_copy(self, copies: Copies, folder: Path, version: str, adapter: Path | None) -> None:
-        before = {Path((await self._request(url, "/model_info"))["model_path"]) for url in self.urls}
+        served = await together(self._request(url, "/model_info") for url in self.urls)
+        if all(info["weight_version"] == version for info in served):
+            return
         copy = await asyncio.to_thread(copies.add, folder, version)
         await together(self._update(url, copy, version, adapter) for url in self.urls)
         # A failed update rolls back from the previous copy, so that is kept until now.
-        for served in before - {copy}:
-            await asyncio.to_thread(copies.remove, served)
+        for previous in {Path(info["model_path"]) for info in served} - {copy}:
+            await asyncio.to_thread(copies.remove, previous)
 
     async def _find_replicas(self) -> None:
         self._replicas, self.longest = [], None

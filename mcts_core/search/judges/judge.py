@@ -3,10 +3,11 @@
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Protocol
 
+from mcts_core.config.plugin_settings import as_declared
 from mcts_core.config.search import JudgeSettings, StepSettings
 from mcts_core.engine import Engine, Tokens, together
 from mcts_core.errors import PluginError
@@ -102,8 +103,14 @@ class JudgeKind:
     """Why it cannot be used with these settings."""
 
     def factory(self, settings: JudgeSettings, key: str = "search.judge") -> Callable[[JudgeContext], Judge]:
-        make = loading.with_options(self.make, settings.options, f"{key}.options", "context")
-        return lambda context: _Checked(make(context), settings.kind)
+        own = as_declared(settings, self.settings, key)
+        make = loading.with_options(self.make, own.options, f"{key}.options", "context")
+
+        def judge_in(context: JudgeContext) -> Judge:
+            config = context.config.model_copy(update={"judge": own})
+            return _Checked(make(replace(context, config=config)), settings.kind)
+
+        return judge_in
 
 
 class _Checked:
