@@ -14,7 +14,7 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
-	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[dev,bench,gym]'
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[dev,gym]'
 	touch $@
 
 # SGLang's pins conflict with the trainer's, so the server that tests start has its own environment.

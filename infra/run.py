@@ -3,6 +3,7 @@
 import copy
 import functools
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +19,8 @@ from infra.workbench import Workbench
 from mcts_core.config import Config
 from mcts_core.engine import Engine, Probe
 from mcts_core.text.prompts import Prompter
+
+ROWS_SEEN = 100  # of each set, among which a trial picks its rows
 
 
 class Run(ExitStack):
@@ -44,6 +47,12 @@ class Run(ExitStack):
     @functools.cached_property
     def placement(self) -> Placement:
         return self.bench.placement(self.record.starting_model())
+
+    def try_environment(self) -> None:
+        """Try the environment on the run's first problems, which are the same for every stage and every attempt."""
+        if environment := self.bench.environment:
+            problems = (p for name in sorted(self.record.sets) for p in islice(self.record.problems(name), ROWS_SEEN))
+            self.bench.wait(environment.try_out([problem.columns for problem in problems]))
 
     def plan(self, number: int) -> RoundPlan:
         return RoundPlan(self.record, self.config, number)

@@ -17,6 +17,7 @@ from mcts_core.engine import for_each
 from mcts_core.errors import UserError
 from mcts_core.problems.types import Problem
 from mcts_core.search.tree import Tree
+from mcts_core.seeds import derive_seed
 
 
 class OpenSearcher:
@@ -24,13 +25,14 @@ class OpenSearcher:
 
     def __init__(self, config: Config, model: Path) -> None:
         self.config, self.prompter = config, models.load_prompter(model, config.prompt)
+        self._searches = 0
         with ExitStack() as stack:
             self._bench = stack.enter_context(Workbench(config))
             self._searcher = self._bench.searcher(self._bench.serve(model), self.prompter, config.search.judge)
             self._cleanup = stack.pop_all()
 
     def search(self, problems: Iterable[Problem]) -> list[Tree]:
-        """One tree a problem, in their order."""
+        """One tree a problem, in their order. Each call draws other samples."""
         given, trees, grader, own = list(problems), dict[int, Tree](), self._bench.grader, self.config.keeps_rows
         for problem in given:
             if not isinstance(problem, Problem) or not problem.question.strip():
@@ -41,8 +43,12 @@ class OpenSearcher:
         if own:
             given = [problem.uninstructed() for problem in given]
 
+        grader.check(given, bool(self.config.environment.factory))
+        seed = derive_seed(self.config.seed, self._searches) if self._searches else self.config.seed
+        self._searches += 1
+
         async def grow(place: int) -> None:
-            trees[place] = await self._searcher.for_training(given[place], grader, self.config.seed)
+            trees[place] = await self._searcher.for_training(given[place], grader, seed)
 
         self._bench.wait(for_each(range(len(given)), grow, self.config.engine.problems_in_flight))
         return [trees[place] for place in range(len(given))]

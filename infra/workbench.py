@@ -122,7 +122,7 @@ class Workbench:
 
         async def ask() -> Question:
             seed = derive_seed(self.config.seed, problem.key)
-            async with Episodes.of(self.environment, prompter, problem, seed) as episodes:
+            async with Episodes.of(self.environment, prompter, problem, seed, tried=False) as episodes:
                 return episodes.question if episodes else problem.without_labels()
 
         return self.wait(ask()) if self.environment else problem.without_labels()

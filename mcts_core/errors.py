@@ -22,6 +22,14 @@ class PluginError(UserError):
     """A user's own code failed. The message holds its traceback."""
 
 
+class UnwritableError(UserError):
+    """The model's chat template cannot write a conversation as it was given."""
+
+
+class RefusedRequestError(UserError):
+    """A server will not take this request, though it may take others."""
+
+
 class DamagedFileError(FinalError):
     """A stored file is missing or does not match its checksum."""
 

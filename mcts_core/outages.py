@@ -1,6 +1,7 @@
 """Waiting out a service that is busy or down."""
 
 import re
+import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,11 @@ import tenacity
 from mcts_core.errors import MctsDpoError
 
 MAX_WAIT_SECONDS = 120
+OUT_OF_CREDIT = "insufficient_quota"  # which comes with the status of a rate limit, and does not pass
+_DOWN = (429, 502, 503, 504)
+_LOST = re.compile(
+    "Connect(?:ion|or)?(?:Error|Closed|Timeout)|Disconnect|RateLimit|NetworkError|RemoteProtocol|ClientPayload"
+)
 Result = TypeVar("Result")
 
 
@@ -22,6 +28,33 @@ class BusyError(Exception):
 
 def is_busy(status: object) -> bool:
     return isinstance(status, int) and (500 <= status < 600 or status in (408, 409, 429))
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a client, of whichever library, has lost its connection, or found its server busy or down."""
+    if OUT_OF_CREDIT in str(error):
+        return False
+    if any(status in _DOWN for status in _statuses(error)):
+        return True
+    if isinstance(error, ConnectionError | socket.gaierror) or any(map(_LOST.search, _kinds(error))):
+        return True
+    cause = error.__cause__ or getattr(error, "reason", None)  # urllib keeps it there
+    return isinstance(cause, BaseException) and is_outage(cause)
+
+
+def may_be_outage(error: BaseException) -> bool:
+    """`is_outage`, or a timeout or any error of a server, which a request can also bring on itself."""
+    doubtful = any(map(is_busy, _statuses(error))) or any("Timeout" in kind for kind in _kinds(error))
+    return is_outage(error) or (doubtful and OUT_OF_CREDIT not in str(error))
+
+
+def _statuses(error: BaseException) -> list[object]:
+    holders = (error, getattr(error, "response", None))
+    return [getattr(holder, name, None) for holder in holders for name in ("status", "status_code", "code")]
+
+
+def _kinds(error: BaseException) -> list[str]:
+    return [kind.__name__ for kind in type(error).__mro__]
 
 
 async def wait_out(call: Callable[[], Awaitable[Result]], name: str, retries: int, first_wait: float) -> Result:

@@ -20,7 +20,7 @@ from mcts_core.engine import for_each
 from mcts_core.evaluation.decoding import Decoded, decode
 from mcts_core.evaluation.summary import Prediction, change_between, summarise
 from mcts_core.grading.grader import Grader
-from mcts_core.grading.verdict import UNGRADED
+from mcts_core.grading.verdict import GRADED, UNGRADED
 from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.seeds import derive_seed, fingerprint
@@ -29,7 +29,7 @@ from tasks.early import EarlyJournal
 
 log = logging.getLogger("mcts_dpo")
 JUDGED_MODES = ("best_of_n", "search")
-Answerer = Callable[[Problem], Awaitable[Decoded]]
+Answerer = Callable[[Problem], Awaitable[Prediction]]
 
 
 def _wanted(run: Run, test: bool) -> list[tuple[str, EvalMode]]:
@@ -87,12 +87,16 @@ def evaluate_set(
     judge = _judge_for(config.eval.judge, problems) if "eval.judge.kind" in settings else JudgeConfig()
 
     def answerer() -> Answerer:
+        run.try_environment()
         seed, searcher = derive_seed(config.seed, "eval"), run.bench.searcher(run.engine(number), run.prompter, judge)
 
-        async def answer(problem: Problem) -> Decoded:
+        grader = run.bench.grader
+
+        async def answer(problem: Problem) -> Prediction:
             async with searcher.episodes_of(problem, seed) as episodes:
                 question = episodes.question if episodes else problem.without_labels()
-                return await decode(question, mode, searcher, config.eval, seed, episodes)
+                decoded = await decode(question, mode, searcher, config.eval, seed, episodes)
+                return await _graded(problem, decoded, grader)  # while its episodes' folders are there
 
         return answer
 
@@ -108,8 +112,10 @@ def regrade(run: Run, parent: RunRecord, old: Manifest) -> bool:
         return False
     stored = {prediction.problem: prediction.decoded for prediction in parent.predictions(old.round, old.stage)}
 
-    async def recall(problem: Problem) -> Decoded:
-        return stored[problem.key]
+    grader = run.bench.grader
+
+    async def recall(problem: Problem) -> Prediction:
+        return await _graded(problem, stored[problem.key], grader)
 
     stage, settings = _identify(run, name, mode)
     if not run.record.get(old.round, stage):
@@ -148,12 +154,12 @@ def _grade_all(
     early = EarlyJournal(run, number, open_journal)
     finished = early.stored.finished() if early.stored else set()
     if todo := [item for item in enumerate(problems) if str(item[0]) not in finished]:
-        grader, answer = run.bench.grader, answerer()
+        answer = answerer()
         with progress(label, len(problems), len(finished)) as bar, run.bench.timing() as span:
 
             async def predict(item: tuple[int, Problem]) -> None:
                 place, problem = item
-                prediction = await _graded(problem, await answer(problem), grader)
+                prediction = await answer(problem)
                 await asyncio.to_thread(early.add, str(place), records.dump(prediction))
                 bar.advance()
 
@@ -174,7 +180,11 @@ async def _graded(problem: Problem, decoded: Decoded, grader: Grader) -> Predict
     grades = await grader.grade_group(problem, [response.written for response in responses])
     asked, verdicts = with_choices(problem.without_labels()), [grade.verdict for grade in grades]
     made = Prediction(problem.key, asked, problem.answer, decoded, verdicts, problem.subject, problem.level)
-    return replace(made, reward=grades[decoded.pick].reward, parts=dict(grades[decoded.pick].parts)) if grades else made
+    if not grades:
+        return made
+    picked, rewards = grades[decoded.pick], [grade.reward for grade in grades]
+    several = rewards if len(rewards) > 1 and any(reward is not None for reward in rewards) else []
+    return replace(made, reward=picked.reward, parts=dict(picked.parts), cause=picked.cause, rewards=several)
 
 
 def _change(run: Run, number: int, predictions: Sequence[Prediction]) -> dict[str, Any]:
@@ -197,8 +207,10 @@ def describe_score(summary: dict[str, Any]) -> str:
     notes = [f"{name} {part['mean']:.3f}" for name, part in summary.get("parts", {}).items()]
     verdicts = summary.get("verdicts", {})
     # The means of parts leave out what is ungraded. Where all is, a score of 0 says nothing of the answers.
-    named = ("unscored", *UNGRADED) if notes or not {"correct", "wrong"} & verdicts.keys() else ("unscored",)
+    named = UNGRADED if notes or verdicts.keys().isdisjoint(GRADED) else ()
     notes += [f"{count} {name.replace('_', ' ')}" for name, count in verdicts.items() if name in named]
+    if unscored := verdicts.get("unscored"):
+        notes.append(f"{unscored} unscored" + (f": {'; '.join(summary['unscored'])}" if "unscored" in summary else ""))
     return _headline(summary) + (f" [{', '.join(notes)}]" if notes else "")
 
 

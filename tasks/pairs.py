@@ -12,11 +12,12 @@ from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS
 from infra.runs.record import RunRecord, find_run
 from mcts_core import records
 from mcts_core.config import Source
-from mcts_core.errors import UserError
+from mcts_core.errors import UnwritableError, UserError
 from mcts_core.learning import given
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.gate import Gate
 from mcts_core.learning.preferences import read_pairs, with_or_without_prompts
+from mcts_core.learning.scale import Scale
 from mcts_core.learning.traces import from_trees
 from mcts_core.modelling.packing import cost
 from mcts_core.problems.generators import GENERATORS
@@ -34,7 +35,9 @@ def make_pairs(run: Run, number: int) -> None:
     check_given_files(run)
     inputs = [run.record.require(number, "search") if config.searches else run.record.require(0, "prepare")]
     if config.searches:
-        bundles = from_trees(run.record.trees(number), config, number, dropped)
+        bundles = from_trees(
+            run.record.trees(number), config, number, dropped, Scale.of(run.record.reward_range(number))
+        )
     elif config.train.data:
         bundles = from_sources(run, config.train.data, objective.on_pairs, dropped)
     else:
@@ -121,10 +124,12 @@ def _encoded(run: Run, source: Source, pairs: bool, dropped: Counter[str]) -> It
     for row in with_or_without_prompts(rows) if pairs else rows:
         try:
             if pairs:
-                yield from given.encode_pairs(read_pairs(row, source), run.prompter, dropped)
+                yield from given.encode_pairs(
+                    read_pairs(row, source), run.prompter, dropped, own.schemas if own else ()
+                )
             else:
                 yield given.encode_instruction(row, source, run.prompter, dropped, own.schemas if own else ())
-        except SkippedRow as reason:
+        except (SkippedRow, UnwritableError) as reason:
             dropped[str(reason)] += 1
 
 
@@ -136,4 +141,4 @@ def _of_another_run(run: Run, other: RunRecord, number: int | None, own_view: bo
     config = run.config if own_view else run.config.model_copy(update={"train": imitating})
     searched = [m.round for m in other.manifests.values() if m.stage == "search" and number in (None, m.round)]
     for each in searched:
-        yield from from_trees(other.trees(each), config, each, Counter())
+        yield from from_trees(other.trees(each), config, each, Counter(), Scale.of(other.reward_range(each)))

@@ -5,7 +5,7 @@ import json
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress, filterfalse, islice
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,9 @@ from mcts_core.config.data import Kind
 from mcts_core.errors import UserError
 from mcts_core.learning.gate import Gate
 from mcts_core.problems.catalogue import Use
+from mcts_core.problems.situations import situated, with_prompts_together
 from mcts_core.problems.splits import TEST, TRAIN, VALIDATION, Loaded, make_splits
-from mcts_core.problems.types import LETTERS, Problem, Question, situated
+from mcts_core.problems.types import LETTERS, Problem, Question
 from mcts_core.seeds import fingerprint
 from mcts_core.text.prompts import Prompter
 
@@ -48,10 +49,11 @@ def prepare(run: Run) -> None:
             use: load([] if config.data.frozen else given, use, config.data.seed, config.keeps_rows)
             for use, given in uses.items()
         }
-        for entry in (entry for entries in loaded.values() for entry in entries if config.environment.factory):
-            entry.problems = situated(entry.problems)
+        _tell_tasks_apart(config, loaded)
         folder, details = _pin_model(config, draft.output / "model")
         prompter = models.load_prompter(folder, config.prompt)
+        if config.environment.is_set:
+            _ = prompter.tool_format  # which refuses a template whose calls cannot be read
         if config.data.frozen:
             card = copy_frozen(RunRecord.existing(config.data.frozen), draft.output / "data")
         else:
@@ -65,6 +67,7 @@ def prepare(run: Run) -> None:
                 name: dict(Counter(problem.kind for problem in problems)) for name, problems in sets.items()
             }
         _check_examples(config, prompter, draft.output / "data", card["sets"])
+        _check_rewards(run, draft.output / "data", card["sets"])
         check_kinds(config, card["kinds"], run.bench.sandbox.check)
         run.writer.commit(
             draft, seal_card(card, draft.output / "data"), details | {"sources": source_checksums(config)}
@@ -76,6 +79,30 @@ def prepare(run: Run) -> None:
     for name, size in ((VALIDATION, config.data.validation_size), (TEST, config.data.test_size)):
         if size and TRAIN in card["sets"] and name not in card["sets"]:
             log.warning("There is no %s set, so no %s accuracy; add problems, or set data.%s", name, name, name)
+
+
+def _tell_tasks_apart(config: Config, loaded: Mapping[Use, Sequence[Loaded]]) -> None:
+    """Where the user's code reads more of a row than the model is shown, rows with one prompt can be several tasks."""
+    columns = config.data.task_columns
+    if columns is not None and not config.keeps_rows:
+        raise UserError("data.task_columns is for rows that your own grading.function or environment.factory reads")
+    if columns is None and not config.environment.factory:
+        return
+    for entry in (entry for entries in loaded.values() for entry in entries):
+        entry.problems = situated(entry.problems, columns)
+    if columns is None:
+        grouped = with_prompts_together([entry.problems for entry in loaded["train"]])
+        for entry, problems in zip(loaded["train"], grouped, strict=True):
+            entry.problems = problems
+
+
+def _check_rewards(run: Run, folder: Path, sets: Iterable[str]) -> None:
+    """Raise `UserError` for a problem that cannot fill a parameter of the reward, before any is searched."""
+    config, pools = run.config, run.config.flow.pools
+    # Where stages run on pools, this machine may lack what the reward imports.
+    if config.grading.function and not (pools.prepare or (pools.search and pools.evaluate)):
+        problems = (problem for name in sets for problem in records.read_lines(Problem, folder / f"{name}.jsonl"))
+        run.bench.grader.check(problems, bool(config.environment.factory))
 
 
 def _check_examples(config: Config, prompter: Prompter, folder: Path, sets: Iterable[str]) -> None:

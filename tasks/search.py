@@ -17,6 +17,7 @@ from infra.tracking.live import LiveFeed
 from mcts_core import records
 from mcts_core.engine import for_each
 from mcts_core.evaluation.health import SearchTally
+from mcts_core.learning.scale import Scale
 from mcts_core.problems.splits import TRAIN
 from mcts_core.problems.types import Problem
 from mcts_core.search.budget import problems_within
@@ -82,6 +83,7 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
 
     if set(mine()) <= finished.keys():
         return
+    run.try_environment()
     engine = run.engine(run.plan(number).sampled_by)
     searcher = run.bench.searcher(engine, run.prompter, config.search.judge)
     grader, seed, usage = run.bench.grader, derive_seed(config.seed, number), engine.usage
@@ -100,8 +102,9 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
             await asyncio.to_thread(trees.add, str(item[0]), records.dump(tree))
             finished[item[0]] = tree.sampled_tokens
             bar.advance()
-            counts.update(trees=1, solved=tree.solved, tokens=tree.sampled_tokens)
-            figures = {"progress": bar.done / len(wave), "solved_share": counts["solved"] / counts["trees"]}
+            counts.update(trees=1, solved=tree.solved, tokens=tree.sampled_tokens, open=bool(tree.open_rewards))
+            figures = {"progress": bar.done / len(wave)}
+            figures |= {} if counts["open"] else {"solved_share": counts["solved"] / counts["trees"]}
             figures["tokens_per_second"] = counts["tokens"] / (time.monotonic() - started)
             live.add(earlier + bar.done, bar.done, len(wave), figures)
 
@@ -121,7 +124,7 @@ def collect_trees(run: Run, number: int) -> None:
     if run.record.get(number, "search"):
         return
     trees, costs = _journals(run, number)
-    tally, spent, solved = SearchTally(), Counter[str](), []
+    tally, spent, outcomes = SearchTally(), Counter[str](), []
     plan = run.plan(number)
     count = _planned(run, number, _finished(run, trees) if run.config.search.tokens else {})
     with run.writer.draft(number, "search", _inputs(run, number)) as draft:
@@ -129,9 +132,11 @@ def collect_trees(run: Run, number: int) -> None:
             for record in trees.records(map(str, range(count))):
                 tree = records.load(Tree, record)
                 tally.add(tree)
-                solved.append(tree.solved or not tree.outcomes(tree.root))
+                outcomes.append((tree.solved or not tree.outcomes(tree.root), max(tree.open_rewards, default=None)))
                 lines.write(record + b"\n")
         if plan.carries_over:
+            scale = Scale.of([*run.record.reward_range(number, draft.settings), *tally.extremes])
+            solved = [is_solved or (best is not None and scale.is_top(best)) for is_solved, best in outcomes]
             left = plan.backlog().after(solved, run.record.sets[TRAIN], run.config.search.revisit_share)
             (draft.output / BACKLOG).write_bytes(records.dump(left))
         details: Details = {"start": plan.start, "sampled_by": plan.sampled_by, "busy": []}

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from infra import models
 from infra.behind import Offer
 from infra.engines import takes_adapters
 from infra.machine import processor
@@ -47,10 +48,25 @@ def train(run: Run, number: int) -> None:
         details: Details = {"start": start, "first_update": previous.details.get("next_update", 0)}
         if pairs.summary["pairs"] + pairs.summary["traces"]:
             job = _job(run, draft, pairs, start, details["first_update"])
+            if job.reference and run.config.train.teacher_model:
+                details["teacher"] = _unchanged_teacher(run, job.reference)
             _execute(run, draft, job, details, run.record.weights(start).folder)
         else:
             run.writer.commit(draft, {"updates": 0}, details | {"next_update": details["first_update"]})
             log.warning("Round %d has nothing to train on, so it keeps the weights of round %d", number, start)
+
+
+def _unchanged_teacher(run: Run, folder: Path) -> str:
+    """The fingerprint of the teacher's weights. Raises `UserError` if this run's earlier rounds had others."""
+    name, weights = run.config.train.teacher_model, models.weights_fingerprint(folder)
+    first = run.record.header["fork"]["round"] if "fork" in run.record.header else 0
+    for earlier in run.record.manifests.values():
+        if earlier.round >= first and earlier.details.get("teacher", weights) != weights:
+            raise UserError(
+                f"the weights of train.teacher {name} have changed since round {earlier.round}; restore them, or go "
+                f"on with the new ones in a fork: mcts-dpo fork {run.record.address}@{earlier.round} --out NEW"
+            )
+    return weights
 
 
 def warm_up_trainer(run: Run) -> None:

@@ -18,6 +18,7 @@ from mcts_core.errors import UserError
 from mcts_core.learning.pairs import PairRule
 from mcts_core.learning.row_loss import RowLoss
 from mcts_core.plugins.finding import is_address, source_file
+from mcts_core.problems.types import Problem
 from mcts_core.search.searcher import strategy_of
 from tasks.pairs import check_given_files
 
@@ -32,7 +33,7 @@ def preflight(run: Run) -> None:
         check_conditional_writes(run.record.store)
     check_plugins(run.config)
     check_given_files(run)
-    config, pools = run.config, run.config.flow.pools
+    config, pools, tried = run.config, run.config.flow.pools, list[Problem]()
     if prepared := run.record.get(0, "prepare"):
         if edited := sources.edited(prepared.details.get("sources", {})):
             raise UserError(
@@ -46,8 +47,7 @@ def preflight(run: Run) -> None:
             models.local_model(config.model)
         for source in [] if config.data.frozen else [*config.data.train, *config.data.validation, *config.data.test]:
             if sources.local_file(source):
-                for _ in islice(sources.problems(source, own_grader=config.keeps_rows), ROWS_TRIED):
-                    pass
+                tried += islice(sources.problems(source, own_grader=config.keeps_rows), ROWS_TRIED)
     if not pools.pairs and not run.record.get(1, "pairs"):
         for source in [*config.train.data, *config.train.ptx_data]:
             if not find_run(source.source):
@@ -57,7 +57,7 @@ def preflight(run: Run) -> None:
     if uses_sglang(config.engine) and not config.engine.urls and not (pools.search and pools.evaluate):
         launch_command(config.engine)
     if config.grading.function and not (pools.search and pools.evaluate):
-        _ = run.bench.grader
+        run.bench.grader.check(tried, bool(config.environment.factory))
     if config.environment.is_set and not (pools.search and pools.evaluate):
         assert run.bench.environment is not None
         run.bench.wait(run.bench.environment.kits())

@@ -24,11 +24,11 @@ from mcts_core.config.practice import PracticeConfig
 from mcts_core.config.secrets import refuse_secrets
 from mcts_core.config.section import Section
 from mcts_core.engine import together
+from mcts_core.environment import Ended
 from mcts_core.grading.grader import Grader
 from mcts_core.grading.verdict import Grade, Written
 from mcts_core.learning import preferences
 from mcts_core.problems import gym
-from mcts_core.problems.dialogues import parse_dialogue
 from mcts_core.problems.files import Row, column_key
 from mcts_core.problems.files.rows import make_row
 from mcts_core.problems.generators import GENERATORS
@@ -39,7 +39,7 @@ from mcts_core.text.prompts import BREAK, Prompter, messages_for
 log = logging.getLogger("mcts_dpo")
 SURVEYED_ROWS = 100  # for the columns that are named, since rows of JSON may differ in theirs
 GROUPS_AT_ONCE = 1024
-RESULTS = ("correct", "verdict", "reward", "parts")  # the columns that `grade` writes
+RESULTS = ("correct", "verdict", "reward", "parts", "unscoredbecause")  # the columns that `grade` writes
 ALWAYS_SHOWN = ("id", "kind", "question", "answer", "choices", "solution")
 
 
@@ -72,13 +72,14 @@ def show(source: str, /, *, limit: int | None = None, recipe: str | None = None,
     if rows and preferences.holds_pairs(rows[0]) and not wanted.kind:
         _say_what_was_read(rows, preferences.ROLES | {column_key(n): "prompt" for n in wanted.columns.values()})
         for pair in islice(_pairs(members), most):
-            print(json.dumps({"kind": "pair"} | asdict(pair), ensure_ascii=False))
+            fields = {name: value for name, value in asdict(pair).items() if value or name not in ("tools", "turns")}
+            print(json.dumps({"kind": "pair"} | fields, ensure_ascii=False))
         return
     problems = (p for member in members for p in sources.problems(member, own_grader=own_grader))
     with Workbench(config) as bench:
         for place, problem in enumerate(islice(problems, most)):
             if rows and not place:
-                roles = {key: role for row in rows for key, role in columns_used(row, wanted).items()}
+                roles = {key: role for row in rows for key, role in columns_used(row, wanted, own_grader).items()}
                 _say_what_was_read(rows, roles, own_grader)
             fields = {
                 name: value
@@ -190,15 +191,18 @@ def _for_own_grader(row: Row) -> tuple[Problem, Written]:
     """Such a grader needs no answer, and sees every column."""
     names = {column_key(name): name for name in row.original}
     response = row.values.get("response", row.values.get("completion"))
-    if isinstance(response, list) and (turns := parse_dialogue(response)):
-        response = turns[-1]["content"]
+    episode = None
+    if isinstance(response, list) and response and all(isinstance(turn, dict) and "role" in turn for turn in response):
+        texts = [turn.get("content") or "" for turn in response]
+        messages = row.original[names["response" if "response" in names else "completion"]]
+        response, episode = texts[-1], Ended(messages, transcript="\n".join(map(str, texts)))
     if not isinstance(response, str):
         raise row.error("a row needs a `response` that is text")
     its_own = ("response", "completion", "completionids", *(RESULTS if "verdict" in names else ()))
     rest = {name: row.original[name] for key, name in names.items() if key not in its_own}
     asked = {} if names.keys() & {"question", "problem", "prompt", "text"} else {"question": "(not given)"}
     problem = to_problem(make_row(row.place, rest | asked), Source(source=row.place), own_grader=True)
-    return problem, Written(response, tokens=row.original.get("completion_ids"))
+    return problem, Written(response, tokens=row.original.get("completion_ids"), episode=episode)
 
 
 def _grade_rows(grader: Grader, cases: Iterable[Case]) -> Iterator[tuple[Row, Grade]]:
@@ -220,8 +224,9 @@ def grade(file: str, /, *, settings: Settings) -> None:
     refuse_secrets(flatten(config.model_dump(mode="json")), {})
     rows, read = sources.rows(Source(source=file)), _for_own_grader if config.grading.function else _case
     with open_grader(config.grading, workers) as grader:
-        for row, (verdict, reward, parts) in _grade_rows(grader, (Case(row, *read(row)) for row in rows)):
-            found: dict[str, Any] = {"correct": verdict == "correct", "verdict": verdict}
+        for row, (verdict, reward, parts, cause) in _grade_rows(grader, (Case(row, *read(row)) for row in rows)):
+            found: dict[str, Any] = {} if verdict in ("scored", "unscored") else {"correct": verdict == "correct"}
+            found |= {"verdict": verdict} | ({"unscored_because": cause} if cause else {})
             found |= ({} if reward is None else {"reward": reward}) | ({"parts": parts} if parts else {})
             replaced = RESULTS if grader.gives_rewards else found
             kept = {name: value for name, value in row.original.items() if column_key(name) not in replaced}

@@ -28,6 +28,7 @@ from infra.runs.writing.fingerprints import refuse_changes
 from infra.store import disk
 from mcts_core.config import Config, EvalMode, Source
 from mcts_core.errors import UserError
+from mcts_core.problems.situations import situated
 from mcts_core.problems.splits import TEST, VALIDATION
 from mcts_core.seeds import fingerprint
 from tasks.evaluate import describe_score, evaluate_set
@@ -117,6 +118,8 @@ def evaluate(
     extra = [
         (sources.source_name(source), list(sources.problems(source, "test", own_grader=own_grader))) for source in given
     ]
+    if config.environment.factory:
+        extra = [(name, situated(problems, config.data.task_columns)) for name, problems in extra]
     if len(dict(extra)) < len(extra):
         extra = [(f"{name}-{place}", problems) for place, (name, problems) in enumerate(extra, 1)]
     with _evaluating(target, out, config, trust) as (run, number):

@@ -14,7 +14,7 @@ from infra.runs.record import RunRecord
 from infra.runs.trust import needs_trust, stored_code
 from mcts_core.config.readers import values_of
 from mcts_core.errors import UserError
-from mcts_core.evaluation.prospects import prospects
+from mcts_core.evaluation.prospects import Prospects, prospects
 from mcts_core.problems.splits import TRAIN
 from tasks.evaluate import evaluate_set
 
@@ -26,6 +26,17 @@ def _refuse_stored_code(record: RunRecord, recipe: str | None, settings: list[st
     values = values_of(config)
     if keys := [key for key in stored_code(config, settings, values) if own.get(key) != values[key]]:
         raise needs_trust(record, keys)
+
+
+def _table(found: Prospects) -> list[list[str]]:
+    shares = {"pass@1": found.pass_at_1, f"pass@{found.samples}": found.pass_at_k}
+    rewards = {"mean reward": found.reward, f"best of {found.samples}": found.best_reward}
+    cells = {"problems": str(found.problems)}
+    cells |= {name: f"{share:.1%}" for name, share in shares.items() if share is not None}
+    cells |= {name: f"{reward:.3f}" for name, reward in rewards.items() if reward is not None}
+    cells |= {"mixed outcomes": f"{found.mixed:.1%}", "cut off": f"{found.cut_off:.1%}"}
+    cells |= {"unscored": str(found.unscored)} if found.unscored else {}
+    return [list(cells), list(cells.values())]
 
 
 def preview(
@@ -63,7 +74,5 @@ def preview(
     if as_json:
         print(json.dumps(asdict(found) | {"promising": found.promising, "advice": found.advice}, indent=1))
     else:
-        header = ["problems", "pass@1", f"pass@{found.samples}", "mixed outcomes", "cut off"]
-        shares = (found.pass_at_1, found.pass_at_k, found.mixed, found.cut_off)
-        print_table([header, [str(found.problems), *(f"{share:.1%}" for share in shares)]])
+        print_table(_table(found))
         print(found.advice)

@@ -16,8 +16,8 @@ import aiohttp
 
 from infra.processes.children import redact
 from mcts_core.config.practice import PracticeConfig
-from mcts_core.errors import UserError
-from mcts_core.outages import BusyError, is_busy, wait_out
+from mcts_core.errors import RefusedRequestError, UserError
+from mcts_core.outages import OUT_OF_CREDIT, BusyError, is_busy, wait_out
 
 CHARS_PER_TOKEN = 3  # a cautious guess, corrected by the usage that each reply reports
 _FILTERED = re.compile("content.?(?:filter|policy|management)|moderation|invalid_prompt", re.IGNORECASE)
@@ -67,9 +67,9 @@ def _read(text: str) -> Reply:
     try:
         body = json.loads(text)
         usage, choice = body.get("usage") if isinstance(body.get("usage"), dict) else {}, body["choices"][0]
-        return Reply(
-            str(choice["message"]["content"]), str(body.get("id", "")), usage, str(choice.get("finish_reason"))
-        )
+        content = choice["message"].get("content") or ""
+        said = content if isinstance(content, str) else "".join(p["text"] for p in content if p["type"] == "text")
+        return Reply(said, str(body.get("id", "")), usage, str(choice.get("finish_reason")))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         # A proxy's page for maintenance, say. The model has not answered, so no attempt is used up.
         raise BusyError(f"status 200 with no chat completion, {redact(text)[:100]}") from None
@@ -95,10 +95,14 @@ async def complete(endpoint: str, body: dict[str, Any], seconds: float) -> Reply
     if (status := _status_of(text, response.status)) == 200:
         return _read(text)
     cause = f"status {status}, {redact(text)[:300]}"
+    if OUT_OF_CREDIT in text:
+        raise UserError(f"{url} says that the account of OPENAI_API_KEY is out of credit ({cause})")
     if is_busy(status):
         raise BusyError(cause, response.headers.get("Retry-After", ""))
     if status in (400, 403) and _FILTERED.search(text):
         return Reply(finish="content_filter")
+    if status in (400, 413, 422):
+        raise RefusedRequestError(f"{url} refused the request ({cause}); check the model, and the request's options")
     raise UserError(f"{url} refused the request ({cause}); check the address, the model and OPENAI_API_KEY")
 
 

@@ -21,7 +21,7 @@ from mcts_core.problems import gym
 from mcts_core.problems.catalogue import CATALOGUE, MIXTURES, Entry, Use
 from mcts_core.problems.files import Row, column_key, read_rows
 from mcts_core.problems.files.rows import make_row
-from mcts_core.problems.files.tables import with_labels
+from mcts_core.problems.files.tables import columnar_row
 from mcts_core.problems.generators import GENERATORS, SourceRequest, generator_source
 from mcts_core.problems.parsing import to_problem
 from mcts_core.problems.schemas import KNOWN_COLUMNS
@@ -126,7 +126,7 @@ def _hub_rows(source: Source, use: Use) -> Iterator[Row]:
             raise UserError(f"cannot load {entry.repository} from the Hugging Face hub: {cause}") from None
         labels = {name: kind.names for name, kind in table.features.items() if isinstance(kind, datasets.ClassLabel)}
         for number, values in enumerate(table, 1):
-            yield make_row(f"{entry.repository} ({split}), row {number}", with_labels(values, labels))
+            yield columnar_row(f"{entry.repository} ({split}), row {number}", values, labels)
 
 
 def read_problems(source: str | Path, **settings: Any) -> list[Problem]:

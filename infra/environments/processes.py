@@ -2,44 +2,54 @@
 
 import asyncio
 import json
+import logging
 import os
 import secrets
+import shutil
 import socket
-from collections.abc import Callable, Mapping
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import psutil
-
 from infra.environments import python_tool
+from infra.environments.places import Places
+from infra.environments.process import START_SECONDS, Process
+from infra.environments.trial import ROWS, Findings, Row, Trial
 from infra.machine.home import home
 from infra.processes.children import Child, allow_many_files, python_module
 from infra.sandbox import Bubblewrap
 from mcts_core.config import Config
 from mcts_core.config.environment import PYTHON
-from mcts_core.environment import Call, Failure, Kit
-from mcts_core.errors import MctsDpoError, PluginError, UserError
+from mcts_core.environment import Kit
+from mcts_core.errors import MctsDpoError, UserError
 from mcts_core.plugins.finding import source_file
-from mcts_core.text.tools import error
+from mcts_core.seeds import fingerprint
 
-START_SECONDS = 120  # for imports, and the least for `reset` and `get_reward`
+log = logging.getLogger("mcts_dpo")
 LONGEST_REPLY = 1 << 28
 
 
 class Processes:
     def __init__(self, config: Config, sandbox: Bubblewrap) -> None:
-        self.config, self.sandbox = config.environment, sandbox
-        self.sandboxes = ThreadPoolExecutor(config.flow.grading_workers, "python")
+        self.config, self._grading, self._sandbox = config.environment, config.grading, sandbox
+        self._sandboxes = ThreadPoolExecutor(config.flow.grading_workers, "python")
         own, factory = [tool for tool in self.config.tools if tool != PYTHON], self.config.factory
         files = {
             address: str(source_file(address)) for address in filter(None, [*own, factory]) if source_file(address)
         }
-        self._settings = {"tools": own, "factory": factory, "files": files, "views": bool(config.grading.function)}
+        self._folder = Path(tempfile.mkdtemp(prefix="mcts-dpo-episodes-"))
+        self._settings: dict[str, Any] = {"tools": own, "factory": factory, "files": files, "folder": str(self._folder)}
+        self._settings["views"] = bool(config.grading.function)
         self._host: tuple[Child, socket.socket] | None = None
         self._kits: dict[str, Kit] = {}
-        self._places, self._describing = asyncio.Semaphore(self.config.episodes), asyncio.Lock()
+        self._tried: set[str] = set()
+        self._imports_anew = False
+        self._describing, self._trying = asyncio.Lock(), asyncio.Lock()
+        self.places = Places(self.config.episodes, home() / "locks" / f"episodes-{fingerprint(files)}")
         allow_many_files()
 
     @property
@@ -48,7 +58,7 @@ class Processes:
         if self._host and self._host[0].exit_code is not None:
             self._stop_host()
         if not self._host:
-            ours, theirs = socket.socketpair()
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             words = [*python_module("infra.environments.host"), str(theirs.fileno()), json.dumps(self._settings)]
             log = home() / "logs" / f"tools-{os.getpid()}-{secrets.token_hex(2)}.log"
             with theirs:
@@ -59,15 +69,18 @@ class Processes:
         """By the name that a row's `environment` gives, which is empty where there is one for all."""
         async with self._describing:
             if not self._kits:
-                episode = await self.open()
-                try:
-                    described = await episode.ask("describe")
-                finally:
-                    episode.close()
+                described = {name: await self._ask_once("describe", name) for name in await self._ask_once("names")}
                 if PYTHON in self.config.tools:
-                    await asyncio.to_thread(self.sandbox.check)
+                    await asyncio.to_thread(self._sandbox.check)
                 self._kits = {name: self._completed(Kit(**kit)) for name, kit in described.items()}
         return self._kits
+
+    async def _ask_once(self, *request: str) -> Any:
+        episode = await self.open()
+        try:
+            return await episode.ask(*request)
+        finally:
+            await episode.erase()
 
     def _completed(self, kit: Kit) -> Kit:
         schemas = [*([python_tool.SCHEMA] if PYTHON in self.config.tools else []), *kit.schemas]
@@ -76,31 +89,99 @@ class Processes:
             raise UserError(f"two tools have one name, among {', '.join(names)}")
         # A class that forbids branching knows of effects which whoever writes the config may not.
         branching = "never" if kit.branching == "never" else self.config.branching or kit.branching
-        by_users_code = bool(kit.reward_name or self._settings["views"])
-        return replace(kit, schemas=schemas, branching=branching, graded_by_us=not by_users_code)
+        by_users_code = bool(kit.reward_name or self._grading.function)
+        kit = replace(kit, schemas=schemas, branching=branching, graded_by_us=not by_users_code)
+        return replace(kit, scores_cut_off=by_users_code and self._grading.cut_off == "graded")
 
-    async def kit(self, row: Mapping[str, Any]) -> Kit:
+    async def _name_for(self, row: Row) -> str:
         kits = await self.kits()
-        if not (kit := kits.get("") or kits.get(str(row.get("environment")))):
+        if (name := "" if "" in kits else str(row.get("environment"))) not in kits:
             raise UserError(f"a row's `environment` must be one of {', '.join(kits)}, and is {row.get('environment')}")
-        return kit
+        return name
 
-    async def open(self) -> "Process":
-        await self._places.acquire()
+    async def kit(self, row: Mapping[str, Any], tried: bool = True) -> Kit:
+        if tried:
+            await self.try_out([row])
+        return (await self.kits())[await self._name_for(row)]
+
+    async def try_out(self, rows: Iterable[Row]) -> None:
+        """Try each environment that these rows name and that has not been tried, and act on what is found."""
+        by_name = defaultdict[str, list[Row]](list)
+        for row in rows:
+            by_name[await self._name_for(row)].append(row)
+        async with self._trying:
+            for name in sorted(by_name.keys() - self._tried):
+                if self._settings["tools"] or self.config.factory:
+                    self._heed(name, await self._findings(self._kits[name], by_name[name]))
+                self._tried.add(name)
+
+    async def _findings(self, kit: Kit, rows: list[Row]) -> Findings:
+        # Rows whose prompts differ are the likeliest to differ in their kind of task.
+        varied = list({str(row.get("prompt")): row for row in rows}.values())
+        own = [schema for schema in kit.schemas if schema is not python_tool.SCHEMA]
+        trial = Trial(lambda: self._start(lambda: None, is_watched=True), kit, own)
+        await self.places.lock()  # against the trials of other shards
         try:
-            host, (ours, theirs) = self.host, socket.socketpair()
-            assert self._host is not None
-            with theirs:
-                await asyncio.to_thread(socket.send_fds, self._host[1], [b"."], [theirs.fileno()])
-            reader, writer = await asyncio.open_connection(sock=ours, limit=LONGEST_REPLY)
-            if not (pid := await asyncio.wait_for(reader.readline(), START_SECONDS)):
-                raise ConnectionError
-        except BaseException as failure:
-            self._places.release()
-            if isinstance(failure, OSError):
-                raise MctsDpoError(f"the tools' process did not start. The end of {host.log}:\n{host.tail()}") from None
+            return await trial.findings((varied if len(varied) > 1 else rows)[:ROWS], bool(self.config.factory))
+        finally:
+            self.places.unlock()
+
+    def _heed(self, name: str, found: Findings) -> None:
+        self.places.fit(found.episode_bytes)
+        what = f"The environment {name or self.config.factory}" if self.config.factory else "The set of tools"
+        if found.unrepeatable:
+            self._kits[name] = replace(self._kits[name], branching="never", repeats=False)
+            log.warning(
+                "%s is not branched, and gets whole episodes, because %s. If its chance is seeded and that does no "
+                "harm, set environment.branching=replay; if all its state is in attributes, environment.branching=copy",
+                what,
+                found.unrepeatable,
+            )
+        if found.disturbance:
+            self.places.make_exclusive()
+            log.warning(
+                "%s runs one episode at a time, which is slow, because %s. Keep an episode's files under "
+                "tempfile.mkdtemp(), which is its own",
+                what,
+                found.disturbance,
+            )
+        log.info(
+            "%s was tried without a model: it %s, and runs up to %d episodes at once, of about %.0f MB each%s",
+            what,
+            "does not repeat itself" if found.unrepeatable else "can be repeated",
+            self.places.most,
+            found.episode_bytes / 1e6,
+            ". Each imports your file anew, since that opens a file or a connection, or starts a thread"
+            if self._imports_anew
+            else "",
+        )
+
+    async def open(self) -> Process:
+        await self.places.take()
+        try:
+            return await self._start(self.places.give_back)
+        except BaseException:
+            self.places.give_back()
             raise
-        return Process(self, int(pid), reader, writer, self._places.release)
+
+    async def _start(self, on_closed: Callable[[], None], is_watched: bool = False) -> Process:
+        host, (ours, theirs) = self.host, socket.socketpair()
+        assert self._host is not None
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        folder = tempfile.mkdtemp(prefix="episode-", dir=self._folder)
+        try:
+            with theirs:
+                order = json.dumps([folder, is_watched]).encode()
+                await asyncio.to_thread(socket.send_fds, self._host[1], [order], [theirs.fileno()])
+            reader, writer = await asyncio.open_connection(sock=ours, limit=LONGEST_REPLY)
+            if not (greeting := await asyncio.wait_for(reader.readline(), START_SECONDS)):
+                raise ConnectionError
+        except OSError:
+            raise MctsDpoError(f"the tools' process did not start. The end of {host.log}:\n{host.tail()}") from None
+        worker = json.loads(greeting)
+        self._imports_anew = worker["imports_anew"]
+        shared = (self.config, self._sandbox, self._sandboxes, host.log)
+        return Process(*shared, Path(folder), worker["pid"], reader, writer, on_closed)
 
     def _stop_host(self) -> None:
         if self._host:
@@ -111,93 +192,6 @@ class Processes:
                 child.log.unlink()
 
     def close(self) -> None:
-        self.sandboxes.shutdown(cancel_futures=True)
+        self._sandboxes.shutdown(cancel_futures=True)
         self._stop_host()
-
-
-class Process:
-    def __init__(
-        self,
-        owner: Processes,
-        pid: int,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        on_close: Callable[[], None],
-    ) -> None:
-        self._owner, self._pid, self._reader, self._writer = owner, pid, reader, writer
-        self._on_close: Callable[[], None] | None = on_close
-        self._is_working = False
-
-    async def _request(self, name: str, arguments: tuple[Any, ...], seconds: float) -> Any:
-        """Raises `TimeoutError`, or `ConnectionError` if the process has ended."""
-        self._is_working = True
-        self._writer.write(json.dumps([name, arguments]).encode() + b"\n")
-        line = await asyncio.wait_for(self._reader.readline(), seconds)
-        self._is_working = False
-        if not line:
-            raise ConnectionError
-        if "error" in (reply := json.loads(line)):
-            raise PluginError(reply["error"])
-        return reply["result"]
-
-    async def ask(self, name: str, *arguments: Any) -> Any:
-        """For all but a tool. A failure here is no doing of the model's, so it stops the stage."""
-        seconds = max(START_SECONDS, self._owner.config.seconds)
-        try:
-            return await self._request(name, arguments, seconds)
-        except OSError as failure:
-            cause = f"took over {seconds:.0f} s" if isinstance(failure, TimeoutError) else "ended its process"
-            what = {"end": "get_reward", "describe": "constructor"}.get(name, name)
-            raise MctsDpoError(f"the environment's {what} {cause}; its output is in {self._owner.host.log}") from None
-
-    async def reset(self, row: Mapping[str, Any], seed: int) -> str:
-        return str(await self.ask("reset", row, seed))
-
-    async def copy(self) -> str:
-        return str(await self.ask("copy"))
-
-    async def restore(self, copy: str) -> None:
-        await self.ask("restore", copy)
-
-    async def end(self) -> tuple[float | None, str | None]:
-        reward, view = await self.ask("end")
-        return reward, view
-
-    async def call(self, name: str, arguments: Mapping[str, Any], place: int = 0) -> Call:
-        owner, config = self._owner, self._owner.config
-
-        def failed(failure: Failure, cause: str) -> Call:
-            return Call(name, dict(arguments), error(cause), failure)
-
-        try:
-            if name == PYTHON and PYTHON in config.tools:
-                job = owner.sandboxes.submit(python_tool.run, owner.sandbox, arguments, config.seconds)
-                text, length, succeeded = await asyncio.wrap_future(job)
-            else:
-                text, length, succeeded = await self._request(
-                    "call", (name, arguments, place, config.result_chars), config.seconds
-                )
-        except TimeoutError:
-            return failed("timeout", f"The tool took over {config.seconds:g} seconds, and was stopped.")
-        except ConnectionError:
-            return failed("crash", "The tool crashed.")
-        text = text[: config.result_chars]
-        if not succeeded:
-            return failed("exception", text)
-        if length > config.result_chars:
-            return failed("oversized", f"The result has {length} characters, which is too many. It begins: {text}")
-        return Call(name, dict(arguments), text)
-
-    def close(self) -> None:
-        """An idle process ends by itself when its socket closes."""
-        if self._is_working:
-            with suppress(psutil.Error):
-                process = psutil.Process(self._pid)
-                for each in (*process.children(recursive=True), process):
-                    with suppress(psutil.Error):
-                        each.kill()
-        self._is_working = False
-        self._writer.close()
-        on_close, self._on_close = self._on_close, None
-        if on_close:
-            on_close()
+        shutil.rmtree(self._folder, ignore_errors=True)

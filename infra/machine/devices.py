@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+_CGROUP = Path("/sys/fs/cgroup")
+
 
 def _ask_driver(*fields: str) -> list[list[str]]:
     """A row for each GPU. So this process need not import torch or touch CUDA."""
@@ -37,10 +39,25 @@ def memory_bytes(kind: Literal["total", "free"] = "total") -> int:
         ours = [row for row in rows if row[0] in visible or row[1] in visible] or rows
         if ours:
             return min(int(row[2]) for row in ours) << 20
-    limit = Path("/sys/fs/cgroup/memory.max")  # a container's
-    allowed = limit.read_text().strip() if limit.exists() else ""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(physical, int(allowed)) if allowed.isdigit() else physical
+    return min(physical, _containers_limit() or physical)
+
+
+def _containers_limit() -> int | None:
+    limit = _CGROUP / "memory.max"
+    allowed = limit.read_text().strip() if limit.exists() else ""
+    return int(allowed) if allowed.isdigit() else None
+
+
+def free_main_memory() -> int:
+    """The bytes that new processes may still take. Cached files do not count as taken."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    if not (limit := _containers_limit()):
+        return free
+    used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+    return min(free, limit - int(used["anon"]) - int(used.get("shmem", 0)))
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from mcts_core.errors import MctsDpoError
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD")
+_LIKE_A_KEY = re.compile(r"(?![/~.])\S{12,}")
 
 
 def redact(text: str, environment: Mapping[str, str] = os.environ) -> str:
@@ -27,6 +28,12 @@ def redact(text: str, environment: Mapping[str, str] = os.environ) -> str:
         if len(value) >= 8 and _SECRET_NAME.search(name):
             text = text.replace(value, "***")
     return text
+
+
+def secret_in(text: str) -> str | None:
+    """The name of a secret variable whose value the text holds. A path, or one as short as a word, is not sought."""
+    secrets = ((name, value) for name, value in os.environ.items() if _SECRET_NAME.search(name))
+    return next((name for name, value in secrets if _LIKE_A_KEY.fullmatch(value) and value in text), None)
 
 
 def allow_many_files() -> None:

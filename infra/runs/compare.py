@@ -9,7 +9,7 @@ from infra.runs.record import RunRecord
 from mcts_core.config import flatten
 from mcts_core.errors import UserError
 from mcts_core.evaluation.statistics import average
-from mcts_core.evaluation.summary import change_between, headline, measure
+from mcts_core.evaluation.summary import change_between, headline, headlines, measure
 from mcts_core.problems.splits import TEST, VALIDATION
 
 Round = tuple[RunRecord, int]
@@ -35,6 +35,8 @@ def compare(a: Round, b: Round, name: str | None = None) -> dict[str, Any]:
     sides = [[side[key] for key in shared] for side in (first, second)]
     measures = {measure(found[name].summary) for found in evaluations}
     if len(measures) > 1:  # a reward cannot be set against an accuracy
+        if any(prediction.verdict == "scored" for side in sides for prediction in side):
+            raise UserError("one round has an accuracy, and the other only a reward; evaluate both with one grader")
         sides = [[replace(prediction, reward=None) for prediction in side] for side in sides]
     before, after = (flatten(record.shown_config) for record, _ in (a, b))
     result: dict[str, Any] = {
@@ -62,7 +64,7 @@ def over_seeds(runs: Sequence[RunRecord]) -> dict[str, Any]:
 
     best = [run.evaluations(run.best() or 0) for run in runs]
     sets = sorted(set.intersection(*(set(found) for found in best)), key=lambda name: (name != VALIDATION, name))
-    scores = [run.validation_scores() for run in runs]
+    scores = [headlines(run.validation_summaries()) for run in runs]
     return {
         "runs": [run.address for run in runs],
         "sampled_tokens": tokens(max(run.rounds[-1] for run in runs)),

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
@@ -23,6 +23,8 @@ class KeptPlugin(TypedDict):
     checksum: str
     file: str
     """Where it was on the machine that started the run."""
+    imports: NotRequired[dict[str, str]]
+    """The checksums of the user's modules that it imports, by name."""
 
 
 class Origin(TypedDict):
@@ -66,6 +68,8 @@ class Details(TypedDict, total=False):
     revision: str
     weights: str
     sources: dict[str, str]
+    # train: the fingerprint of the teacher's weights
+    teacher: str
     # search and train: the round whose weights this one builds on, and the one whose weights sampled
     start: int
     sampled_by: int

@@ -11,10 +11,11 @@ from infra.runs.manifest import Header, KeptPlugin
 from mcts_core.config import Config
 from mcts_core.config.readers import plugins_in, values_of
 from mcts_core.errors import UserError
-from mcts_core.plugins import finding
+from mcts_core.plugins import finding, imports
 
 FOLDER = "plugins"
 CHECKSUM = "{}_checksum"  # stands among a stage's settings, beside the setting that names the plug-in
+IMPORTS = "{}_imports"  # likewise, for the user's modules that it imports
 
 
 def _addresses(config: Config) -> dict[str, str]:
@@ -46,6 +47,9 @@ class KeptPlugins:
             if (checksum := finding.checksum(address)) and (file := finding.source_file(address)):
                 if address not in kept or kept[address]["checksum"] != checksum:
                     kept[address] = {"checksum": checksum, "file": str(file)}
+                # On a machine that has only the run's copy, the modules are as they were recorded.
+                if modules := kept[address].get("imports", {}) | imports.checksums(address):
+                    kept[address] = kept[address] | {"imports": modules}
                 self.run.store.write(_key(kept[address]), file.read_bytes())
         return kept
 
@@ -69,22 +73,41 @@ class KeptPlugins:
         def checksum(address: str) -> str:
             return self._kept[address]["checksum"] if address in self._kept else finding.checksum(address) or ""
 
-        found = {CHECKSUM.format(key): " ".join(map(checksum, names)) for key, names in plugins_in(settings).items()}
-        return settings | {key: checksums for key, checksums in found.items() if checksums.strip()}
+        def modules(address: str) -> dict[str, str]:
+            return self._kept[address].get("imports", {}) if address in self._kept else imports.checksums(address)
+
+        stamped = dict(settings)
+        for key, addresses in plugins_in(settings).items():
+            if (checksums := " ".join(map(checksum, addresses))).strip():
+                stamped[CHECKSUM.format(key)] = checksums
+            if any(imported := list(map(modules, addresses))):
+                stamped[IMPORTS.format(key)] = imported
+        return stamped
 
     def check(self, config: Config) -> None:
         """Raise `UserError` if this machine would run other code than the run is being advanced with."""
         self.restore()
         for address, key in _addresses(config).items():
-            if address in self._kept and finding.checksum(address) not in (None, self._kept[address]["checksum"]):
-                raise UserError(f"the file of {key} {address} has changed while {self.run.address} ran; restore it")
+            kept = self._kept.get(address)
+            if kept and (change := _change(address, kept["checksum"], kept.get("imports", {}))):
+                raise UserError(f"{key}: {change} while {self.run.address} ran; restore it")
+
+
+def _change(address: str, checksum: str, modules: Mapping[str, str]) -> str | None:
+    """How a plug-in differs from these checksums. What this machine lacks does not."""
+    if checksum and finding.checksum(address) not in (None, checksum):
+        return f"the file of {address} has changed"
+    now = imports.checksums(address) if modules else {}
+    changed = [name for name, before in modules.items() if now.get(name, before) != before]
+    return f"the module {changed[0]}, which {address} imports, has changed" if changed else None
 
 
 def edited(settings: Mapping[str, Any]) -> dict[str, str]:
     """The plug-ins of a finished stage whose files are no longer what it ran."""
-    return {
-        key: f"{key} (the file of {address} has changed)"
-        for key, addresses in plugins_in(settings).items()
-        for address, before in zip(addresses, settings.get(CHECKSUM.format(key), "").split(" "), strict=False)
-        if before and finding.checksum(address) not in (None, before)
-    }
+    found = {}
+    for key, addresses in plugins_in(settings).items():
+        checksums = settings.get(CHECKSUM.format(key), "").split(" ")
+        modules = settings.get(IMPORTS.format(key)) or [{}] * len(addresses)
+        for change in filter(None, map(_change, addresses, checksums, modules)):
+            found[key] = f"{key} ({change})"
+    return found

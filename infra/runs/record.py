@@ -1,19 +1,24 @@
 """What a run has found: its problems, trees, scores and models, and which round is the best."""
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from infra import models
 from infra.runs.ledger import Ledger
 from infra.runs.manifest import HEADER, HEADER_COPY, Manifest, evaluation_stage
 from infra.store.files import StoredFile
 from mcts_core.errors import UserError
-from mcts_core.evaluation.summary import Prediction, headlines
+from mcts_core.evaluation.promotion import ranking
+from mcts_core.evaluation.summary import Prediction, change_between
 from mcts_core.problems.splits import TEST, TRAIN, VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.search.tree import Tree
 from mcts_core.text.prompts import Prompter
+
+_MAKE_REWARDS = ("grading.", "environment.")  # how the keys of such settings begin
 
 
 class RunRecord(Ledger):
@@ -50,9 +55,38 @@ class RunRecord(Ledger):
         """The rounds that have been trained. Round 0 is the model before any search."""
         return [manifest.round for manifest in self.manifests.values() if manifest.stage == "train"]
 
-    def validation_scores(self) -> dict[int, float]:
+    def validation_summaries(self) -> dict[int, dict[str, Any]]:
         found = {number: self.get(number, evaluation_stage(VALIDATION)) for number in self.rounds}
-        return headlines({number: manifest.summary for number, manifest in found.items() if manifest})
+        return {number: manifest.summary for number, manifest in found.items() if manifest}
+
+    def validation_scores(self) -> dict[int, float]:
+        """The figures by which rounds are ranked."""
+        return ranking(self.validation_summaries(), self._gain)
+
+    @functools.cached_property
+    def _gains(self) -> dict[tuple[str, ...], float]:
+        return {}
+
+    def _gain(self, before: int, after: int) -> float:
+        """Kept, since it reads both rounds' predictions, and the best round is asked for often."""
+        stage = evaluation_stage(VALIDATION)
+        if (key := tuple(self.require(number, stage).folder for number in (before, after))) not in self._gains:
+            self._gains[key] = change_between(self.predictions(before, stage), self.predictions(after, stage)).mean
+        return self._gains[key]
+
+    def reward_range(self, number: int, settings: Mapping[str, Any] | None = None) -> list[float]:
+        """The extremes of the rewards without a threshold that searches have met, up to this round and by its grader.
+
+        `settings` are those of that round's search, if it is not yet committed.
+        """
+
+        def grader(settings: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in settings.items() if key.startswith(_MAKE_REWARDS)}
+
+        own = grader(settings or self.require(number, "search").settings)
+        searches = (m for m in self.manifests.values() if m.stage == "search" and m.round <= number)
+        alike = (m.summary for m in searches if "highest_reward" in m.summary and grader(m.settings) == own)
+        return [summary[end] for summary in alike for end in ("lowest_reward", "highest_reward")]
 
     def best(self, up_to: int | None = None) -> int | None:
         """The earliest round with the highest validation score. With nothing to go by, the latest."""

@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 
 from infra import models
 from infra.runs.record import RunRecord
+from infra.serving.mcts_dpo_model import OPTIONS
 from mcts_core.problems.types import Problem, Question
 from mcts_core.text.prompts import Prompter
 from mcts_core.text.thinking import CLOSING
@@ -56,8 +57,16 @@ def write_model_folder(run: RunRecord, number: int, folder: Path) -> None:
     packages = [f"{name}>={version(name).partition('+')[0]}" for name in needed]
     environment = {"python": platform.python_version(), "build_dependencies": ["pip"], "dependencies": packages}
     flavor = {"loader_module": _LOADER.stem, "code": "code", "data": "data", "env": {"virtualenv": "python_env.yaml"}}
+    # MLflow passes on only the `params` that a signature names.
+    params = [
+        {"name": name, "type": "long" if isinstance(default, int) else "double", "default": default, "shape": None}
+        for name, default in OPTIONS.items()
+    ]
+    model = {"flavors": {"python_function": flavor | {"python_version": environment["python"]}}}
     files = {
-        "MLmodel": yaml.safe_dump({"flavors": {"python_function": flavor | {"python_version": environment["python"]}}}),
+        "MLmodel": yaml.safe_dump(
+            model | {"signature": {"inputs": None, "outputs": None, "params": json.dumps(params)}}
+        ),
         "python_env.yaml": yaml.safe_dump(environment),
         "requirements.txt": "\n".join(packages),
         "data/settings.json": json.dumps(settings),

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+OPTIONS = {"max_tokens": 0, "temperature": 0.0, "top_p": 1.0}  # with their defaults; 0 tokens means the run's limit
+
 
 class Answerer:
     def __init__(self, folder: Path) -> None:
@@ -19,17 +21,20 @@ class Answerer:
         self.model = self.model.cuda() if torch.cuda.is_available() else self.model.float()
 
     def predict(self, questions: Any, params: dict[str, Any] | None = None) -> list[str] | dict[str, Any]:
-        """Greedy responses to a question, a list of them, or a table's `question` column or first column.
+        """Responses to a question, a list of them, or a table's `question` column or first column.
 
-        A list may also hold conversations. `{"messages": [...]}` is answered as by a chat endpoint.
+        A list may also hold conversations. `{"messages": [...]}` is answered as by a chat endpoint. `max_tokens`,
+        `temperature` and `top_p` may stand beside the messages or in `params`; by default the answer is greedy.
         """
+        asked_for = dict(params or {})
         if isinstance(questions, dict) and "messages" in questions:
-            reply = {"role": "assistant", "content": self._answer(self._prompt(questions))}
+            asked_for |= {name: value for name, value in questions.items() if name not in ("messages", "model")}
+            reply = {"role": "assistant", "content": self._answer(self._prompt(questions), **_honoured(asked_for))}
             return {"choices": [{"index": 0, "message": reply}]}
         if hasattr(questions, "keys"):
             questions = questions["question" if "question" in questions else next(iter(questions))]
         asked = [questions] if isinstance(questions, str) else list(questions)
-        return [self._answer(self._prompt(each)) for each in asked]
+        return [self._answer(self._prompt(each), **_honoured(asked_for)) for each in asked]
 
     def _prompt(self, asked: Any) -> str:
         asked = asked.get("messages", asked.get("question")) if isinstance(asked, dict) else asked
@@ -40,17 +45,19 @@ class Answerer:
             raise ValueError("give a system message if the model takes one, up to 16 exchanges, and a user's message")
         return "".join(around + str(turn["content"]) for around, turn in zip(frame, asked, strict=False)) + frame[-1]
 
-    def _answer(self, text: str) -> str:
+    def _answer(self, text: str, max_tokens: int = 0, temperature: float = 0, top_p: float = 1) -> str:
         import torch
 
         settings = self.settings
         prompt = self.tokenizer.encode(text, add_special_tokens=False)
         prompt = prompt if prompt[:1] == settings["bos"] else settings["bos"] + prompt
-        if (room := min(settings["response_tokens"], settings["max_tokens"] - len(prompt))) <= 0:
+        if (room := min(max_tokens or settings["response_tokens"], settings["max_tokens"] - len(prompt))) <= 0:
             raise ValueError(f"the question is longer than the run's limit of {settings['max_tokens']} tokens")
         ids, ends = torch.tensor([prompt], device=self.model.device), settings["end_tokens"]
         limits = {"max_new_tokens": room, "eos_token_id": ends, "pad_token_id": ends[0], "repetition_penalty": 1.0}
-        new = self.model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **limits)[0, len(prompt) :]
+        limits |= {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
+        new = self.model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=bool(temperature), **limits)
+        new = new[0, len(prompt) :]
         # Markers of thinking may be special tokens. They stay, or the answer could not be told from the thinking.
         whole = self.tokenizer.decode([token for token in new.tolist() if token not in ends])
         closed = max(
@@ -60,6 +67,15 @@ class Answerer:
         for stop in settings["stop"]:
             answer = answer.partition(stop)[0]
         return f"{settings['opening']}{thinking}{answer}"
+
+
+def _honoured(asked_for: dict[str, Any]) -> dict[str, Any]:
+    """A request's options. One that we lack is refused."""
+    given = {name.replace("_completion", ""): value for name, value in asked_for.items() if value is not None}
+    given = {name: value for name, value in given.items() if (name, value) not in (("n", 1), ("stream", False))}
+    if unknown := given.keys() - OPTIONS.keys():
+        raise ValueError(f"this model does not take {min(unknown)}; it takes {', '.join(OPTIONS)}")
+    return {name: type(OPTIONS[name])(value) for name, value in given.items()}
 
 
 def _load_pyfunc(path: str) -> Answerer:

@@ -12,6 +12,7 @@ from infra.grading import open_grader
 from infra.trainer.job import Goal
 from mcts_core import records
 from mcts_core.engine import Sampling, together
+from mcts_core.errors import UserError
 from mcts_core.evaluation.statistics import proportion
 from mcts_core.grading.grader import Grader
 from mcts_core.grading.verdict import Written
@@ -61,4 +62,6 @@ async def _is_right(problem: Problem, engine: EmbeddedEngine, prompter: Prompter
     [grade] = await grader.grade_group(
         problem, [Written(prompter.text(sample.tokens), sample.finish == "length", sample.tokens)]
     )
+    if grade.verdict == "scored":
+        raise UserError("warm_start.stop_accuracy needs grading.threshold, to tell which rewards count as right")
     return grade.verdict == "correct"

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from mcts_core.config.effects import Free, Grades, Prepares, Value, When
+from mcts_core.config.effects import Changes, Free, Grades, Prepares, Value, When
 from mcts_core.config.section import NAMES_CODE, OneOrMany, Options, Section, Url, as_list
 
 Kind = Literal["math", "choice", "code", "program", "text", "gym", "custom", "open"]
@@ -86,6 +86,9 @@ class DataConfig(Section):
     """How many to set aside when there is no test source; at most a fifth of `train`."""
     frozen: Prepares[Url | None] = None
     """A frozen set (another run, or the result of `data build`) to use in place of the sources."""
+    task_columns: Prepares[list[str] | None] = None
+    """With your own reward or environment: the columns that, with the prompt, make a task. Rows that agree in them are
+    the same task, whatever their other columns say. A dotted name reaches into a nested field."""
     seed: Prepares[int] = 0
     """Seeds selection and splits. It is apart from the run's seed, so that runs share their held-out problems."""
     near_match: Prepares[float] = Field(default=0.8, gt=0, le=1)
@@ -104,6 +107,9 @@ class PromptConfig(Section):
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     date: Prepares[str] = "2026-01-01"
     """The day that a chat template takes for today, so that a prompt is the same whenever it is made."""
+    call_form: Prepares[Literal["own", "json", "simple"]] = "own"
+    """How tools are called: in the model's `own` form, if its template has one; in that only if it is `json`; or always
+    in the `simple` form, `CALL name {...}`."""
     system: Prepares[str | None] = None
     """The system message, or the text before a plain prompt."""
     instruction: Prepares[str | None] = None
@@ -136,6 +142,8 @@ class PromptConfig(Section):
 
 _WITH_OWN_GRADER = When("with `grading.function`", lambda config: config.grading.function)
 Rewards = Annotated[Grades[Value], _WITH_OWN_GRADER]
+_WITH_OWN_REWARD = When("with `grading.function` or `environment.factory`", lambda config: config.keeps_rows)
+_FORM_GIVEN = When("where it is set", lambda config: config.grading.completions)
 JUDGE = "judge"  # the built-in grading function
 Asks = Annotated[Grades[Value], When("with `grading.function=judge`", lambda config: JUDGE in config.grading.functions)]
 
@@ -166,20 +174,28 @@ class RubricConfig(Section):
 
 class GradingConfig(Section):
     seconds: Grades[PositiveFloat | None] = None
-    """The time limit on grading one response. By default 5, and 300 for `judge` and for an `async` function."""
+    """The time limit on grading one response. By default 5 for our own graders, 30 for your function, and 300 for
+    `judge` and for an `async` function."""
     function: Grades[Annotated[str | list[str] | None, NAMES_CODE]] = None
-    """Your own grader, `module:name` or `file.py:name`, called as `name(response, problem)`. A reward function for
+    """Your own grader, `module:name` or `file.py:name`, such as `name(response, problem)`. A reward function for
     TRL or verl works too, and `judge` asks a model. The rewards of a list are added up."""
     weights: Rewards[list[float]] = []
     """A factor for each of them. By default 1."""
     options: Rewards[Options] = {}
     """Their options."""
+    completions: Annotated[
+        Literal["text", "messages"] | None, Changes("search", "evaluate", how="rounding", when=_FORM_GIVEN)
+    ] = None
+    """The form in which a function for TRL gets prompts and completions. By default, that of the row's prompt."""
     threshold: Grades[float | None] = None
-    """The least reward that counts as correct, and at which a search stops. By default a search never stops at a
-    reward, and what counts as correct is 1 from every function."""
+    """The least reward that counts as correct, and at which a search stops. Without one, a reward is neither right nor
+    wrong, and there is no accuracy."""
+    cut_off: Annotated[Grades[Literal["graded", "lowest"]], _WITH_OWN_REWARD] = "graded"
+    """Whether your reward grades a response that is cut off or never leaves its thinking, or that earns the lowest."""
     lowest_reward: Rewards[float] = 0
-    """The reward of a response that is never graded: one that is cut off, has no answer, or takes too long. Where a
-    graded response beside it earns less, it earns that."""
+    """What it earns with `cut_off=lowest`. Where a graded response beside it earns less, it earns that."""
+    processes: Free[PositiveInt] = 1
+    """How many processes run your plain functions. More than one suits a slow function that keeps no state."""
     calls: Free[PositiveInt] = 64
     """Calls at once to `judge` and to `async` functions."""
     retries: Free[NonNegativeInt] = 12

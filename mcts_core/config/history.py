@@ -51,6 +51,11 @@ ADDED_SETTINGS: dict[str, Any] = {
     "environment.episodes": 256,
     "engine.servers": None,  # these two change no result
     "engine.keep_seconds": 3600.0,
+    "data.task_columns": None,
+    "prompt.call_form": "json",
+    "grading.completions": None,
+    "grading.cut_off": "lowest",
+    "grading.processes": 1,
 }
 # A run records the defaults that it began with. These are the ones that have changed since runs that did not.
 FORMER_DEFAULTS: dict[str, Any] = {

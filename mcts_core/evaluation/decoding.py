@@ -59,6 +59,8 @@ async def decode(
     prompt = prompter.prompt(question)
     if (room := prompter.room(prompt)) <= 0:
         return Decoded([Response("", 0, cut_off=True)], 0, 0)
+    if mode == "search" and episodes and not episodes.kit.repeats:
+        mode = "best_of_n"  # which is all that a search can do there
     if mode == "search":
         tree = await searcher.blind(question, seed, episodes)
         response = await _response(tree.response(tree.final), tree.final, prompter, episodes)
@@ -86,19 +88,30 @@ async def _drawn(
     """A response for each draw, and the tokens that were sampled."""
     engine, prompter = searcher.engine, searcher.prompter
     if episodes:
-        player = Player(engine, prompter, episodes, prompt)
-        played = await together(player.to_the_end([], draw, scored=True) for draw in draws)
-        ends = [([token for node in nodes for token in node.tokens], nodes[-1]) for nodes in played]
-        return [await _response(*end, prompter, episodes) for end in ends], player.sampled_tokens
+        played = await together(_played(searcher, episodes, number, draw) for number, draw in enumerate(draws))
+        return [response for response, _ in played], sum(spent for _, spent in played)
     drawn = await sample_response(engine, prompter, prompt, [], draws, question.key)
     samples = [cut_at_new_question(sample, prompter) or sample for sample in drawn]
     responses = [await _response(sample.tokens, Node(ending=sample.finish), prompter, None) for sample in samples]
     return responses, sum(len(sample.tokens) for sample in drawn)
 
 
+async def _played(searcher: Searcher, shared: Episodes, number: int, draw: Sampling) -> tuple[Response, int]:
+    """One whole episode, and the tokens that were sampled."""
+    episodes = shared if shared.kit.repeats else await shared.apart(number)
+    prompt = searcher.prompter.prompt(episodes.question)
+    if searcher.prompter.room(prompt) <= 0:
+        episodes.give_way()
+        return Response("", 0, cut_off=True), 0
+    player = Player(searcher.engine, searcher.prompter, episodes, prompt)
+    nodes = await player.to_the_end([], draw, scored=True)
+    tokens = [token for node in nodes for token in node.tokens]
+    return await _response(tokens, nodes[-1], searcher.prompter, episodes), player.sampled_tokens
+
+
 async def _response(tokens: Tokens, last: Node, prompter: Prompter, episodes: Episodes | None) -> Response:
     written = await episodes.written(tokens, last) if episodes else None
-    return Response(prompter.text(tokens), len(tokens), last.ending == "length", None, tokens, written)
+    return Response(prompter.text(tokens), len(tokens), last.is_cut_off, None, tokens, written)
 
 
 def _best(responses: list[Response]) -> int:

@@ -20,6 +20,7 @@ MIN_YIELD = 0.05
 LOOPING_RATE = 0.15
 CUT_OFF_RATE = 0.15
 MOSTLY = 0.5
+MANY_UNSCORED = 0.1
 HARM_P_VALUE = 0.05
 FAR_MOVEMENT = 0.3
 
@@ -48,6 +49,8 @@ class SearchTally:
         self._scores, self._outcomes, self._rewards = array("d"), array("b"), array("d")
         self._parts = defaultdict[str, "array[float]"](lambda: array("d"))
         self._tool_use = Counter[str]()
+        self.extremes: list[float] = []
+        """The lowest and the highest of the rewards that have no threshold, if there are any."""
 
     def add(self, tree: Tree) -> None:
         self._tool_use.update(tree.tool_use)
@@ -68,7 +71,9 @@ class SearchTally:
             self.totals[name] += amount
         self._means["length"] += sum(len(node.tokens) for node in path)
         self._means["repetition"] += repetition("".join(node.text for node in path))
-        self._means["cut_off_rate"] += tree.final.ending == "length"
+        self._means["cut_off_rate"] += tree.final.is_cut_off
+        if rewards := [*tree.open_rewards, *self.extremes]:
+            self.extremes = [min(rewards), max(rewards)]
         if any(node.reward is not None for node in steps):
             self._rewards.extend(tree.rewards(tree.root))
         for node in steps:
@@ -76,7 +81,7 @@ class SearchTally:
                 self._parts[name].extend([part] * node.count)
         # Only whole answers that the model wrote have an outcome that is independent of the judge's own steering.
         for node in steps:
-            if node.score is not None and node.verdict and not node.injected:
+            if node.score is not None and node.verdict not in (None, "scored", "unscored") and not node.injected:
                 self._scores.append(node.score)
                 self._outcomes.append(node.verdict == "correct")
 
@@ -85,10 +90,17 @@ class SearchTally:
         means |= {"reward": fmean(self._rewards)} if self._rewards else {}
         parts = {"parts": {name: fmean(values) for name, values in self._parts.items()}} if self._parts else {}
         area = auc(self._scores, [bool(outcome) for outcome in self._outcomes])
-        return self.totals | means | parts | self._tools() | ({"judge_auc": asdict(area)} if area else {})
+        totals: dict[str, Any] = dict(self.totals)
+        if self.extremes:  # with no threshold, nothing counts as solved
+            del totals["solved"], totals["repaired"]
+            totals["lowest_reward"], totals["highest_reward"] = self.extremes
+        return totals | means | parts | self._tools() | ({"judge_auc": asdict(area)} if area else {})
 
     def _tools(self) -> dict[str, Any]:
-        counts = {name: self._tool_use[name] for name in ("turns", "calls", "replayed", "diverged", *get_args(Failure))}
+        counts = {
+            name: self._tool_use[name]
+            for name in ("turns", "calls", "replayed", "retried", "diverged", *get_args(Failure))
+        }
         return (
             {"tools": counts | {"failures": sum(map(counts.__getitem__, get_args(Failure)))}} if counts["turns"] else {}
         )
@@ -96,11 +108,11 @@ class SearchTally:
 
 def _why_so_few(search: Mapping[str, Any]) -> str:
     if search.get("cut_off_rate", 0) > MOSTLY:
-        return "Most answers were cut off, and so not graded. Raise prompt.response_tokens, or set prompt.stop."
+        return "Most answers were cut off, and so cannot be imitated. Raise prompt.response_tokens, or set prompt.stop."
     if search.get("timeouts", 0) > MOSTLY * search.get("trees", 0):
         return "The grader often ran out of time. Raise grading.seconds, or for code, grading.sandbox.seconds."
     if search.get("unscored", 0) > MOSTLY * search.get("trees", 0):
-        return "Many answers got no score: every function returned None, or the judge gave none. Try `mcts-dpo grade`."
+        return "Many answers got no score. Their reward or their environment failed; try `mcts-dpo grade`."
     if search.get("solved", 0) > MOSTLY * search.get("trees", 0) and "reward" not in search:
         return "The model solves most of them, so this method finds no worse answer to learn from. Give it harder ones."
     if "reward" in search:
@@ -128,10 +140,16 @@ def warnings(
     if tools.get("diverged"):
         found.append(
             f"{tools['diverged']} branches ended because the environment did not repeat itself. Draw its chance from "
-            "`random` or a generator that its __init__ makes, which are seeded, or set environment.branching=copy."
+            "`random` or a generator that its __init__ makes, which are seeded, or set environment.branching=never."
+        )
+    if (unscored := validation.get("unscored", {})) and sum(unscored.values()) > MANY_UNSCORED * validation["n"]:
+        causes = "; ".join(f"{count}: {cause}" for cause, count in unscored.items())
+        found.append(
+            f"Many validation answers got no score ({causes}), so this round is compared on the other problems alone. "
+            "The time limits are grading.seconds and environment.seconds."
         )
     if tools.get("failures", 0) > MOSTLY * tools.get("calls", 0):
-        worst = max(get_args(Failure), key=tools.__getitem__)
+        worst = max(get_args(Failure), key=lambda kind: tools.get(kind, 0))
         found.append(f"Most tool calls failed, chiefly as `{worst}`. The report's trees show what the model was told.")
     if tools and not tools["calls"]:
         found.append("The model called no tool. Show it the form of a call with a warm start (warm_start.problems).")

@@ -1,8 +1,35 @@
-"""What validation decides: which round the next one builds on, and when a run stops."""
+"""What validation decides: which round is the best, which one the next builds on, and when a run stops."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from mcts_core.evaluation.summary import Prediction, change_between
+from mcts_core.evaluation.summary import Prediction, change_between, headlines
+
+
+def ranking(summaries: Mapping[int, dict[str, Any]], gain: Callable[[int, int], float]) -> dict[int, float]:
+    """By round, the figure by which it is ranked: its score, as long as every answer was scored.
+
+    Where some were not, a round is set against the best one before it on the problems that both have a score for;
+    `gain` gives that difference. A round with scores for under half as many problems as another is not ranked.
+    """
+    own, most = headlines(summaries), max((summary["n"] for summary in summaries.values()), default=0)
+    figures: dict[int, float] = {}
+    best = None
+    for number in (number for number in own if 2 * summaries[number]["n"] >= most):
+        if best is None:
+            best, figures[number] = number, own[number]
+            continue
+        if any(summaries[each].get("verdicts", {}).get("unscored") for each in (best, number)):
+            figure = figures[best] + gain(best, number)
+        else:
+            figure = own[number] + (figures[best] - own[best])
+        # Rounding must not decide a tie, since it differs from one scale of rewards to another.
+        spread = summaries[number].get("reward_high", 0) - summaries[number].get("reward_low", 0)
+        is_tie = math.isclose(figure, figures[best], rel_tol=1e-13, abs_tol=1e-9 * spread)
+        figures[number] = figures[best] if is_tie else figure
+        best = number if figures[number] > figures[best] else best
+    return figures
 
 
 def is_setback(best: Sequence[Prediction], last: Sequence[Prediction], alpha: float) -> bool:

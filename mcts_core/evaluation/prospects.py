@@ -13,15 +13,22 @@ MANY_CUT_OFF = 0.3
 
 @dataclass(frozen=True)
 class Prospects:
-    """Shares of the problems. One is `mixed` if some of its samples are right and some are not."""
+    """Shares of the problems. One is `mixed` if its samples differ in their verdict, or in their reward."""
 
     problems: int
     samples: int
-    pass_at_1: float
-    pass_at_k: float
+    pass_at_1: float | None
+    """None, like `pass_at_k`, where rewards have no threshold."""
+    pass_at_k: float | None
     mixed: float
     cut_off: float
     """The share of samples that reached the limit on length."""
+    reward: float | None = None
+    """The mean reward of a sample, where there are rewards."""
+    best_reward: float | None = None
+    """That of each problem's best sample."""
+    unscored: int = 0
+    """How many samples got no score, and are left out."""
 
     @property
     def promising(self) -> bool:
@@ -31,12 +38,19 @@ class Prospects:
     def advice(self) -> str:
         if self.promising:
             return "There is enough to learn from: the model gets many problems right only some of the time."
-        if self.pass_at_1 > LITTLE_LEFT:
+        if self.unscored == self.problems * self.samples:
+            return "No answer got a score. Try the reward on a stored response, with `mcts-dpo grade`."
+        if (self.pass_at_1 or 0) > LITTLE_LEFT:
             return "There is too little to learn from: the model already solves these. Give it harder problems."
         if self.cut_off > MANY_CUT_OFF:
             return (
                 f"There is too little to learn from: {self.cut_off:.0%} of the answers were cut off. Raise "
                 "prompt.response_tokens, or show the form of an answer with prompt.examples or a warm start."
+            )
+        if self.pass_at_1 is None:
+            return (
+                "There is too little to learn from: the answers to a problem seldom differ in reward. If that reward "
+                "is high, give it harder problems; if it is low, a warm start (warm_start.problems) or partial credit."
             )
         return (
             "There is too little to learn from: the model seldom finds a right answer that it does not always find. "
@@ -44,13 +58,30 @@ class Prospects:
         )
 
 
+def _scored(prediction: Prediction) -> list[tuple[bool, float]]:
+    """For each sample that got a score, whether it is right, and what it earned."""
+    rewards = prediction.rewards or [prediction.reward] * len(prediction.verdicts)
+    return [
+        (verdict == "correct", float(verdict == "correct") if reward is None else reward)
+        for verdict, reward in zip(prediction.verdicts, rewards, strict=True)
+        if verdict != "unscored"
+    ]
+
+
 def prospects(predictions: Sequence[Prediction]) -> Prospects:
-    shares = [fmean(verdict == "correct" for verdict in prediction.verdicts) for prediction in predictions]
+    scored = list(filter(None, map(_scored, predictions)))
+    shares = [fmean(is_right for is_right, _ in samples) for samples in scored]
+    earned = [[reward for _, reward in samples] for samples in scored]
+    has_accuracy = scored and not any("scored" in prediction.verdicts for prediction in predictions)
+    has_rewards = scored and any(p.rewards or p.reward is not None for p in predictions)
     return Prospects(
         problems=len(predictions),
         samples=len(predictions[0].verdicts),
-        pass_at_1=fmean(shares),
-        pass_at_k=fmean(share > 0 for share in shares),
-        mixed=fmean(0 < share < 1 for share in shares),
+        pass_at_1=fmean(shares) if has_accuracy else None,
+        pass_at_k=fmean(share > 0 for share in shares) if has_accuracy else None,
+        mixed=sum(len(set(rewards)) > 1 for rewards in earned) / max(1, len(earned)),
         cut_off=fmean(response.cut_off for prediction in predictions for response in prediction.decoded.responses),
+        reward=fmean(map(fmean, earned)) if has_rewards else None,
+        best_reward=fmean(map(max, earned)) if has_rewards else None,
+        unscored=sum(prediction.verdicts.count("unscored") for prediction in predictions),
     )

@@ -62,17 +62,19 @@ class Difference:
 
 
 def paired_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
-    """For right-or-wrong values, Agresti and Min's interval and McNemar's exact test; else a paired t-test."""
+    """For values of two kinds, on any scale, Agresti and Min's interval and McNemar's test; else a paired t-test."""
     from scipy.special import bdtr, stdtr
 
     changes = [b - a for a, b in zip(first, second, strict=True)]
     won, lost, n = sum(change > 0 for change in changes), sum(change < 0 for change in changes), len(changes)
-    if {*first, *second} <= {0, 1}:
+    if len(kinds := {*first, *second}) == 2 or kinds <= {0, 1}:
+        gap = max(kinds) - min(kinds) if len(kinds) == 2 else 1
         centre = (won - lost) / (n + 2)
         half = Z * math.sqrt(won + lost + 1 - (won - lost) ** 2 / (n + 2)) / (n + 2)
         p_value = min(1.0, 2 * float(bdtr(min(won, lost), won + lost, 0.5))) if won + lost else 1.0
         mean = (won - lost) / max(1, n)
-        return Difference(mean, max(-1.0, centre - half), min(1.0, centre + half), p_value, won, lost, n)
+        low, high = max(-1.0, centre - half), min(1.0, centre + half)
+        return Difference(gap * mean, gap * low, gap * high, p_value, won, lost, n)
     estimate, freedom = average(changes), max(1, n - 1)
     error = math.sqrt(Moments.of(changes).variance / freedom)
     p_value = 2 * float(stdtr(freedom, -abs(estimate.mean) / error)) if error else float(estimate.mean == 0)

@@ -12,6 +12,8 @@ from mcts_core.evaluation.health import is_looping
 from mcts_core.evaluation.statistics import Difference, auc, average, paired_difference, pass_at_k, proportion
 from mcts_core.grading.verdict import UNGRADED, Verdict
 
+_IF_ANY = Field(exclude_if=lambda value: not value)
+
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
@@ -26,7 +28,11 @@ class Prediction:
     level: str = ""
     reward: float | None = None
     """What a user's grader gave the picked response, if it gave a number."""
-    parts: Annotated[dict[str, float], Field(exclude_if=lambda parts: not parts)] = field(default_factory=dict)
+    parts: Annotated[dict[str, float], _IF_ANY] = field(default_factory=dict)
+    cause: Annotated[str, _IF_ANY] = ""
+    """Why the picked response is unscored."""
+    rewards: Annotated[list[float | None], _IF_ANY] = field(default_factory=list)
+    """Of each response, where there are several and a grader gave numbers."""
 
     @property
     def response(self) -> Response:
@@ -55,11 +61,14 @@ def _accuracy(values: Sequence[float]) -> dict[str, Any]:
 
 
 def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
-    """`accuracy` with its 95% interval; for open-ended prompts `judge_score`, which is not an accuracy."""
+    """`accuracy` with its 95% interval, or the mean `reward`, or both. Open-ended prompts have a `judge_score`."""
     verdicts = Counter(prediction.verdict for prediction in predictions if prediction.verdicts)
     if verdicts:
         graded = [prediction for prediction in predictions if prediction.verdict not in (None, "unscored")]
-        summary = _accuracy([p.verdict == "correct" for p in graded]) | {"verdicts": dict(verdicts)} | _details(graded)
+        summary = {"n": len(graded), "verdicts": dict(verdicts)} | _rewards(graded) | _by_facet(graded)
+        summary |= {} if verdicts["scored"] else _right_answers(graded)
+        if causes := Counter(prediction.cause for prediction in predictions if prediction.cause):
+            summary["unscored"] = dict(causes)
     else:
         score = average([p.merit for p in predictions if p.merit is not None])
         summary = {"judge_score": score.mean, "low": score.low, "high": score.high, "n": score.n}
@@ -72,7 +81,7 @@ def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
     }
 
 
-def _details(graded: list[Prediction]) -> dict[str, Any]:
+def _rewards(graded: list[Prediction]) -> dict[str, Any]:
     details: dict[str, Any] = {}
     if any(prediction.reward is not None for prediction in graded):
         details["lowest_reward"] = _lowest(graded)
@@ -81,6 +90,12 @@ def _details(graded: list[Prediction]) -> dict[str, Any]:
     for name in sorted({name for prediction in graded for name in prediction.parts}):
         part = average([prediction.parts[name] for prediction in graded if name in prediction.parts])
         details.setdefault("parts", {})[name] = asdict(part)
+    return details
+
+
+def _right_answers(graded: list[Prediction]) -> dict[str, Any]:
+    """The figures that need each answer to be right or wrong."""
+    details = _accuracy([prediction.verdict == "correct" for prediction in graded])
     samples = max((len(prediction.verdicts) for prediction in graded), default=0)
     if samples > 1:
         ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
@@ -90,16 +105,29 @@ def _details(graded: list[Prediction]) -> dict[str, Any]:
         (response.score, verdict == "correct")
         for prediction in graded
         for response, verdict in zip(prediction.decoded.responses, prediction.verdicts, strict=True)
-        if response.score is not None
+        if response.score is not None and verdict != "unscored"
     ]
     if area := auc([score for score, _ in judged], [right for _, right in judged]):
         details["judge_auc"] = asdict(area)
+    return details
+
+
+def _by_facet(graded: list[Prediction]) -> dict[str, Any]:
+    has_accuracy = all(prediction.verdict != "scored" for prediction in graded)
+
+    def score(group: list[Prediction]) -> dict[str, Any]:
+        if has_accuracy:
+            return _accuracy([prediction.verdict == "correct" for prediction in group])
+        reward = average(_earnings(group, _lowest(graded)))
+        return {"reward": reward.mean, "reward_low": reward.low, "reward_high": reward.high, "n": reward.n}
+
+    details = {}
     for facet in ("subject", "level"):
         groups = defaultdict(list)
         for prediction in graded:
-            groups[getattr(prediction, facet)].append(prediction.verdict == "correct")
+            groups[getattr(prediction, facet)].append(prediction)
         if len(groups) > 1:
-            details[f"by_{facet}"] = {name or "(none)": _accuracy(values) for name, values in sorted(groups.items())}
+            details[f"by_{facet}"] = {name or "(none)": score(group) for name, group in sorted(groups.items())}
     return details
 
 

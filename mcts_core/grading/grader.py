@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from typing import Self
@@ -13,18 +13,20 @@ from mcts_core.config.data import JUDGE
 from mcts_core.errors import UserError
 from mcts_core.grading.answers import notation
 from mcts_core.grading.answers.choice import chosen_options
-from mcts_core.grading.answers.extraction import final_answer, whole_statement
+from mcts_core.grading.answers.extraction import final_answer
 from mcts_core.grading.answers.maths import canonical, compare_plainly, without_labels
+from mcts_core.grading.answers.statement import readings
 from mcts_core.grading.answers.words import plain_words, same_words, stated_words
 from mcts_core.grading.code.running import Sandbox, run_tests
 from mcts_core.grading.pool import WorkerPool
-from mcts_core.grading.rewards import SECONDS, Rewarder
+from mcts_core.grading.rewards import Rewarder
 from mcts_core.grading.rubric import Chat
-from mcts_core.grading.verdict import UNGRADED, Grade, Verdict, Written, verdict_of
+from mcts_core.grading.verdict import UNGRADED, Grade, Verdict, Written, verdict_for, verdict_of
 from mcts_core.problems.python_code import canonical_code, extract_code
 from mcts_core.problems.types import ALL_THAT_APPLY, Problem, Question
 from mcts_core.text.thinking import after_thinking
 
+SECONDS = 5  # for our own graders, without `grading.seconds`
 CACHED_RESULTS = 1 << 16
 TESTS_A_TIME_LIMIT = 200
 
@@ -42,15 +44,9 @@ def stated_answer(question: Question, response: str) -> str | None:
     if question.kind == "text":
         return plain_words(stated_words(response) or "") or None
     if question.kind == "gym":
-        return whole_statement(response) or None
+        return next(iter(readings(response)), None)
     answer = final_answer(response) if question.kind != "open" else None
     return answer and canonical(answer)
-
-
-def _why_ungraded(response: Written) -> Verdict | None:
-    if response.cut_off or response.is_lost:
-        return "cut_off" if response.cut_off else "unscored"
-    return "no_answer" if after_thinking(response.text) is None else None
 
 
 class Grader:
@@ -69,12 +65,17 @@ class Grader:
         self._by_algebra = functools.lru_cache(CACHED_RESULTS)(self._compare)
         self._by_tests = functools.lru_cache(CACHED_RESULTS)(self._test)
         self._by_output = functools.lru_cache(CACHED_RESULTS)(self._run)
-        self._rewarder = Rewarder(config, self._threads, chat) if config.functions else None
+        self._rewarder = Rewarder(config, chat) if config.functions else None
         self.gives_rewards = self._rewarder is not None
         self.knows_top_reward = not self.gives_rewards or config.threshold is not None
 
     def knows_top_reward_of(self, environment_scores: bool) -> bool:
         return self._config.threshold is not None if environment_scores else self.knows_top_reward
+
+    def check(self, problems: Iterable[Problem], has_environments: bool = False) -> None:
+        """Raise `UserError` if a user's function has a parameter that one of these problems cannot fill."""
+        if self._rewarder:
+            self._rewarder.check(problems, has_environments)
 
     async def grade(self, problem: Problem, response: str, cut_off: bool = False) -> Verdict:
         [grade] = await self.grade_group(problem, [Written(response, cut_off)])
@@ -92,9 +93,21 @@ class Grader:
     def grade_group_now(self, problem: Problem, group: Sequence[Written]) -> list[Grade]:
         return self._completed(group, [job.result() for job in self._start(problem, group)])
 
+    def _without_grading(self, response: Written) -> Grade | None:
+        """The grade of a response that goes to no grader. A user's reward gets unfinished ones too, as in TRL."""
+        if response.lost_to:
+            return Grade("unscored", cause=response.lost_to)
+        is_for_user = self._rewarder or (response.episode and response.episode.reward_name)
+        had_no_room = response.cut_off and not (response.text or response.tokens)  # as its prompt is too long
+        if is_for_user and self._config.cut_off == "graded" and not had_no_room:
+            return None
+        if response.cut_off:
+            return Grade("cut_off")
+        return Grade("no_answer") if after_thinking(response.text) is None else None
+
     def _start(self, problem: Problem, group: Sequence[Written]) -> list[Future[list[Grade]]]:
         """Jobs whose results, joined, are the grades of the responses that have an answer."""
-        answered = [response for response in group if not _why_ungraded(response)]
+        answered = [response for response in group if not self._without_grading(response)]
         if self._rewarder:
             return [self._rewarder.submit(problem, answered)] if answered else []
         return [
@@ -105,8 +118,11 @@ class Grader:
     def _by_environment(self, response: Written) -> Verdict | Grade | None:
         if not (response.episode and response.episode.reward_name):
             return None
-        reward, enough = response.episode.reward, 1 if self._config.threshold is None else self._config.threshold
-        return "unscored" if reward is None else Grade(verdict_of(reward >= enough), reward)
+        if (reward := response.episode.reward) is None:
+            return Grade("unscored", cause="no reward applies")
+        if isinstance(reward, bool):
+            return verdict_of(reward)
+        return Grade(verdict_for(reward, self._config.threshold), reward)
 
     def _job(self, plan: Verdict | Grade | Callable[[], Verdict | Grade]) -> Future[list[Grade]]:
         def work() -> list[Grade]:
@@ -124,14 +140,20 @@ class Grader:
         # One function may turn out to give verdicts, and then a 0 here must not make them a mean reward.
         is_number = config.lowest_reward or config.weights or config.functions[1:] or JUDGE in config.functions
         lowest = config.lowest_reward if (self.gives_rewards and is_number) or config.lowest_reward else None
-        grades = [Grade(reason) if reason else next(found) for reason in map(_why_ungraded, group)]
+        grades = [settled or next(found) for settled in map(self._without_grading, group)]
         return [Grade(grade.verdict, lowest) if grade.verdict in UNGRADED else grade for grade in grades]
 
-    def _ask_gym(self, problem: Problem, answer: str) -> Verdict | Grade:
-        if (reply := self._gym_pool.ask({"answer": answer, "gym": problem.columns}, self._seconds)) is None:
-            return "timeout"
-        enough = 1 if self._config.threshold is None else self._config.threshold
-        return Grade(verdict_of(reply["right"] >= enough), float(reply["right"]))
+    def _ask_gym(self, problem: Problem, answers: list[str]) -> Verdict | Grade:
+        """Its rewards run from 0 to 1. A later reading of the answer counts only if it is fully right."""
+        rewards = []
+        for answer in answers:
+            if (reply := self._gym_pool.ask({"answer": answer, "gym": problem.columns}, self._seconds)) is None:
+                return "timeout"
+            rewards.append(float(reply["right"]))
+            if rewards[-1] == 1:
+                break
+        reward, threshold = 1.0 if 1 in rewards else rewards[0], self._config.threshold
+        return Grade(verdict_for(reward, 1 if threshold is None else threshold), reward)
 
     def _plan(self, problem: Problem, response: str) -> Verdict | Callable[[], Verdict | Grade]:
         if problem.kind == "choice":
@@ -144,8 +166,8 @@ class Grader:
             right = stated and any(same_words(stated, wording) for wording in (problem.answer, *problem.aliases))
             return verdict_of(bool(right)) if stated else "no_answer"
         if problem.kind == "gym":
-            stated = whole_statement(response)
-            return functools.partial(self._ask_gym, problem, stated) if stated else "no_answer"
+            answers = readings(response)
+            return functools.partial(self._ask_gym, problem, answers) if answers else "no_answer"
         if problem.kind in ("open", "custom"):
             raise UserError("a problem without an answer can be graded only by grading.function, or by get_reward")
         program = extract_code(response, script=True)

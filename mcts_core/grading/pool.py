@@ -11,13 +11,14 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from typing import IO, Any, cast
 
 import psutil
 
+from mcts_core.config import GradingConfig
 from mcts_core.errors import MctsDpoError, PluginError
 from mcts_core.plugins.finding import source_file
 
@@ -33,7 +34,7 @@ class _DiedError(MctsDpoError):
 class _Worker:
     """Several threads may ask it at once. Replies find their way back by number."""
 
-    def __init__(self, functions: Sequence[str], options: Mapping[str, Any], gym: bool) -> None:
+    def __init__(self, functions: Sequence[str], config: GradingConfig, gym: bool) -> None:
         self.functions, self.is_stopped = functions, False
         self.output = tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -50,7 +51,8 @@ class _Worker:
         self._has_ended = False
         threading.Thread(target=self._listen, name="grader replies", daemon=True).start()
         files = {address: str(source_file(address) or "") for address in functions}
-        if (ready := self.ask({"functions": files, "options": options, "gym": gym}, START_SECONDS)) is None:
+        setup = {"functions": files, "config": config.model_dump(mode="json"), "gym": gym}
+        if (ready := self.ask(setup, START_SECONDS)) is None:
             raise MctsDpoError(f"a grader process did not start in {START_SECONDS} s")
         self.forms: dict[str, dict[str, bool]] = ready["forms"]
 
@@ -126,9 +128,11 @@ class _Worker:
 class WorkerPool:
     """Safe to use from any thread. It holds as many processes as threads have used it at once."""
 
-    def __init__(self, functions: Sequence[str] = (), options: Mapping[str, Any] = {}, gym: bool = False) -> None:
+    def __init__(
+        self, functions: Sequence[str] = (), config: GradingConfig = GradingConfig(), gym: bool = False
+    ) -> None:
         """With `gym`, each process imports reasoning-gym before its clock runs."""
-        self._start = functools.partial(_Worker, functions, options, gym)
+        self._start = functools.partial(_Worker, functions, config, gym)
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._all: weakref.WeakSet[_Worker] = weakref.WeakSet()
         self._shared: _Worker | None = None

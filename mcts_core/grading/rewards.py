@@ -1,49 +1,49 @@
 """Rewards from `grading.function`: each function's score for a group of responses, and their weighted sum."""
 
 import asyncio
+import math
 import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any
 
 from mcts_core.config.data import JUDGE, GradingConfig
 from mcts_core.engine import together
 from mcts_core.environment import Ended
 from mcts_core.grading.pool import WorkerPool
 from mcts_core.grading.rubric import Chat, RubricJudge
-from mcts_core.grading.verdict import Grade, Verdict, Written, verdict_of
+from mcts_core.grading.verdict import Grade, Score, Written, verdict_for, verdict_of
 from mcts_core.outages import BusyError, wait_out
 from mcts_core.problems.types import Problem
 
-SECONDS, CALL_SECONDS = 5, 300  # without `grading.seconds`: for work done here, and for a call to a service
-ROUNDING = 1e-9
-
-
-class Score(NamedTuple):
-    """One function's word on one response. A `value` of None means that the function does not apply."""
-
-    value: bool | float | None = None
-    figures: Mapping[str, float] = {}
-    failure: Verdict | None = None
+SECONDS, CALL_SECONDS = 30, 300  # without `grading.seconds`: for a plain function, and for a call to a service
+LATE = Score(failure="the reward took too long")
 
 
 class Rewarder:
     """Its event loop has a thread of its own, so that callers on any loop, or on none, share one limit on calls."""
 
-    def __init__(self, config: GradingConfig, workers: Executor, chat: Chat | None) -> None:
-        self.config, self._workers = config, workers
+    def __init__(self, config: GradingConfig, chat: Chat | None) -> None:
+        self.config, self._workers = config, ThreadPoolExecutor(config.processes, "reward")
         self._weights = config.weights or [1.0] * len(config.functions)
         self._names = _names(config.functions)
         self._call_seconds = config.seconds or CALL_SECONDS
         self._judge = RubricJudge(config, chat, self._call_seconds) if JUDGE in config.functions else None
         own = [address for address in config.functions if address != JUDGE]
-        self._pool = WorkerPool(own, config.options)
+        self._pool = WorkerPool(own, config)
         self._forms = self._pool.start_one() if own else {}  # a function that cannot be imported is found out now
         self._calls, self._callers = asyncio.Semaphore(config.calls), ThreadPoolExecutor(config.calls, "caller")
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rewards", daemon=True)
         self._thread.start()
+
+    def check(self, problems: Iterable[Problem], has_environments: bool) -> None:
+        """Raise `PluginError` if a function has a parameter that one of these problems cannot fill."""
+        kinds = {(*problem.columns, bool(problem.answer)): problem for problem in problems}
+        for problem in kinds.values() if self._forms else ():
+            request = {"check": asdict(problem), "has_environments": has_environments}
+            self._workers.submit(self._pool.ask, request, SECONDS).result()
 
     def submit(self, problem: Problem, group: Sequence[Written]) -> Future[list[Grade]]:
         return asyncio.run_coroutine_threadsafe(self._grade(problem, group), self._loop)
@@ -55,7 +55,7 @@ class Rewarder:
     def _sum(self, scores: Sequence[Score], episode: Ended | None) -> Grade:
         """An environment's own reward is one more, with a weight of 1, as in TRL."""
         if failure := next((score.failure for score in scores if score.failure), None):
-            return Grade(failure)
+            return Grade("unscored", cause=failure)
         names, weights = self._names, self._weights
         if episode and episode.reward_name:
             names, weights, scores = [*names, episode.reward_name], [*weights, 1.0], [*scores, Score(episode.reward)]
@@ -65,40 +65,39 @@ class Rewarder:
             if score.value is not None
         ]
         if not given:
-            return Grade("unscored")
+            return Grade("unscored", cause="no reward applies")
         parts = {name: figure for score in scores for name, figure in score.figures.items()}
         if len(scores) > 1:
             parts |= {name: value for name, _, value in given}
         elif isinstance(scores[0].value, bool) and not self.config.weights:
             return Grade(verdict_of(scores[0].value), None, parts)
-        reward, enough = sum(weight * value for _, weight, value in given), self.config.threshold
-        if enough is None:
-            enough = sum(max(0, weight) for _, weight, _ in given)
-        return Grade(verdict_of(reward >= enough - ROUNDING), reward, parts)
+        reward = math.fsum(weight * value for _, weight, value in given)
+        # Without the last digits, which would make 0.1 + 0.2 a better reward than 0.3.
+        reward = float(f"{reward:.15g}") if len(given) > 1 else reward
+        return Grade(verdict_for(reward, self.config.threshold), reward, parts)
 
     async def _scores(self, address: str, problem: Problem, group: Sequence[Written]) -> list[Score]:
         if address == JUDGE:
             return await together(self._ask_judge(problem, response) for response in group)
         form = self._forms[address]
-        late = Score(failure="unscored" if form["is_async"] and self.config.seconds is None else "timeout")
         if form["takes_group"] and (scores := await self._ask(address, problem, group)):
             return scores
         if form["takes_group"] and len(group) == 1:
-            return [late]
+            return [LATE]
         # A slow response must not cost the others of its group their rewards, or change them.
         singly = await together(self._ask(address, problem, [response]) for response in group)
         quick = [response for response, found in zip(group, singly, strict=True) if found]
         scores = [found[0] for found in singly if found]
         if form["takes_group"] and len(quick) > 1:
-            scores = await self._ask(address, problem, quick) or [late] * len(quick)
+            scores = await self._ask(address, problem, quick) or [LATE] * len(quick)
         remaining = iter(scores)
-        return [next(remaining) if found else late for found in singly]
+        return [next(remaining) if found else LATE for found in singly]
 
     async def _ask_judge(self, problem: Problem, response: Written) -> Score:
         assert self._judge is not None
         async with self._calls:
             score = await self._judge.score(problem, response.text)
-        return Score(failure="unscored") if score is None else Score(score)
+        return Score(failure="the judge gave no score") if score is None else Score(score)
 
     async def _ask(self, address: str, problem: Problem, group: Sequence[Written]) -> list[Score] | None:
         """None if the time ran out."""
@@ -131,6 +130,7 @@ class Rewarder:
         asyncio.run_coroutine_threadsafe(cancel(), self._loop).result()
         self._pool.close()
         self._callers.shutdown(cancel_futures=True)
+        self._workers.shutdown(cancel_futures=True)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from mcts_core.config.data import GradingConfig
-from mcts_core.errors import UserError
+from mcts_core.errors import RefusedRequestError, UserError
 from mcts_core.outages import wait_out
 from mcts_core.problems.types import Problem
 from mcts_core.text.prompts import with_choices
@@ -57,14 +57,16 @@ class RubricJudge:
 
     async def score(self, problem: Problem, response: str) -> float | None:
         """None if the judge will not score this response. One that cannot be reached is an error."""
-        config, judge, endpoint = self.config, self.config.judge, str(self.config.judge.endpoint)
+        judge = self.config.judge
         turns, reply = messages(str(judge.rubric), problem, after_thinking(response) or ""), ""
-
-        def ask() -> Awaitable[str]:
-            return self._chat(endpoint, judge.options | {"model": judge.model, "messages": turns}, self._seconds)
-
         for _ in range(ATTEMPTS):
-            reply = await wait_out(ask, endpoint, config.retries, config.retry_seconds)
+            try:
+                reply = await self._ask(turns)
+            except RefusedRequestError as refusal:
+                # It is this response's fault, as when it is too long, only if a short one is not refused too.
+                await self._ask(messages(str(judge.rubric), Problem(question="Hello."), "Hello."))
+                reply = str(refusal)
+                break
             if (score := score_in(reply)) is not None:
                 self._has_scored = True
                 return score
@@ -77,3 +79,10 @@ class RubricJudge:
                 f"{reply[-200:]!r}; take a model that follows instructions, and give it room in grading.judge.options"
             )
         return None
+
+    async def _ask(self, turns: list[dict[str, str]]) -> str:
+        config, endpoint = self.config, str(self.config.judge.endpoint)
+        body = config.judge.options | {"model": config.judge.model, "messages": turns}
+        return await wait_out(
+            lambda: self._chat(endpoint, body, self._seconds), endpoint, config.retries, config.retry_seconds
+        )

@@ -18,11 +18,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mcts_core import records
+from mcts_core.config import GradingConfig
 from mcts_core.environment import Ended
 from mcts_core.errors import MctsDpoError
 from mcts_core.grading.answers.algebra import equivalent
-from mcts_core.grading.users import UsersGrader, is_outage, load_graders
+from mcts_core.grading.users import UsersGrader, load_graders
 from mcts_core.grading.verdict import Written
+from mcts_core.outages import is_outage, may_be_outage
 from mcts_core.plugins import finding, loading
 from mcts_core.problems import gym
 from mcts_core.problems.types import Problem
@@ -60,6 +62,10 @@ class _Server:
         with self._reporting(request):
             if "functions" in request:
                 self._reply(request, self._set_up(request))
+            elif "check" in request:
+                for grader in self._graders.values():
+                    grader.check(_problem(request["check"]), request["has_environments"])
+                self._reply(request, {})
             elif "function" in request and self._graders[request["function"]].is_async:
                 asyncio.run_coroutine_threadsafe(self._await(request), self._loop)
             else:
@@ -72,15 +78,22 @@ class _Server:
             _prepare_algebra(request["gym"])
         for address, file in request["functions"].items():
             finding.look_also_at(address, [Path(file)] if file else [])
-        self._graders = load_graders(list(request["functions"]), request["options"])
+        self._graders = load_graders(list(request["functions"]), GradingConfig(**request["config"]))
         if any(grader.is_async for grader in self._graders.values()):
             threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        forms = {name: {"is_async": g.is_async, "takes_group": g.is_for_trl} for name, g in self._graders.items()}
+        forms = {
+            name: {"is_async": g.is_async, "takes_group": g.signature.is_for_trl} for name, g in self._graders.items()
+        }
         return {"forms": forms}
 
     def _call(self, request: dict[str, Any]) -> dict[str, Any]:
         """A plain function runs outside any event loop, so that it may start one of its own."""
-        return {"scores": self._graders[request["function"]].scores(*_arguments(request))}
+        try:
+            return {"scores": self._graders[request["function"]].scores(*_arguments(request))}
+        except Exception as error:
+            if not is_outage(error):
+                raise
+            return {"busy": type(error).__name__}
 
     async def _await(self, request: dict[str, Any]) -> None:
         with self._reporting(request):
@@ -89,7 +102,7 @@ class _Server:
                     scores = await self._graders[request["function"]].awaited_scores(*_arguments(request))
                 self._reply(request, {"scores": scores})
             except Exception as error:
-                if not (clock.expired() or is_outage(error)):
+                if not (clock.expired() or may_be_outage(error)):
                     raise
                 self._reply(request, {"late": True} if clock.expired() else {"busy": type(error).__name__})
 
@@ -109,9 +122,13 @@ class _Server:
             print(json.dumps(reply | {"number": request["number"]}), file=self._replies)
 
 
+def _problem(fields: dict[str, Any]) -> Problem:
+    return records.load(Problem, json.dumps(fields).encode())
+
+
 def _arguments(request: dict[str, Any]) -> tuple[Problem, list[Written]]:
-    problem = records.load(Problem, json.dumps(request["problem"]).encode())
-    return problem, [Written(*each[:-1])._replace(episode=each[-1] and Ended(**each[-1])) for each in request["group"]]
+    group = [Written(*each[:-1])._replace(episode=each[-1] and Ended(**each[-1])) for each in request["group"]]
+    return _problem(request["problem"]), group
 
 
 def main() -> None:

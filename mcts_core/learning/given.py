@@ -1,6 +1,5 @@
 """Given training data, as bundles of token ids: preference pairs, and instruction sets."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,6 +8,7 @@ from itertools import groupby
 from mcts_core.config import Source
 from mcts_core.engine import Tokens, shared_length
 from mcts_core.environment import Message
+from mcts_core.errors import UnwritableError
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.learning.preferences import STEP_BREAK, TextPair, user_turn
 from mcts_core.problems.calls import conversation_with_calls, tools_of
@@ -27,43 +27,65 @@ _Reply = tuple[Tokens, Tokens, list[int]]  # a context, what follows it, and the
 MAX_BUNDLE_PAIRS = 16  # a bundle is never split between rows, so this bounds a row's size
 
 
-def encode_pairs(pairs: list[TextPair], prompter: Prompter, dropped: Counter[str]) -> Iterator[Bundle]:
-    """Pairs that share one prompt. Each part is encoded by itself, so both sides get the same prompt ids."""
+def encode_pairs(
+    pairs: list[TextPair], prompter: Prompter, dropped: Counter[str], tools: Sequence[Message] = ()
+) -> Iterator[Bundle]:
+    """Pairs that share one prompt. Each part is encoded by itself, so both sides get the same prompt ids.
+
+    A conversation is offered its row's tools, and else `tools`.
+    """
     if not pairs:
         dropped["no rated pair"] += 1
         return
-    text = pairs[0].prompt
-    prompt = prompter.begin(text) if isinstance(text, str) else prompter.conversation(text)
-    kept, context = [], text if isinstance(text, str) else prompter.generation_prompt
+    text, tools = pairs[0].prompt, offered_of(pairs[0].tools, tools)
+    prompt = prompter.begin(text) if isinstance(text, str) else prompter.conversation(text, tools)
+    kept = []
     for pair in pairs:
-        before, sides = list(pair.before), [pair.chosen, pair.rejected]
-        if before:
-            before[0] = fit_to(context, before[0])
-        else:  # what follows a plain prompt may be thinking that was never closed, as in our own exports
-            sides = [fit_to(context, side, close=not isinstance(text, str)) for side in sides]
-        prefix = [token for step in before for token in prompter.encode(step)]
-        chosen, rejected = map(prompter.response, sides, pair.finished)
+        encoded = _pair_with_calls(pair, prompter) if pair.turns else _pair_of_texts(pair, prompter)
+        chosen, rejected = encoded.chosen, encoded.rejected
         if chosen == rejected or not chosen or not rejected:
             dropped["tie"] += 1
-        elif len(prompt) + len(prefix) + max(len(chosen), len(rejected)) > prompter.config.max_tokens:
+        elif len(prompt) + len(encoded.prefix) + max(len(chosen), len(rejected)) > prompter.config.max_tokens:
             dropped["too_long"] += 1
         else:
-            kept.append(Pair(prefix, chosen, rejected, pair.smoothing))
+            kept.append(encoded)
     for start in range(0, len(kept), MAX_BUNDLE_PAIRS):
         yield Bundle(fingerprint(prompt), prompt, pairs=kept[start : start + MAX_BUNDLE_PAIRS])
+
+
+def _pair_of_texts(pair: TextPair, prompter: Prompter) -> Pair:
+    before, sides, is_plain = list(pair.before), [pair.chosen, pair.rejected], isinstance(pair.prompt, str)
+    context = pair.prompt if isinstance(pair.prompt, str) else prompter.generation_prompt
+    if before:
+        before[0] = fit_to(context, before[0])
+    else:  # what follows a plain prompt may be thinking that was never closed, as in our own exports
+        sides = [fit_to(context, side, close=not is_plain) for side in sides]
+    prefix = [token for step in before for token in prompter.encode(step)]
+    chosen, rejected = map(prompter.response, sides, pair.finished)
+    return Pair(prefix, chosen, rejected, pair.smoothing)
+
+
+def _pair_with_calls(pair: TextPair, prompter: Prompter) -> Pair:
+    """The calls and results that both sides begin with are its prefix."""
+    shared, *sides = pair.turns
+    context = [turn | {UNSCORED: "true"} for turn in shared]
+    (chosen, in_chosen), (rejected, in_rejected) = (Turns(prompter).episode([*context, *side]) for side in sides)
+    start = min({*range(len(chosen) + 1)} - {*in_chosen})
+    observed = ([place - start for place in places if place >= start] for places in (in_chosen, in_rejected))
+    return Pair(chosen[:start], chosen[start:], rejected[start:], pair.smoothing, *observed)
 
 
 def encode_instruction(
     row: Row, source: Source, prompter: Prompter, dropped: Counter[str], tools: Sequence[Message] = ()
 ) -> Bundle:
-    """Chat messages, MOSS, Alpaca, Firefly, prompt and completion, or a problem with a worked solution.
+    """Chat messages, MOSS, xLAM, Glaive, Alpaca, Firefly, prompt and completion, or a problem with a worked solution.
 
     A conversation is offered its row's tools, and else `tools`.
     """
     values = row.values
     if "completion" in values and says_no(values.get("label")):
         raise SkippedRow("the label marks the completion as a bad one")
-    tools = offered_of(json.loads(tools_of(row) or "[]"), tools)
+    tools = offered_of(tools_of(row), tools)
     if messages := conversation_with_calls(row):
         return _with_calls(with_system(values, messages), tools, prompter, dropped)
     stored = (values.get(name) for name in ("messages", "conversations", "chat", "plaintext", "chosen"))
@@ -113,7 +135,13 @@ def encode_solution(
     reference = prompter.reference(problem)
     if not (problem.worked or reference):
         return _supervised([], prompter, dropped)
-    tokens, observed = Turns(prompter).episode(problem.worked) if problem.worked else (prompter.reply(reference), [])
+    try:
+        tokens, observed = (
+            Turns(prompter).episode(problem.worked) if problem.worked else (prompter.reply(reference), [])
+        )
+    except UnwritableError as cause:
+        dropped[str(cause)] += 1
+        return Bundle("", [])
     return _supervised([(prompter.prompt(asked or problem.without_labels()), tokens, observed)], prompter, dropped)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from mcts_core.config.effects import Selects
 from mcts_core.config.section import Section
 from mcts_core.config.train import TrainSettings
+from mcts_core.grading.verdict import GRADED
 from mcts_core.learning.advantages import Method, group_weights
 from mcts_core.learning.examples import Bundle, Trace
 from mcts_core.search.tree import Node, Tree
@@ -27,8 +28,8 @@ class GroupConfig(Section):
     """What GRPO's advantages are divided by: the standard deviation of the group, that of the batch, the largest of any
     group, or the group's `mean` reward (MaxRL), which favours hard problems."""
     reward_floor: Selects[float | None] = None
-    """`sft` trains on a group's best only if its reward is above this. By default that is 0, or a group's lowest reward
-    where that is negative, and `rwr` then counts its weights from there."""
+    """`sft` trains on a group's best only if its reward is above this, and `rwr` then weights by the reward itself. By
+    default both count from the lowest reward of the run, or with `grading.threshold`, from 0 or a group's lowest."""
 
 
 class Settings(TrainSettings):
@@ -60,6 +61,8 @@ class _Member:
 class _Weighing:
     method: Method
     keeps_zeros: bool = False
+    whole_only: bool = False
+    """Its answers are made likelier whatever they earned, so none may be broken off."""
     imitates: bool = False
     """Steps that the model did not sample count too, and only rewards above the floor do."""
 
@@ -107,6 +110,8 @@ class _Weighing:
             reward = steps[-1].score if by_judge else earned
             if not self.imitates and any(step.injected for step in steps):
                 dropped["injected"] += 1  # the policy did not sample it
+            elif self.whole_only and steps[-1].is_broken_off and (by_judge or steps[-1].verdict in GRADED):
+                dropped["cut_off"] += 1
             elif reward is None:
                 dropped["unjudged"] += 1
             else:
@@ -114,9 +119,9 @@ class _Weighing:
         return members
 
 
-best: TraceView = _Weighing("sft", imitates=True)
+best: TraceView = _Weighing("sft", whole_only=True, imitates=True)
 """Each group's best, with a weight of 1."""
-rewarded: TraceView = _Weighing("rwr")
+rewarded: TraceView = _Weighing("rwr", whole_only=True)
 """Those with a reward other than 0, weighted by it."""
 every: TraceView = _Weighing("rwr", keeps_zeros=True)
 """All, weighted by their rewards."""

@@ -11,13 +11,15 @@ from mcts_core.config import PairsConfig, validate
 from mcts_core.config.built_in import PAIR_RULES
 from mcts_core.engine import shared_length
 from mcts_core.errors import PluginError
-from mcts_core.grading.verdict import UNGRADED
+from mcts_core.grading.verdict import GRADED, UNGRADED
 from mcts_core.learning.examples import Pair, joined
 from mcts_core.plugins import loading
 from mcts_core.search.tree import Node, Tree
 from mcts_core.seeds import derive_seed
 
-DropReason = Literal["unsolved", "unjudged", "tie", "both_right", "margin", "outcome", "too_long", "over_limit"]
+DropReason = Literal[
+    "unsolved", "unjudged", "tie", "both_right", "margin", "outcome", "cut_off", "too_long", "over_limit"
+]
 TIE = 1e-9
 
 
@@ -116,7 +118,7 @@ def _is_graded(tree: Tree) -> bool:
 
 
 def _has_partial_credit(tree: Tree) -> bool:
-    return bool({*tree.rewards(tree.root)} - {0, 1})
+    return bool(tree.open_rewards or {*tree.rewards(tree.root)} - {0, 1})
 
 
 def _earns_more(tree: Tree, best: Side, other: Side) -> bool:
@@ -163,6 +165,8 @@ def _objection(tree: Tree, best: Side, other: Side, config: PairsConfig) -> Drop
         return "unjudged"
     if best.q - other.q <= TIE or _was_never_graded(tree, best, other):
         return "tie"
+    if best.chain[-1].is_broken_off and best.chain[-1].verdict in GRADED:
+        return "cut_off"  # which would teach the model to break off, whatever it earned
     earns_more = _earns_more(tree, best, other)
     if best.chain[-1].verdict == other.chain[-1].verdict == "correct" and not earns_more:
         return "both_right"

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mcts_core.config import Source
+from mcts_core.environment import Message
+from mcts_core.problems.calls import as_messages, cell, plain_messages, tools_of
 from mcts_core.problems.dialogues import Turns, from_cell, parse_dialogue, with_system
 from mcts_core.problems.files import Row, column_key
 from mcts_core.problems.types import SkippedRow
@@ -24,6 +26,7 @@ ROLES = {
     **{name: name for name in ("chosen", "rejected")},
     "initialreasonsteps": "earlier steps",
     "labelsmoothing": "smoothing",
+    "tools": "tools",
     **dict.fromkeys(("chosenfinished", "rejectedfinished"), "ending"),
 }
 
@@ -32,12 +35,16 @@ ROLES = {
 class TextPair:
     """A plain `prompt` is used as it stands; turns go through the template. `before` holds the earlier steps."""
 
-    prompt: str | Turns
+    prompt: str | list[Message]
     chosen: str
     rejected: str
     before: tuple[str, ...] = ()
     finished: tuple[bool, bool] = (True, True)
     smoothing: float = 0.0
+    tools: str = ""
+    """The row's tools, as JSON."""
+    turns: tuple[list[Message], ...] = ()
+    """In place of the two texts, where tools are called: the messages that both sides begin with, and each side's."""
 
 
 def user_turn(text: Any) -> Turns:
@@ -76,7 +83,39 @@ def read_pairs(row: Row, source: Source) -> list[TextPair]:
         return [TextPair(with_system(values, _context(row, source) or user_turn("")), sides[0], sides[1])]
     if not {"chosen", "rejected"} <= values.keys():
         raise row.error(f"pairs need the columns chosen and rejected; this row has {sorted(values)}")
-    return [replace(_chosen_and_rejected(row, source), smoothing=_smoothing(row))]
+    pair, tools = _with_calls(row) or _chosen_and_rejected(row, source), tools_of(row)
+    if isinstance(pair.prompt, str) and tools not in ("", "[]"):
+        raise SkippedRow("a pair has tools, and a plain prompt that cannot offer them")
+    return [replace(pair, smoothing=_smoothing(row), tools=tools)]
+
+
+def _with_calls(row: Row) -> TextPair | None:
+    """The pair, if a tool is called before it or in it."""
+
+    def turns(value: Any, role: str) -> list[Any]:
+        if isinstance(value, list):
+            return value
+        return [value if isinstance(value, dict) else {"role": role, "content": value}]
+
+    given: Any = next(filter(None, (cell(row, name) for name in (*_DIALOGUES, "question", "instruction"))), [])
+    context, sides = turns(given, "user"), [turns(cell(row, side), "assistant") for side in ("chosen", "rejected")]
+    # A side holds the whole dialogue, or goes on from the prompt.
+    wholes = [side if any(_is_question(turn) for turn in side) else context + side for side in sides]
+    if not any(found := [as_messages(whole, bool(row.values.get("tools"))) for whole in wholes]):
+        return None
+    good, bad = (messages or plain_messages(whole) for messages, whole in zip(found, wholes, strict=True))
+    parted = next((place for place, (a, b) in enumerate(zip(good, bad, strict=False)) if a != b), len(good))
+    asked = max((place + 1 for place, turn in enumerate(good[:parted]) if turn["role"] == "user"), default=0)
+    rests = good[parted:], bad[parted:]
+    if not asked or not all(
+        rest and rest[0]["role"] == "assistant" and not any(map(_is_question, rest)) for rest in rests
+    ):
+        raise SkippedRow("the two dialogues do not part at a reply to their last question")
+    return TextPair(with_system(row.values, good[:asked]), "", "", turns=(good[asked:parted], *rests))
+
+
+def _is_question(turn: Any) -> bool:
+    return isinstance(turn, dict) and (turn.get("role") or turn.get("from")) in ("user", "human")
 
 
 def _smoothing(row: Row) -> float:

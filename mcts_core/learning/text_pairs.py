@@ -20,7 +20,7 @@ def whole_answers(bundle: Bundle, tree: Tree | None, prompter: Prompter) -> Bund
     endings = [
         (path[-1].earned, [token for step in path for token in step.tokens])
         for path in (answers(tree) if tree else ())
-        if path[-1].ending != "length"
+        if not path[-1].is_cut_off and path[-1].verdict != "unscored"
     ]
 
     def following(pair: Pair, side: Tokens) -> list[tuple[float, Tokens]]:

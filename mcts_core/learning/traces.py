@@ -9,18 +9,25 @@ from mcts_core.config.plugin_settings import as_declared
 from mcts_core.learning import groups
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.pairs import PairRule
+from mcts_core.learning.scale import Scale
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
 
 TREES_A_BATCH = 1024  # the batch whose deviation can scale group advantages
 
 
-def weigh_traces(trees: Sequence[Tree], config: TrainConfig) -> tuple[list[Bundle], Counter[str]]:
-    """One bundle a tree, and the candidates left out, by reason. The trees given together are one batch."""
-    view = config.definition.trains_on
-    return (groups.rewarded if view == "pairs" else view)(
-        trees, as_declared(config, config.definition.settings, "train")
-    )
+def weigh_traces(
+    trees: Sequence[Tree], config: TrainConfig, scale: Scale | None = None
+) -> tuple[list[Bundle], Counter[str]]:
+    """One bundle a tree, and the candidates left out, by reason. The trees given together are one batch.
+
+    `scale` is that of the run's rewards, and by default that of these trees'.
+    """
+    objective = config.definition
+    own = as_declared(config, objective.settings, "train")
+    scale = scale or Scale.of(reward for tree in trees for reward in tree.open_rewards)
+    view = groups.rewarded if objective.trains_on == "pairs" else objective.trains_on
+    return view([scale.applied_to(tree, objective.takes_shares(own)) for tree in trees], own)
 
 
 def pairs_from_trees(trees: Iterable[Tree], config: Config, number: int, dropped: Counter[str]) -> Iterator[Bundle]:
@@ -31,11 +38,13 @@ def pairs_from_trees(trees: Iterable[Tree], config: Config, number: int, dropped
         yield Bundle(tree.problem, tree.prompt, [preference.as_pair(tree) for preference in kept])
 
 
-def from_trees(trees: Iterable[Tree], config: Config, number: int, dropped: Counter[str]) -> Iterator[Bundle]:
+def from_trees(
+    trees: Iterable[Tree], config: Config, number: int, dropped: Counter[str], scale: Scale | None = None
+) -> Iterator[Bundle]:
     remaining = iter(trees)
     if config.train.definition.on_pairs:
-        yield from pairs_from_trees(remaining, config, number, dropped)
+        yield from pairs_from_trees(map((scale or Scale()).applied_to, remaining), config, number, dropped)
     while batch := list(islice(remaining, TREES_A_BATCH)):
-        bundles, left_out = weigh_traces(batch, config.train)
+        bundles, left_out = weigh_traces(batch, config.train, scale)
         dropped.update(left_out)
         yield from bundles

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mcts_core.grading.verdict import UNGRADED
+from mcts_core.grading.verdict import GRADED, UNGRADED
 from mcts_core.learning.examples import Bundle, Pair, Trace, joined
 from mcts_core.search.leaves import by_token
 from mcts_core.search.tree import Node, Tree
@@ -12,7 +12,7 @@ def right_answers(searched: Tree, contrast: str, by_reward: bool) -> Bundle:
     """Each right answer from where it leaves the earlier ones, and a contrast wherever it leaves a wrong branch."""
     tree, seen = by_token(searched), set[int]()
     bundle = Bundle(tree.problem, tree.prompt)
-    right = [node for node in tree.nodes if node.verdict == "correct"]
+    right = [node for node in tree.nodes if node.verdict == "correct" and not node.is_broken_off]
     has_rewards = any(node.reward is not None and node.verdict not in UNGRADED for node in tree.nodes)
     wanted = _best_rewarded(tree) if by_reward and has_rewards else right
     leading = {step.id for leaf in wanted for step in tree.path(leaf)}
@@ -33,9 +33,10 @@ def right_answers(searched: Tree, contrast: str, by_reward: bool) -> Bundle:
 
 
 def _best_rewarded(tree: Tree) -> list[Node]:
-    """The likeliest of the graded answers with the highest reward, if it is correct or some other earned less."""
-    graded = [node for node in tree.nodes if node.verdict in ("correct", "wrong")]
-    best = max(graded, key=lambda node: (node.earned, sum(sum(step.logprobs) for step in tree.path(node))))
+    """The likeliest of the whole answers with the highest reward, if it is correct or some other earned less."""
+    if not (whole := [node for node in tree.nodes if node.verdict in GRADED and not node.is_broken_off]):
+        return []
+    best = max(whole, key=lambda node: (node.earned, sum(sum(step.logprobs) for step in tree.path(node))))
     return [best] if best.verdict == "correct" or min(tree.rewards(tree.root)) < best.earned else []
 
 

@@ -30,20 +30,20 @@ def look_also_at(address: str, files: Sequence[Path]) -> None:
 def source_file(address: str) -> Path | None:
     """None if this machine lacks it."""
     place = address.rpartition(":")[0]
-    own = Path(place).expanduser() if place.endswith(".py") else _module_file(place)
+    own = Path(place).expanduser() if place.endswith(".py") else find_module(place, [*sys.path, str(Path.cwd())])
     return next((file.absolute() for file in (own, *_elsewhere.get(address, ())) if file and file.is_file()), None)
 
 
-def _module_file(module: str) -> Path | None:
-    """`tasks` is the user's file, even though we have a package of that name."""
+def find_module(module: str, path: Sequence[str]) -> Path | None:
+    """A module's file, in the first folder of `path` that has it. `tasks` is the user's, though we have one too."""
     names = module.split(".")
-    for folder in [str(OUR_ROOT)] if names[0] == "mcts_core" else [*sys.path, str(Path.cwd())]:
+    for folder in [str(OUR_ROOT)] if names[0] == "mcts_core" else path:
         folders, origin = [folder or str(Path.cwd())], None
         for name in names:
             spec = PathFinder.find_spec(name, folders)
             folders, origin = (list(spec.submodule_search_locations or ()), spec.origin) if spec else ([], None)
         if origin and (names[0] == "mcts_core" or not is_ours(Path(origin))):
-            return Path(origin)
+            return Path(origin).absolute()
     return None
 
 

@@ -6,29 +6,19 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
-from itertools import dropwhile, takewhile
+from contextlib import contextmanager
+from itertools import dropwhile
 from pathlib import Path
-from types import CodeType, ModuleType
 from typing import Any
 
 from pydantic import ConfigDict, Field, create_model
 
 from mcts_core.config.loading import validate
 from mcts_core.errors import MctsDpoError, PluginError, UserError, is_out_of_memory
-from mcts_core.plugins.finding import OUR_PACKAGES, checksum, is_address, is_ours, source_file
+from mcts_core.plugins import importing
+from mcts_core.plugins.finding import OUR_PACKAGES, is_address, is_ours, source_file
 
-_users_files: set[str] = set()
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-
-
-class _FreshLoader(SourceFileLoader):
-    """Python's cache of bytecode misses an edit that keeps a file's size and comes within a second."""
-
-    def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self.get_data(self.path), self.path)
 
 
 def load(name: str, key: str, built_in: Mapping[str, str] | None = None) -> Any:
@@ -40,39 +30,21 @@ def load(name: str, key: str, built_in: Mapping[str, str] | None = None) -> Any:
     try:
         with blaming():
             if not place.startswith("mcts_core.") and (file := source_file(address)):
-                module = _import_file(file, checksum(address))
+                module = importing.import_file(file, None if place.endswith(".py") else place)
             elif place.endswith(".py") or place in (package.name for package in OUR_PACKAGES):
                 raise UserError(f"{key} {address}: there is no file {Path(place.removesuffix('.py')).absolute()}.py")
             else:
                 module = importlib.import_module(place)
-        return getattr(module, attribute)
+        found = getattr(module, attribute)
     except (ImportError, AttributeError) as error:
         raise UserError(f"{key} {address}: {error}") from None
     except SyntaxError as error:
         raise PluginError(f"{key} {address}:\n{''.join(traceback.format_exception_only(error))}".strip()) from None
-
-
-@functools.cache
-def _import_file(file: Path, version: str | None) -> ModuleType:
-    """As a member of its package, if it is in one. What lies beside it can be imported from it."""
-    _users_files.add(str(file))
-    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), file.parents))
-    sys.path += {str((packages or [file])[-1].parent), str(Path.cwd())} - {*sys.path}
-    parts = [*(folder.name for folder in reversed(packages)), file.stem]
-    name = ".".join(parts).removesuffix(".__init__")
-    if (known := sys.modules.get(name)) and getattr(known, "__plugin_version__", version) == version:
-        with suppress(TypeError, OSError):
-            if file.samefile(getattr(known, "__file__", None)):  # type: ignore[arg-type]
-                return known
-    spec = spec_from_loader(name, _FreshLoader(name, str(file)))
-    assert spec and spec.loader
-    module = module_from_spec(spec)
-    vars(module)["__plugin_version__"] = version
-    # Dataclasses look for their module by name. It must not take the place of another, such as `tasks` or `json`.
-    module.__name__ = spec.name = spec.loader.name = name if packages else f"plugin_{file.stem}"  # type: ignore[attr-defined]
-    sys.modules[spec.name] = module
-    spec.loader.exec_module(module)
-    return module
+    # A package may offer what another of its files defines.
+    defined_in = getattr(sys.modules.get(getattr(found, "__module__", "")), "__file__", None)
+    if defined_in and not is_ours(Path(defined_in)):
+        importing.plugin_files.add(defined_in)
+    return found
 
 
 def checked_options(
@@ -124,7 +96,7 @@ def blaming() -> Iterator[None]:
         yield
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = list(dropwhile(lambda frame: frame.filename not in _users_files, frames))
+        theirs = list(dropwhile(lambda frame: frame.filename not in importing.plugin_files, frames))
         # A strategy waits for our engine, whose outages pass through it.
         outage = isinstance(error, OSError) and is_ours(Path(frames[-1].filename))
         if not theirs or outage or isinstance(error, MctsDpoError) or is_out_of_memory(error):

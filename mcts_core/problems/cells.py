@@ -19,10 +19,7 @@ class Cells:
     """It notes which columns are read, so that a user can be told which were not."""
 
     def __init__(self, row: Row, source: Source) -> None:
-        nested = {
-            f"{key}.{sub}": v for key, item in row.values.items() if isinstance(item, dict) for sub, v in item.items()
-        }
-        self.row, self.values = row, row.values | nested
+        self.row, self.values = row, row.values | (nested := _fields_of(row.values)) | _fields_of(nested)
         self.layout = recognise(frozenset(self.values), tuple(source.columns.items()))
         self.used: dict[str, str] = {}
 
@@ -54,6 +51,11 @@ class Cells:
                 raise UserError(f"the {role} must be text or a number, not a nested {type(value).__name__}")
             return ""
         return str(value).strip()
+
+
+def _fields_of(values: dict[str, Any]) -> dict[str, Any]:
+    """The fields of those that are objects, under dotted names."""
+    return {f"{key}.{sub}": v for key, item in values.items() if isinstance(item, dict) for sub, v in item.items()}
 
 
 def texts(values: list[Any]) -> list[str]:

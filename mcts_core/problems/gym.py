@@ -4,6 +4,7 @@ import difflib
 import functools
 import inspect
 import json
+import math
 import re
 import sys
 import warnings
@@ -63,5 +64,13 @@ def _scoring(task: str, options: str) -> Any:
 
 
 def score(answer: str, columns: dict[str, Any]) -> float:
-    """From 0 to 1, with the task's partial credit. `columns` are those of one of its problems."""
-    return float(_scoring(columns["task"], json.dumps(columns["options"])).score_answer(answer, columns["entry"]))
+    """From 0 to 1, with the task's partial credit. `columns` are those of one of its problems.
+
+    Many tasks also pay for a text that merely holds the answer, as 119670 holds 11967. That is meant for whole
+    responses, and we hand over only what was stated, so it earns nothing.
+    """
+    entry = columns["entry"]
+    reward = float(_scoring(columns["task"], json.dumps(columns["options"])).score_answer(answer, entry))
+    right = str(entry["answer"])
+    is_for_holding = right in answer and reward < 1 and math.isclose(reward * len(answer), len(right))
+    return 0.0 if is_for_holding else reward

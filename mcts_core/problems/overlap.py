@@ -17,6 +17,8 @@ Trigram = tuple[str, ...]
 Match = tuple[str, Problem] | None
 BATCH = 256
 MIN_WRAPPED_CHARS = 24
+MIN_FRAME_WORDS, MIN_FRAMED_QUESTIONS = 12, 3
+NEARLY = "nearly matches a held-out problem"
 PAIRS_AT_ONCE = 1 << 16
 
 
@@ -29,38 +31,22 @@ def _words(text: str) -> str:
     return f" {' '.join(_tokens(text))} "
 
 
-def _without_frames(problems: list[Problem]) -> list[str]:
-    """The questions' words, without those that all of one origin begin and end with."""
-    texts, by_origin = [_words(problem.question).split() for problem in problems], defaultdict(list)
-    for problem, words in zip(problems, texts, strict=True):
-        by_origin[problem.origin].append(words)
-    frames = {
-        origin: [len(commonprefix([words[::step] for words in found])) * (len(found) > 1) for step in (1, -1)]  # noqa: RUF071
-        for origin, found in by_origin.items()
-    }
-    cut = ((words, frames[problem.origin]) for problem, words in zip(problems, texts, strict=True))
-    return [f" {' '.join(words[start : len(words) - end])} " for words, (start, end) in cut]
+def _frames(problems: list[Problem]) -> dict[str, tuple[list[str], list[str], int]]:
+    """By origin: the words that all its questions begin with, those that all end with, and how many differ."""
+    by_origin = defaultdict[str, dict[str, list[str]]](dict)
+    for problem in problems:
+        by_origin[problem.origin][problem.question] = _tokens(problem.question)
+
+    def shared(texts: list[list[str]], step: int) -> list[str]:
+        return list(commonprefix([words[::step] for words in texts]))[::step] if len(texts) > 1 else []  # noqa: RUF071
+
+    texts = {origin: list(found.values()) for origin, found in by_origin.items()}
+    return {origin: (shared(found, 1), shared(found, -1), len(found)) for origin, found in texts.items()}
 
 
 def _is_telling(words: str) -> bool:
     """Whether a question is long enough that another which holds it word for word is no accident."""
     return len(words) >= MIN_WRAPPED_CHARS and len(re.findall(r"[^\W\d]{2}", words)) >= 5
-
-
-def _trigrams(problem: Problem) -> set[Trigram]:
-    found: set[Trigram] = set()
-    for text in (problem.question, *problem.choices):  # apart, so that the order of options does not matter
-        words = _tokens(text)
-        found.update(zip(words, words[1:], words[2:], strict=False) if len(words) > 2 else [tuple(words)])
-    return found
-
-
-def _parted_by_context(first: Problem, second: Problem) -> bool:
-    """As when one question is asked of two documents. With the same answer, only the preamble may be what differs."""
-    contexts = (first.earlier, second.earlier), (first.situation, second.situation)
-    if not any(one and other and one != other for one, other in contexts):
-        return False
-    return not first.answer or first.answer != second.answer
 
 
 class HeldOut:
@@ -70,25 +56,52 @@ class HeldOut:
     of each, so only those are indexed and looked up, and a look-up does not slow down as common phrases pile up.
     """
 
-    def __init__(self, problems: Iterable[Problem], threshold: float) -> None:
-        self.threshold = threshold
+    def __init__(self, problems: Iterable[Problem], threshold: float, trusts_situations: bool = False) -> None:
+        """With `trusts_situations`, questions that are only nearly the same are told apart by their situations too."""
+        self.threshold, self._trusts_situations = threshold, trusts_situations
         self._problems = list(problems)
+        frames = _frames(self._problems)
+        # A long instruction around every question would make all of them nearly the same.
+        common = [frame for frame in frames.values() if frame[2] >= MIN_FRAMED_QUESTIONS]
+        self._heads = [head for head, _, _ in common if len(head) >= MIN_FRAME_WORDS]
+        self._tails = [tail for _, tail, _ in common if len(tail) >= MIN_FRAME_WORDS]
         self._keys = {problem.key: problem for problem in self._problems}
         self._groups = {problem.group: problem for problem in self._problems if problem.group}
-        sets = [_trigrams(problem) for problem in self._problems]
+        sets = list(map(self._trigrams, self._problems))
         frequency = Counter(trigram for trigrams in sets for trigram in trigrams)
         self._ranks = {trigram: rank for rank, trigram in enumerate(sorted(frequency, key=frequency.__getitem__))}
         self._sizes, self._sets, rarest = self._matrices(sets)
         self._index, self._holders = rarest.T.tocsr(), self._sets.T.tocsr()
         # A question that stands whole inside another is found by its rarest trigram.
-        self._texts, self._cores = [_words(p.question) for p in self._problems], _without_frames(self._problems)
+        self._texts, self._cores = [_words(problem.question) for problem in self._problems], []
+        for problem in self._problems:
+            (head, tail, _), words = frames[problem.origin], _tokens(problem.question)
+            self._cores.append(f" {' '.join(words[len(head) : len(words) - len(tail)])} ")
         self._anchors: dict[int, list[int]] = defaultdict(list)
         for place, core in enumerate(self._cores):
             words = core.split()
             if _is_telling(core) and len(words) > 2:
-                trigrams = zip(words, words[1:], words[2:], strict=False)
-                self._anchors[min(map(self._ranks.__getitem__, trigrams))].append(place)
+                ranks = map(self._ranks.get, zip(words, words[1:], words[2:], strict=False))
+                self._anchors[min((rank for rank in ranks if rank is not None), default=-1)].append(place)
         self._is_anchor = numpy.isin(numpy.arange(len(self._ranks)), list(self._anchors))
+
+    def _trigrams(self, problem: Problem) -> set[Trigram]:
+        asked = _tokens(problem.question)
+        start = max((len(head) for head in self._heads if asked[: len(head)] == head), default=0)
+        end = min((len(asked) - len(tail) for tail in self._tails if asked[-len(tail) :] == tail), default=None)
+        found: set[Trigram] = set()
+        for words in (asked[start:end] or asked, *map(_tokens, problem.choices)):  # so their order does not matter
+            found.update(zip(words, words[1:], words[2:], strict=False) if len(words) > 2 else [tuple(words)])
+        return found
+
+    def _parted_by_context(self, first: Problem, second: Problem) -> bool:
+        """As when one question is asked of two documents, or in two states of an environment."""
+        has_other_state = first.situation and second.situation and first.situation != second.situation
+        if has_other_state and (self._trusts_situations or normalise(first.question) == normalise(second.question)):
+            return True
+        # With the same answer, only the preamble may be what differs.
+        has_other_preamble = bool(first.earlier and second.earlier) and first.earlier != second.earlier
+        return has_other_preamble and (not first.answer or first.answer != second.answer)
 
     def _matrices(self, sets: Sequence[set[Trigram]]) -> tuple[numpy.ndarray, csr_array, csr_array]:
         """The sets' sizes, and two [sets, held-out trigrams] matrices: all that each set has, and its first few."""
@@ -107,7 +120,7 @@ class HeldOut:
 
     def _near_matches(self, problems: Sequence[Problem]) -> dict[int, int]:
         """From a problem's place to that of the first held-out problem that is similar enough, if any is."""
-        sizes, sets, rarest = self._matrices([_trigrams(problem) for problem in problems])
+        sizes, sets, rarest = self._matrices(list(map(self._trigrams, problems)))
         found: dict[int, int] = {}
         candidates = numpy.array((rarest @ self._index).nonzero())
         for start in range(0, candidates.shape[1], PAIRS_AT_ONCE):
@@ -115,7 +128,7 @@ class HeldOut:
             shared = (sets[mine] * self._sets[theirs]).sum(1)
             similar = shared >= self.threshold * (sizes[mine] + self._sizes[theirs] - shared)
             for place, other in pairs[:, similar].T.tolist():
-                if not _parted_by_context(problems[place], self._problems[other]):
+                if not self._parted_by_context(problems[place], self._problems[other]):
                     found[place] = min(other, found.get(place, other))
         return self._wrapped(problems, sizes, sets) | found
 
@@ -138,7 +151,7 @@ class HeldOut:
         for place, other in hits:
             mine, theirs = ({*map(normalise, p.choices)} for p in (problems[place], self._problems[other]))
             alike = mine == theirs or not (mine and theirs)
-            if alike and not _parted_by_context(problems[place], self._problems[other]):
+            if alike and not self._parted_by_context(problems[place], self._problems[other]):
                 found.setdefault(place, other)
         return found
 
@@ -153,7 +166,7 @@ class HeldOut:
                 elif related := self._groups.get(problem.group):
                     yield "shares a group with a held-out problem", related
                 else:
-                    yield ("nearly matches a held-out problem", self._problems[near[place]]) if place in near else None
+                    yield (NEARLY, self._problems[near[place]]) if place in near else None
 
     def match(self, problem: Problem) -> Match:
         return next(self.matches([problem]))

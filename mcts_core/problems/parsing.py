@@ -18,7 +18,7 @@ from mcts_core.problems.cells import Cells, literal
 from mcts_core.problems.code_sets import code_problem, tests_in
 from mcts_core.problems.dialogues import Turns, from_cell, parse_dialogue, with_system
 from mcts_core.problems.files import Row
-from mcts_core.problems.multiple_choice import from_question, has_options, may_have_options, with_options
+from mcts_core.problems.multiple_choice import from_question, may_have_options, with_options
 from mcts_core.problems.schemas import DIALOGUES
 from mcts_core.problems.types import Problem, SkippedRow
 from mcts_core.text.thinking import after_thinking
@@ -37,7 +37,7 @@ def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "", own_gr
     messages = conversation_with_calls(row)
     plain, worked = without_calls(row, messages) if messages else (row, [])
     try:
-        reading = _Reading(Cells(plain, source), source, seed, origin)
+        reading = _Reading(plain, source, seed, origin, own_grader)
         problem = reading.for_own_grader() if own_grader else reading.problem()
     except UserError as error:
         raise row.error(str(error)) from None
@@ -56,63 +56,87 @@ def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "", own_gr
     return problem.identified()
 
 
-def columns_used(row: Row, source: Source) -> dict[str, str]:
+def columns_used(row: Row, source: Source, own_grader: bool = False) -> dict[str, str]:
     """The role of each column that `to_problem` reads, by its key."""
     used: dict[str, str] = {}
     with suppress(UserError, SkippedRow):
-        cells = Cells(row, source)
-        used = cells.used
-        cells.column("tools", "tools")
-        _Reading(cells, source, 0, "").problem()
+        reading = _Reading(row, source, 0, "", own_grader)
+        used = reading.cells.used
+        reading.cells.column("tools", "tools")
+        reading.problem()
     return used
 
 
 class _Reading:
-    def __init__(self, cells: Cells, source: Source, seed: int, origin: str) -> None:
-        self.cells, self.index_from, self.seed = cells, source.index_from, seed
+    def __init__(self, row: Row, source: Source, seed: int, origin: str, own_grader: bool) -> None:
+        prompt, is_mapped = row.values.get("prompt"), source.columns.keys() & {"question", "context", "choices"}
+        self.is_verbatim = own_grader and bool(prompt) and not is_mapped
+        """Whether the model sees the row's `prompt` as it stands, and no other column, as it would in TRL."""
+        if "question" not in source.columns and prompt and (own_grader or isinstance(prompt, list)):
+            source = source.model_copy(update={"columns": source.columns | {"question": "prompt"}})
+        self.cells = cells = Cells(row, source)
+        self.index_from, self.seed = source.index_from, seed
         stated = str(cells.column("kind", "kind")).strip().lower()
         self.kind: Kind | None = source.kind or next((kind for kind in _KINDS if kind == stated), cells.layout.kind)
         question, self.reply, earlier = self._conversation()
         facets: dict[str, Any] = {role: cells.text(role) for role in ("id", "group", "subject", "level")}
         self.asked = {"question": question, "origin": origin, **facets}
-        self.asked["earlier"] = tuple((turn["role"], turn["content"]) for turn in earlier if turn["content"])
+        self.asked["earlier"] = tuple(
+            (turn["role"], turn["content"]) for turn in earlier if turn["content"] or self.is_verbatim
+        )
 
     def _conversation(self) -> tuple[str, str, Turns]:
         """The question, its reply and the turns before it. It is a dialogue's last, or a rated one's first."""
         cells, reply, place = self.cells, "", 0
-        asked = from_cell(cells.raw("question"))
-        turns = parse_dialogue(asked) if cells.layout.kind == "open" or isinstance(asked, list) else None
+        asked, is_prompt = from_cell(cells.raw("question")), cells.layout.columns["question"] == "prompt"
+        is_rated = cells.layout.kind == "open" and not is_prompt
+        turns = (
+            parse_dialogue(asked)
+            if isinstance(asked, list) or (cells.layout.kind == "open" and not self.is_verbatim)
+            else None
+        )
         if turns:
+            turns = self._as_written(turns) if self.is_verbatim else turns
             places = [place for place, turn in enumerate(turns) if turn["role"] == "user"] or [len(turns)]
-            place = places[0 if cells.layout.kind == "open" else -1]
-            rest = turns[place:]
-            question = rest[0]["content"] if rest else ""
-            reply = next((turn["content"] for turn in reversed(rest) if turn["role"] == "assistant"), "")
+            place = places[0 if is_rated else -1]
+            question, *rest = [turn["content"] for turn in turns[place:]] or [""]
+            if isinstance(asked, list) and rest and (is_prompt or (not is_rated and turns[-1]["role"] != "assistant")):
+                raise SkippedRow("the prompt does not end with a user's message")
+            reply = next((turn["content"] for turn in reversed(turns[place:]) if turn["role"] == "assistant"), "")
         else:
-            question = cells.text("question")
-        if not question:
+            question = (
+                asked if self.is_verbatim and isinstance(asked, str) and asked.strip() else cells.text("question")
+            )
+        # An environment may write the whole task into an empty message.
+        if not (question or (self.is_verbatim and turns and place < len(turns))):
             raise UserError("the question is empty")
         if "<image>" in question and cells.values.get("images"):
             raise SkippedRow("the question is about an image")
         beside = {name: cells.column(name, "earlier turns") for name in ("system", "systemprompt", "history")}
         earlier = with_system(beside, [*(turns or [])[:place], {"role": "user", "content": question}])[:-1]
-        if (bare := cells.text("bare")) and bare in question:  # without another project's instruction
-            around = question.replace(bare, "")
-            question = question if has_options(around) or re.search(r"\d", around) else bare
-        return (
-            "\n".join(filter(None, [f"{cells.text('context')} {question}".strip(), cells.text("detail")])),
-            reply,
-            earlier,
-        )
+        if not self.is_verbatim:
+            question = "\n".join(filter(None, [f"{cells.text('context')} {question}".strip(), cells.text("detail")]))
+        return question, reply, earlier
+
+    def _as_written(self, turns: Turns) -> Turns:
+        """With each message's own text, spaces and line ends included."""
+        given = self.cells.original("question")
+        texts = [turn.get("content") for turn in given] if isinstance(given, list) else [None] * len(turns)
+        return [
+            turn | {"content": text} if isinstance(text, str) else turn for turn, text in zip(turns, texts, strict=True)
+        ]
 
     def for_own_grader(self) -> Problem:
         cells, problem = self.cells, None
         with suppress(UserError, SkippedRow):
             problem = self.problem()
-        if problem is None or problem.kind == "open":
+        is_rewritten = problem and (problem.choices or problem.question != self.asked["question"])
+        if problem is None or problem.kind == "open" or (self.is_verbatim and is_rewritten):
             solution = cells.text("solution") or self.reply
             problem = Problem(kind="custom", answer=self._plain_answer(), solution=solution, **self.asked)
-        row = to_jsonable_python(cells.row.original, bytes_mode="hex", inf_nan_mode="null", fallback=str)
+        row = to_jsonable_python(
+            cells.row.columnar or cells.row.original, bytes_mode="hex", inf_nan_mode="null", fallback=str
+        )
         return replace(problem.uninstructed(), columns=row)
 
     def _plain_answer(self) -> str:

@@ -38,7 +38,6 @@ SCHEMAS = {
         {
             "question": "prompt",
             "answer": "rewardmodel.groundtruth",
-            "bare": "extrainfo.question",
             "subject": "datasource",
         },
     ),
@@ -117,6 +116,8 @@ def recognise(present: frozenset[str], mapping: tuple[tuple[str, str], ...] = ()
     columns = schema.roles | mapped
     if columns.get("answer") == "rewardmodel.groundtruth" and "extrainfo.answer" in present:
         columns.setdefault("solution", "extrainfo.answer")
+    if columns.get("answer") == "rewardmodel.groundtruth" and "rewardmodel.groundtruth.target" in present:
+        columns["answer"] = "rewardmodel.groundtruth.target"  # Search-R1's accepted answers
     if columns.get("question") == "chosen" and "prompt" in present:
         columns["question"] = "prompt"
     options = next((names for names in OPTION_COLUMNS if present.issuperset(names[:2])), [])

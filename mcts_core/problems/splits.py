@@ -7,12 +7,14 @@ from typing import Any
 
 from mcts_core.config import DataConfig, Source
 from mcts_core.errors import UserError
-from mcts_core.problems.overlap import HeldOut
+from mcts_core.problems.overlap import NEARLY, HeldOut
 from mcts_core.problems.selection import in_seeded_order, merge_duplicates, set_aside, take_problems
+from mcts_core.problems.situations import ask_for_columns, refuse_doubts
 from mcts_core.problems.types import Problem
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 MAX_LISTED_OVERLAPS = 100
+MOST_LEFT_OUT = 0.2  # the share of an environment's rows that may be left out on their prompts' likeness alone
 
 
 @dataclass(slots=True)
@@ -44,6 +46,9 @@ def make_splits(
             card["sources"].append({"use": use, "name": loaded.name, "source": loaded.source.source, "rows": rows})
             loaded.problems = merge_duplicates(loaded.problems, loaded.removed)
 
+    def index(problems: Sequence[Problem]) -> HeldOut:
+        return HeldOut(problems, config.near_match, trusts_situations=config.task_columns is not None)
+
     def keep(loaded: Loaded, against: HeldOut, seen: set[str]) -> list[Problem]:
         kept = []
         for problem, match in zip(loaded.problems, against.matches(loaded.problems), strict=True):
@@ -66,31 +71,33 @@ def make_splits(
 
     # Held-out problems that are too long stay in their sets and count as wrong, so that scores remain comparable.
     sets: dict[str, list[Problem]] = defaultdict(list)
-    for index, loaded in enumerate(test):
-        sets[f"{TEST}-{loaded.name}" if index else TEST] += select(loaded, loaded.problems)
+    for place, loaded in enumerate(test):
+        sets[f"{TEST}-{loaded.name}" if place else TEST] += select(loaded, loaded.problems)
     held = [problem for loaded in test for problem in loaded.problems]
-    tests, seen = HeldOut(held, config.near_match), set[str]()
+    tests, seen = index(held), set[str]()
     for loaded in validation:
         sets[VALIDATION] += select(loaded, keep(loaded, tests, seen))
 
     pool = [problem for loaded in train for problem in loaded.problems] if not (test and validation) else []
     pool = [problem for problem in merge_duplicates(pool, Counter()) if problem.key not in seen]
-    pool = HeldOut(shown, config.near_match).apart(pool) if shown else pool
+    pool = index(shown).apart(pool) if shown else pool
     if not test:
         drawn, pool = set_aside(pool, config.test_size, config.seed, TEST)
-        held = sets[TEST] = HeldOut(sets.get(VALIDATION, []), config.near_match).apart(drawn)
-        tests = HeldOut(held, config.near_match)
+        held = sets[TEST] = index(sets.get(VALIDATION, [])).apart(drawn)
+        tests = index(held)
     if not validation:
         drawn, _ = set_aside(pool, config.validation_size, config.seed, VALIDATION)
         sets[VALIDATION] = tests.apart(drawn)
     aside = {p.key for name, given in ((TEST, test), (VALIDATION, validation)) if not given for p in sets[name]}
 
-    held_out, seen = HeldOut(held + sets[VALIDATION], config.near_match), set()
+    held_out, seen = index(held + sets[VALIDATION]), set()
     for loaded in train:
         remaining = [problem for problem in loaded.problems if problem.key not in aside]
         loaded.removed["set aside for validation and test"] += len(loaded.problems) - len(remaining)
         loaded.problems = remaining
         sets[TRAIN] += select(loaded, keep(loaded, held_out, seen))
+    if config.task_columns is None and any(loaded.problems and loaded.problems[0].situation for loaded in train):
+        _refuse_doubts(train, sets[TRAIN], held + sets[VALIDATION])
     if train and not sets[TRAIN]:
         raise UserError(f"no training problem is left: {dict(sum((loaded.removed for loaded in train), Counter()))}")
 
@@ -98,3 +105,12 @@ def make_splits(
         entry["removed"] = dict(+loaded.removed)
     card["too_long"] = {name: sum(not fits(p) for p in found) for name, found in sets.items() if name != TRAIN}
     return {name: in_seeded_order(problems, config.seed) for name, problems in sets.items() if problems}, card
+
+
+def _refuse_doubts(sources: Sequence[Loaded], train: Sequence[Problem], held_out: Sequence[Problem]) -> None:
+    """Raise `UserError` where the sets depend on which columns make a task, and the user has not said."""
+    refuse_doubts(train, held_out)
+    for loaded in sources:
+        if loaded.removed[NEARLY] > MOST_LEFT_OUT * len(loaded.problems):
+            doubt = f"{loaded.removed[NEARLY]} rows of {loaded.name} ask nearly the same as a held-out row"
+            raise ask_for_columns(doubt, loaded.problems[0])

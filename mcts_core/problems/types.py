@@ -1,12 +1,9 @@
 """A question, which anything may see, and a problem, which adds the labels."""
 
 import hashlib
-import itertools
 import json
 import string
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
@@ -18,7 +15,6 @@ MAX_CHOICES = 10
 LETTERS = string.ascii_uppercase[:MAX_CHOICES]
 ALL_THAT_APPLY = 'Think step by step, and end with "The answer is" and the letters of all the right options.'
 Turn = tuple[str, str]  # a role, and what it says
-_BESIDE_THE_POINT = ("id", "idx", "index", "uid", "split", "prompt", "question", "messages", "completion")
 _STORED_IF_ANY = Field(exclude_if=lambda value: not value)
 
 
@@ -111,13 +107,6 @@ class Problem(_KeyMemo):
         """For a user's grader: our instructions ask for the form of answer that our own graders read."""
         return replace(self, instruction="")
 
-    def situated(self, repeat: int | None = None) -> "Problem":
-        """For an environment, which reads the whole row. A name makes no other problem, unless a `repeat` is given."""
-        read: Any = {name: value for name, value in self.columns.items() if name.lower() not in _BESIDE_THE_POINT}
-        read = read if repeat is None else [self.columns, repeat]
-        digest = hashlib.blake2b(json.dumps(read, sort_keys=True).encode(), digest_size=8).hexdigest()
-        return replace(self, situation=digest, id="" if self.id == self.key else self.id).identified()
-
     def without_labels(self) -> Question:
         return Question(self.key, self.kind, self.question, self.choices, self.earlier, self.instruction, self.tools)
 
@@ -125,15 +114,6 @@ class Problem(_KeyMemo):
     def shown_answer(self) -> str:
         """As a response would state it."""
         return ", ".join(f"({letter})" for letter in self.answer) if self.kind == "choice" else self.answer
-
-
-def situated(problems: Sequence[Problem]) -> list[Problem]:
-    """Where all rows are alike but for their names, the environment must choose the task. Then each is a problem."""
-    told_apart = [problem.situated() for problem in problems]
-    if len({problem.key for problem in told_apart}) > 1:
-        return told_apart
-    repeats = defaultdict[str, Iterator[int]](itertools.count)
-    return [problem.situated(next(repeats[json.dumps(problem.columns)])) for problem in problems]
 
 
 def normalise(text: str) -> str:

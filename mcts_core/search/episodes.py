@@ -2,24 +2,30 @@
 
 import json
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mcts_core.config.environment import PYTHON
-from mcts_core.engine import Tokens
+from mcts_core.engine import Tokens, together
 from mcts_core.environment import Call, Ended, Environment, Episode, Kit, Message
 from mcts_core.errors import UserError
 from mcts_core.grading.verdict import Written
 from mcts_core.problems.types import Problem
+from mcts_core.search.exchanges import Exchange
 from mcts_core.search.tree import Node
+from mcts_core.seeds import derive_seed
 from mcts_core.text import tools
+from mcts_core.text.arguments import fault_in
 from mcts_core.text.prompts import Prompter
 from mcts_core.text.turns import Turns
 
 MOST_CALLS = 16  # in one turn
 Write = Callable[[Tokens], Awaitable[Node]]  # samples the turn that follows a response
+# The failures of a user's tool that need be no doing of the model's. They end the episode, which gets no score.
+LOSSES = {"timeout": "a tool took too long", "crash": "a tool's process died", "outage": "a tool's service was down"}
+DIVERGED = "the environment did not repeat itself"
 
 
 class _DivergedError(Exception):
@@ -27,34 +33,16 @@ class _DivergedError(Exception):
 
 
 @dataclass
-class _Exchange:
-    """A turn that called tools, with their results. Exchanges form a tree of their own, by their tokens."""
-
-    written: int = 0
-    """How many of its tokens are the model's."""
-    tokens: Tokens = field(default_factory=list)
-    said: str = ""
-    calls: list[Call] = field(default_factory=list)
-    copy: str | None = None
-    """The environment after it."""
-    following: list["_Exchange"] = field(default_factory=list)
-
-
-@dataclass
 class _Seat:
     """A rollout's episode, from when it first needs one. `at` is the exchange whose state it has."""
 
     episode: Episode | None = None
-    at: _Exchange | None = None
+    at: Exchange | None = None
 
     def leave(self) -> None:
         if self.episode:
             self.episode.close()
         self.episode = self.at = None
-
-
-def _calls_on(path: Sequence[_Exchange]) -> list[Call]:
-    return [call for exchange in path for call in exchange.calls]
 
 
 class Episodes:
@@ -63,9 +51,11 @@ class Episodes:
     def __init__(self, environment: Environment, prompter: Prompter, problem: Problem, kit: Kit, seed: int) -> None:
         self.environment, self.prompter, self.kit, self.config = environment, prompter, kit, environment.config
         self.counts = Counter[str]()
+        self._problem = problem
         self._row: Mapping[str, Any] = problem.columns
-        self._seed, self._turns, self._root, self._spare = seed, Turns(prompter), _Exchange(), _Seat()
+        self._seed, self._turns, self._root, self._spare = seed, Turns(prompter), Exchange(), _Seat()
         self._ends: dict[tuple[int, ...], Ended | None] = {}
+        self._opened: list[Episode] = []
         self._opening = ""
         self._offered = offered(problem, kit)
         self.question = replace(problem.without_labels(), tools=json.dumps(self._offered, ensure_ascii=False))
@@ -75,90 +65,114 @@ class Episodes:
     @classmethod
     @asynccontextmanager
     async def of(
-        cls, environment: Environment | None, prompter: Prompter, problem: Problem, seed: int
+        cls, environment: Environment | None, prompter: Prompter, problem: Problem, seed: int, tried: bool = True
     ) -> AsyncIterator["Episodes | None"]:
-        """Its `question` then has the tools, and whatever the environment adds."""
+        """Its `question` then has the tools, and what the environment adds. For that alone it need not be `tried`."""
         if environment is None:
             yield None
             return
-        episodes = cls(environment, prompter, problem, await environment.kit(problem.columns), seed)
+        episodes = cls(environment, prompter, problem, await environment.kit(problem.columns, tried), seed)
         try:
-            await episodes._begin()
-            yield episodes
+            yield await episodes._begin()
         finally:
-            episodes._spare.leave()
+            await together(episode.erase() for episode in episodes._opened)
 
-    async def _begin(self) -> None:
+    async def apart(self, number: int) -> "Episodes":
+        """For one rollout in an environment that does not repeat: a start, and a question, of its own."""
+        if not number:
+            return self
+        other = Episodes(self.environment, self.prompter, self._problem, self.kit, derive_seed(self._seed, number))
+        other.counts, other._opened = self.counts, self._opened
+        return await other._begin()
+
+    def give_way(self) -> None:
+        """Close the episode that waits for the first rollout, where none will come."""
+        self._spare.leave()
+
+    async def _open(self) -> Episode:
+        self._opened.append(episode := await self.environment.open())
+        return episode
+
+    async def _begin(self) -> "Episodes":
         if not self.config.factory:
-            return
-        self._spare.episode = episode = await self.environment.open()  # the first rollout takes it over
+            return self
+        self._spare.episode = episode = await self._open()  # the first rollout takes it over
         self._opening, self._spare.at = await episode.reset(self._row, self._seed), self._root
         if self.kit.branching == "copy":
             self._root.copy = await episode.copy()
         self.question = replace(self.question, text=self.question.text + self._turns.as_text(self._opening))
-
-    def _history(self, response: Tokens) -> tuple[list[_Exchange], Tokens]:
-        """The exchanges that a response begins with, after the root, and its tokens since the last of them."""
-        path = [self._root]
-        while known := next((e for e in path[-1].following if response[: len(e.tokens)] == e.tokens), None):
-            path.append(known)
-            response = response[len(known.tokens) :]
-        return path, response
+        return self
 
     def observed(self, response: Tokens) -> list[int]:
         """The places in a response of what tools answered."""
         places, start = list[int](), 0
-        for exchange in self._history(response)[0]:
+        for exchange in self._root.last_in(response)[0].path():
             places += range(start + exchange.written, start + len(exchange.tokens))
             start += len(exchange.tokens)
         return places
 
     def can_branch_after(self, response: Tokens) -> bool:
-        return self.kit.branching != "never" or len(self._history(response)[0]) == 1
+        return self.kit.branching != "never" or not self._root.next_in(response)
 
     def is_waiting(self, response: Tokens) -> bool:
         """Whether it ends with a turn that calls tools."""
-        turn = self._history(response)[1]
+        return self._calls_tools(self._root.last_in(response)[1])
+
+    def _calls_tools(self, turn: Tokens) -> bool:
         return self.prompter.is_finished(turn) and bool(self._turns.read(turn, self._offered)[1])
 
     def settle_ending(self, before: Tokens, node: Node, room: int) -> Node:
         """A turn that calls tools ends no episode, unless there is no room or no turn left for what follows."""
-        response = before + node.tokens
-        if node.ending == "eos" and self.is_waiting(response):
-            is_last = len(response) >= room or len(self._history(response)[0]) >= self.config.max_turns
-            node.ending = "length" if is_last else None
+        return self._settled(node, *self._root.last_in(before + node.tokens), room - len(before) - len(node.tokens))
+
+    def _settled(self, node: Node, last: Exchange, turn: Tokens, room_left: int) -> Node:
+        if node.ending == "eos" and self._calls_tools(turn):
+            node.ending = "length" if room_left <= 0 else None
+            if last.turns + 1 >= self.config.max_turns:
+                node.ending = "turns"
         return node
 
     async def answer(self, response: Tokens, room: int) -> Node:
         """The results of the calls that a response ends with."""
         async with self._seated(response) as seat:
-            return await self._answer(seat, response, room)
+            return (await self._answer(seat, *self._root.last_in(response), room - len(response)))[0]
 
     async def carry_on(self, response: Tokens, write: Write, room: int, scored: bool) -> list[Node]:
         """The turns and results from there to the episode's end. With `scored`, it is asked for its reward at once.
 
         So is one that could not be reached again. Only `written` shows that reward.
         """
-        nodes: list[Node] = []
+        nodes, (last, turn), response = list[Node](), self._root.last_in(response), list(response)
         async with self._seated(response) as seat:
             while not (nodes and nodes[-1].ending):
-                if self.is_waiting(response):
-                    nodes.append(await self._answer(seat, response, room))
+                if self._calls_tools(turn):
+                    (node, last), turn = await self._answer(seat, last, turn, room - len(response)), []
                 else:
-                    nodes.append(self.settle_ending(response, await write(response), room))
-                response = response + nodes[-1].tokens
-            if (scored or self.kit.branching == "never") and nodes[-1].ending in ("eos", "stop"):
+                    node = await write(response)
+                    turn = turn + node.tokens
+                    self._settled(node, last, turn, room - len(response) - len(node.tokens))
+                nodes.append(node)
+                response += node.tokens
+            if (scored or self.kit.branching == "never") and self._is_scored(nodes[-1]):
                 await self._end(seat, response)
         return nodes
 
+    def _is_scored(self, node: Node) -> bool:
+        return node.ending in ("eos", "stop") or (node.is_cut_off and self.kit.scores_cut_off)
+
     async def written(self, response: Tokens, node: Node) -> Written:
         """A finished episode for the grader. Its text is its last turn, so that no result passes for an answer."""
-        turn, cut_off = self._history(response)[1], node.ending == "length"
-        if tuple(response) not in self._ends and node.ending in ("eos", "stop"):
+        last, turn = self._root.last_in(response)
+        text = self.prompter.text(turn)
+        if node.ending in ("lost", "diverged"):
+            return Written(text, lost_to=DIVERGED if node.ending == "diverged" else LOSSES[str(node.calls[-1].failure)])
+        if not self._is_scored(node):
+            return Written(text, True, response, node.count)
+        if tuple(response) not in self._ends:
             async with self._seated(response) as seat:
                 await self._end(seat, response)
-        ended = self._ends.get(tuple(response))
-        return Written(self.prompter.text(turn), cut_off, response, node.count, ended, not (ended or cut_off))
+        ended, ids = self._ends[tuple(response)], self._without_cut_results(response, last)
+        return Written(text, node.is_cut_off, ids, node.count, ended, "" if ended else DIVERGED)
 
     @asynccontextmanager
     async def _seated(self, response: Tokens) -> AsyncIterator[_Seat]:
@@ -170,99 +184,112 @@ class Episodes:
         finally:
             seat.leave()
 
-    async def _reach(self, seat: _Seat, path: list[_Exchange]) -> Episode:
-        """From the last copy on the path, or from the start, with the calls after that made again."""
+    async def _reach(self, seat: _Seat, goal: Exchange) -> Episode:
+        """From the last copy on the way there, or from the start, with the calls after that made again."""
         if not seat.episode and self._spare.episode:
             seat.episode, seat.at, self._spare = self._spare.episode, self._spare.at, _Seat()
-        seat.episode = episode = seat.episode or await self.environment.open()
-        if seat.at is path[-1]:
+        seat.episode = episode = seat.episode or await self._open()
+        if seat.at is goal:
             return episode
+        path = goal.path()
         start = max((place for place, exchange in enumerate(path) if exchange.copy), default=0)
-        if copy := path[start].copy:
-            await episode.restore(copy)
-        elif seat.at is not self._root and await episode.reset(self._row, self._seed) != self._opening:
-            raise _DivergedError
-        for place, call in enumerate(_calls_on(path[start + 1 :]), len(_calls_on(path[: start + 1]))):
-            if not self._changed_the_state(call):
-                continue
-            if self.kit.branching == "never":
+        if seat.at is not path[start]:
+            if copy := path[start].copy:
+                await episode.restore(copy)
+            elif await episode.reset(self._row, self._seed) != self._opening:
                 raise _DivergedError
-            self.counts["replayed"] += 1
-            if await episode.call(call.name, call.arguments, place) != call:
-                raise _DivergedError
-        seat.at = path[-1]
+        for exchange in path[start + 1 :]:
+            for place, call in enumerate(exchange.calls, exchange.earlier_calls):
+                if not self._changed_the_state(call):
+                    continue
+                if self.kit.branching == "never":
+                    raise _DivergedError
+                self.counts["replayed"] += 1
+                if await episode.call(call.name, call.arguments, place) != call:
+                    raise _DivergedError
+        seat.at = goal
         return episode
 
     def _is_built_in(self, call: Call) -> bool:
-        """That tool runs in a process of its own, and leaves nothing behind."""
+        """That tool runs the model's own program, in a process of its own, and leaves nothing behind."""
         return call.name == PYTHON and PYTHON in self.config.tools
-
-    def _cost_its_process(self, call: Call) -> bool:
-        """What follows such a call has the state from before it."""
-        return call.failure in ("timeout", "crash") and not self._is_built_in(call)
 
     def _changed_the_state(self, call: Call) -> bool:
         """Or may have: even a plain function can keep some, unless `copy` says that all of it is in the class."""
         has_state = self.config.factory or self.kit.branching != "copy"
         return bool(has_state) and call.failure in (None, "exception", "oversized") and not self._is_built_in(call)
 
-    def _is_lost(self, calls: Sequence[Call]) -> bool:
-        """Whether the last of an episode's calls has cost a state that may not be made again."""
-        never = self.kit.branching == "never"
-        return never and self._cost_its_process(calls[-1]) and any(map(self._changed_the_state, calls))
-
-    async def _answer(self, seat: _Seat, response: Tokens, room: int) -> Node:
-        path, turn = self._history(response)
-        said, asked = self._turns.read(turn, self._offered)
-        exchange, is_lost = _Exchange(len(turn), said=said), False
+    async def _answer(self, seat: _Seat, last: Exchange, turn: Tokens, room: int) -> tuple[Node, Exchange]:
+        """The results of a turn's calls, in at most `room` tokens, and the exchange that the two make."""
+        message, asked = self._turns.message(turn, self._offered)
+        exchange = Exchange(last, len(turn), message)
+        seat.at = exchange if seat.at is last else seat.at
         try:
-            for place, call in enumerate(asked[: MOST_CALLS + 1]):
-                exchange.calls.append(await self._call(seat, path, exchange, call, place))
-                if is_lost := self._is_lost(_calls_on([*path, exchange])):
-                    break
+            for call in asked[: MOST_CALLS + 1]:
+                exchange.calls.append(made := await self._call(seat, exchange, call))
+                self.counts.update(filter(None, ["calls", made.failure]))
+                if made.failure in LOSSES and not self._is_built_in(made):
+                    return replace(self._node(exchange.calls, room)[0], ending="lost"), last
         except _DivergedError:
             self.counts["diverged"] += 1
             lost = Call(asked[0].name, asked[0].arguments, tools.error("The environment has changed."))
-            return replace(self._node([lost], room - len(response)), ending="diverged")
-        self.counts.update(["calls"] * len(exchange.calls) + [call.failure for call in exchange.calls if call.failure])
-        node = self._node(exchange.calls, room - len(response))
-        node.ending = "length" if is_lost else node.ending
-        exchange.tokens, is_here = turn + node.tokens, seat.at is exchange or seat.at is path[-1]
-        if seat.episode and is_here and self.kit.branching == "copy" and self.config.factory:
+            return replace(self._node([lost], room)[0], ending="diverged"), last
+        node, exchange.is_cut = self._node(exchange.calls, room)
+        exchange.tokens = turn + node.tokens
+        if seat.episode and seat.at is exchange and self.kit.branching == "copy" and self.config.factory:
             exchange.copy = await seat.episode.copy()
-        known = next((each for each in path[-1].following if each.tokens == exchange.tokens), exchange)
+        known = next((each for each in last.following if each.tokens == exchange.tokens), exchange)
         if known is exchange:
-            path[-1].following.append(exchange)
-        if is_here:
-            seat.at = known
-        return node
+            last.following.append(exchange)
+        seat.at = known if seat.at is exchange else seat.at
+        return node, known
 
-    async def _call(self, seat: _Seat, path: list[_Exchange], so_far: _Exchange, call: Call, place: int) -> Call:
-        if place == MOST_CALLS:
+    async def _call(self, seat: _Seat, so_far: Exchange, call: Call) -> Call:
+        if len(so_far.calls) == MOST_CALLS:
             return replace(call, result=tools.error(f"A turn may make {MOST_CALLS} calls."), failure="malformed")
         if call.failure:
             return call
         if not any(call.name == schema["function"]["name"] for schema in self._offered):
             return replace(call, result=tools.error(f"Tool {call.name:.80} not found."), failure="unknown_tool")
-        episode = await self._reach(seat, path if seat.at is path[-1] else [*path, so_far])
-        seat.at, made = so_far, await episode.call(call.name, call.arguments, len(_calls_on(path)) + place)
-        if self._cost_its_process(made):
+        if fault := fault_in(call, self.kit.schemas):
+            return replace(call, result=tools.error(fault), failure="bad_arguments")
+        place = so_far.earlier_calls + len(so_far.calls)
+        made = await (await self._reach(seat, so_far)).call(call.name, call.arguments, place)
+        if made.failure == "crash" and self.kit.branching != "never":  # the kernel may have taken its memory
             seat.leave()
+            self.counts["retried"] += 1
+            made = await (await self._reach(seat, so_far)).call(call.name, call.arguments, place)
         return made
 
-    def _node(self, calls: list[Call], room: int) -> Node:
-        tokens = self._turns.results(calls)[:room]
+    def _node(self, calls: list[Call], room: int) -> tuple[Node, bool]:
+        """Their results, and whether those were too long."""
+        whole = self._turns.results(calls)
+        tokens = whole[:room]
         node = Node(tokens, [0.0] * len(tokens), self.prompter.decode(tokens), observed=True, calls=calls)
         node.ending = "length" if len(tokens) == room else None
-        return node
+        return node, len(whole) > room
+
+    @staticmethod
+    def _without_cut_results(response: Tokens, last: Exchange) -> Tokens:
+        """As in TRL, a reward is not shown results that did not fit."""
+        return response[: len(response) - len(last.tokens) + last.written] if last.is_cut else response
 
     async def _end(self, seat: _Seat, response: Tokens) -> None:
-        path, turn = self._history(response)
-        messages = [m for e in path[1:] for m in (tools.calling(e.calls, e.said), *tools.answering(e.calls))]
-        ended = Ended([*messages, tools.calling([], self.prompter.text(turn))], self.kit.reward_name)
+        last, turn = self._root.last_in(response)
+        messages, results = list[Message](), list[str | None]()
+        for exchange in last.path()[1:]:
+            shown = [] if exchange.is_cut else exchange.calls
+            messages += [exchange.message, *tools.answering(shown)]
+            results += [call.returned for call in shown]
+        if turn:
+            message, calls = self._turns.message(turn, self._offered)
+            is_whole = not any(call.failure for call in calls)
+            messages.append(message if is_whole else tools.calling([], self.prompter.decode(turn)))
+        transcript = self.prompter.text(self._without_cut_results(response, last))
+        ended = Ended(messages, self.kit.reward_name, opening=self._opening, transcript=transcript, results=results)
         try:
             if self.config.factory:
-                reward, view = await (await self._reach(seat, path)).end()
+                reward, view = await (await self._reach(seat, last)).end()
                 ended = replace(ended, reward=reward, view=view)
             self._ends[tuple(response)] = ended
         except _DivergedError:
@@ -271,7 +298,7 @@ class Episodes:
 
 
 def offered(problem: Problem, kit: Kit) -> list[Message]:
-    schemas = tools.offered_of(problem.without_labels().schemas, kit.schemas)
+    schemas = tools.offered_of(problem.tools, kit.schemas)
     if missing := {s["function"]["name"] for s in schemas} - {s["function"]["name"] for s in kit.schemas}:
         raise UserError(f"the row `{problem.question:.60}` lists the tool {min(missing)}; add it to environment.tools")
     return schemas

@@ -23,7 +23,7 @@ def back_up(tree: Tree) -> None:
             child.q, child.prior = child.v - node.v, math.exp(child.logprobs[0])
     best = max(
         (n for n in tree.nodes if not n.children),
-        key=lambda n: (n.ending != "length", n.verdict != "unscored", n.value),
+        key=lambda n: (not n.is_broken_off, n.verdict != "unscored", n.value),
     )
     for step in tree.path(best):
         assert step.parent is not None

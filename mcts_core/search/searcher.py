@@ -4,17 +4,19 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from mcts_core.config.built_in import STRATEGIES
 from mcts_core.config.plugin_settings import as_declared
 from mcts_core.config.search import StepSettings
-from mcts_core.engine import Engine
+from mcts_core.engine import Engine, together
 from mcts_core.environment import Environment
 from mcts_core.errors import UserError
 from mcts_core.grading.grader import Grader
 from mcts_core.plugins import loading
 from mcts_core.problems.types import Problem, Question
+from mcts_core.search import unbranched
 from mcts_core.search.episodes import Episodes
 from mcts_core.search.expansion import Expander
 from mcts_core.search.judges.judge import Judge, Labels
@@ -41,6 +43,11 @@ def strategy_of(config: StepSettings) -> Grow:
     if not inspect.iscoroutinefunction(strategy):
         raise UserError(f"search.strategy {config.strategy} must be an `async def`, since it waits for the model")
     return loading.with_options(strategy, settings_for_strategy(config).options, "search.options", "tree, expander")
+
+
+def _gave_nothing(tree: Tree) -> bool:
+    """Whether no answer is right, and where rewards have no threshold, none is better than another."""
+    return not tree.solved and len(set(tree.open_rewards)) < 2
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class Searcher:
             tree = await self._search(question, labels, seed, episodes)
             lines = problem.solution.splitlines()
             hint = "\n".join(lines[: int(len(lines) * self.config.hint)])
-            if labels and hint and not tree.solved and self.prompter.room(self.prompter.prompt(question, hint)) > 0:
+            if labels and hint and _gave_nothing(tree) and self.prompter.room(self.prompter.prompt(question, hint)) > 0:
                 failed, tree = tree, await self._search(question, labels, derive_seed(seed, "hint"), episodes, hint)
                 tree.sampled_tokens += failed.sampled_tokens
                 tree.unhinted = failed
@@ -92,17 +99,42 @@ class Searcher:
     async def _search(
         self, question: Question, labels: Labels | None, seed: int, episodes: Episodes | None, hint: str = ""
     ) -> Tree:
+        if episodes and not episodes.kit.repeats:
+            tree = await self._whole_episodes(labels, seed, episodes, hint)
+        else:
+            tree, expander = self._begin(question, labels, seed, episodes, hint)
+            if expander:
+                await self._strategy(tree, expander)
+                if not tree.commits and self.config.inject_reference and not tree.solved:
+                    await expander.add_reference(tree)
+        if not (tree.commits or tree.root.ending):  # a strategy that only adds leaves
+            back_up(tree)
+        return tree
+
+    def _begin(
+        self, question: Question, labels: Labels | None, seed: int, episodes: Episodes | None, hint: str
+    ) -> tuple[Tree, Expander | None]:
+        """An empty tree, and what grows it, unless the prompt leaves no room."""
         prompt = self.prompter.prompt(question, hint)
         shown = with_choices(question).replace(BREAK, "")
         tree = Tree(question.key, prompt, shown, labels.answer if labels else "", hint)
         if self.prompter.room(prompt) <= 0:  # an engine's limit can be a little lower than that of the frozen sets
             tree.root.ending = "length"
-            return tree
+            return tree, None
         tools = (self.engine, self.prompter, self.judge, self.merger, self._settings)
-        expander = Expander(*tools, question, labels, prompt, derive_seed(seed, question.key), episodes)
-        await self._strategy(tree, expander)
-        if not tree.commits:  # a strategy that only adds leaves
-            if self.config.inject_reference and not tree.solved:
-                await expander.add_reference(tree)
-            back_up(tree)
-        return tree
+        return tree, Expander(*tools, question, labels, prompt, derive_seed(seed, question.key), episodes)
+
+    async def _whole_episodes(self, labels: Labels | None, seed: int, shared: Episodes, hint: str) -> Tree:
+        """In place of any strategy, where no two episodes have the same task: `search.leaves` sampled ones."""
+        count: int = cast(Any, self.config).leaves
+
+        async def play(number: int) -> Tree:
+            episodes = await shared.apart(number + count * bool(hint))
+            own = labels and replace(labels, episodes=episodes)
+            tree, expander = self._begin(episodes.question, own, derive_seed(seed, number), episodes, hint)
+            if expander:
+                await expander.finish(tree, tree.root, [self.config.temperature])
+            episodes.give_way()
+            return tree
+
+        return unbranched.joined(await together(map(play, range(count))), self.prompter)

@@ -10,9 +10,9 @@ from mcts_core.engine import Alternative, Tokens
 from mcts_core.environment import Call
 from mcts_core.grading.verdict import Verdict
 
-# How a path ends: with EOS, at a new question, at a limit on tokens or turns, because its rollouts all agreed, or
-# because an environment did not come back to the state that it had there.
-Ending = Literal["eos", "stop", "length", "settled", "diverged"]
+# How a path ends: with EOS, at a new question, at the limit on tokens or that on turns, because its rollouts all
+# agreed, because an environment did not come back to the state that it had there, or because one failed.
+Ending = Literal["eos", "stop", "length", "turns", "settled", "diverged", "lost"]
 _IF_ANY = Field(exclude_if=lambda value: not value)
 
 
@@ -68,6 +68,16 @@ class Node:
         return self.verdict not in (None, "unscored")
 
     @property
+    def is_cut_off(self) -> bool:
+        """Whether a limit on tokens or turns has ended the answer here."""
+        return self.ending in ("length", "turns")
+
+    @property
+    def is_broken_off(self) -> bool:
+        """Whether that was in the middle of what the model wrote. Such an answer is never imitated."""
+        return self.ending == "length" and not self.observed
+
+    @property
     def earned(self) -> float:
         return float(self.verdict == "correct") if self.reward is None else self.reward
 
@@ -112,7 +122,13 @@ class Tree:
     @property
     def solved(self) -> bool:
         """Whether the model itself reached a right answer anywhere."""
-        return any(any(node.rollouts) or (node.verdict == "correct" and not self.copied(node)) for node in self.nodes)
+        right = (node for node in self.nodes if node.verdict == "correct" and not node.is_broken_off)
+        return any(any(node.rollouts) for node in self.nodes) or not all(map(self.copied, right))
+
+    @property
+    def open_rewards(self) -> list[float]:
+        """The rewards of its answers that no threshold has made right or wrong."""
+        return [each.earned for node in self.nodes for each in (node, *node.offshoots) if each.verdict == "scored"]
 
     def attach(self, parent: Node, child: Node) -> Node:
         child.id, child.parent, child.depth = len(self.nodes), parent.id, parent.depth + 1

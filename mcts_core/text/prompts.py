@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
@@ -12,11 +13,12 @@ from jinja2 import TemplateError
 from mcts_core.config import PromptConfig
 from mcts_core.engine import Tokens
 from mcts_core.environment import Message
-from mcts_core.errors import UserError
+from mcts_core.errors import UnwritableError, UserError
 from mcts_core.grading.answers.extraction import states_answer
 from mcts_core.problems.types import LETTERS, Problem, Question
 from mcts_core.text import thinking
-from mcts_core.text.tools import ToolFormat, tool_format
+from mcts_core.text.own_calls import OwnFormat, UnreadableFormError
+from mcts_core.text.tools import SimpleFormat, ToolFormat
 
 PLAIN_TEMPLATE = "Question: {question}\nAnswer:\n"
 INSTRUCTIONS = {
@@ -34,6 +36,7 @@ _FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{% set day = namespace(text=format) %}{% for code in date_fields %}"
     "{% set day.text = day.text.replace(code, date_fields[code]) %}{% endfor %}{{ day.text }}{% endmacro %}{{ '' }}"
 )
+_KNOWS_TOOLS = re.compile(r"\btool(?:s|_calls)\b")
 ENGINE_MARGIN = 8  # SGLang keeps six tokens of the context to itself
 _SLOT = "\ue000"  # a private-use character, which marks where ids go into a rendered template
 BREAK = "\ue001"  # another, across which no token is made
@@ -48,6 +51,7 @@ class Prompter:
             raise UserError("the model has no end-of-sequence token, so its answers could never finish")
         self.is_chat = config.template is None and bool(tokenizer.chat_template)
         self._in_parts = False
+        self._fault_with = functools.lru_cache(1024)(self._try_roles)
         self._find_how_to_ask()
         bos = tokenizer.bos_token_id
         self._bos = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
@@ -80,7 +84,20 @@ class Prompter:
 
     @functools.cached_property
     def tool_format(self) -> ToolFormat:
-        return tool_format(self.tokenizer, self._apply_template if self.is_chat else None, self.end_texts)
+        """Raises `UserError` for a template that knows tools in a form that cannot be read."""
+        form = self.config.call_form
+        if self.is_chat and form != "simple" and _KNOWS_TOOLS.search(str(self.tokenizer.chat_template)):
+            try:
+                return OwnFormat(self.tokenizer, self._apply_template, self.end_texts, borrows=form == "own")
+            except UnreadableFormError as cause:
+                if form == "own":
+                    raise UserError(
+                        f"the chat template of {self.tokenizer.name_or_path or 'the model'} knows tools, but {cause}. "
+                        "Give its tokenizer a response_template, or set prompt.call_form=simple and teach the model "
+                        "that form with a warm start"
+                    ) from None
+        takes_system = not (self.is_chat and self._fault_with(("system", "user")))
+        return SimpleFormat("system" if takes_system else "user", self.opening)
 
     def continuation(self, text: str) -> Tokens:
         """The ids of a text that follows other text. Some tokenizers put a space before whatever they begin with."""
@@ -168,7 +185,7 @@ class Prompter:
         if self._in_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         options = self.config.template_arguments | changes | {"tokenize": False}
-        template = self.tokenizer.get_chat_template()
+        template = self.tokenizer.get_chat_template(tools=options.get("tools"))
         if "strftime_now" in template:
             day = datetime.fromisoformat(self.config.date)
             fields = {code: day.strftime(code) for code in re.findall("%-?[A-Za-z]", template)}
@@ -181,7 +198,7 @@ class Prompter:
         for in_parts in (False, True):
             self._in_parts = in_parts
             try:
-                text = self.render([{"role": "user", "content": _SLOT}])
+                text = self._rendered([{"role": "user", "content": _SLOT}], checks=False)
             except (TemplateError, TypeError) as error:
                 cause = cause if in_parts else f"fails with `{error}`"
                 continue
@@ -189,13 +206,45 @@ class Prompter:
                 return
         raise UserError(f"the model's chat template {cause}; give your own as prompt.template")
 
+    def _try_roles(self, roles: tuple[str, ...]) -> str | None:
+        """What the template does wrong to messages of these roles. Many pass over a role that they do not know."""
+        marks = [f"{_SLOT}{place}{_SLOT}" for place in range(len(roles))]
+        try:
+            text = self._apply_template(
+                [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)],
+                add_generation_prompt=True,
+            )
+        except (TemplateError, TypeError) as error:
+            return f"fails with `{error}`"
+        dropped = [role for role, mark in zip(roles, marks, strict=True) if mark not in text]
+        return f"drops a message of the role `{dropped[0]}`" if dropped else None
+
+    def _check_roles(self, messages: Sequence[Message]) -> None:
+        """Calls and results are checked with the tool format, so the turns that hold them are left out here."""
+        roles = [turn["role"] for turn in messages]
+        if any(turn["role"] == "tool" or "tool_calls" in turn for turn in messages):
+            roles = [role for role, _ in groupby("assistant" if role == "tool" else role for role in roles)]
+        if fault := self._fault_with(tuple(roles)):
+            raise UnwritableError(f"the model's chat template {fault}; give such a message a role that it takes")
+
     def render(self, messages: Sequence[Message], tools: Sequence[Message] = (), **changes: Any) -> str:
+        """A conversation as text, up to where the model writes. Raises `UnwritableError` if a message would be lost."""
+        try:
+            return self._rendered(messages, tools, **changes)
+        except TemplateError as error:
+            raise UnwritableError(f"the model's chat template fails with `{error}`") from None
+
+    def _rendered(
+        self, messages: Sequence[Message], tools: Sequence[Message] = (), checks: bool = True, **changes: Any
+    ) -> str:
         if self.config.system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.config.system}, *messages]
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in messages):
             messages, options = self.tool_format.offering(messages, tools)
             changes |= options
         if self.is_chat:
+            if checks:
+                self._check_roles(messages)
             return self._apply_template(messages, add_generation_prompt=True, **changes)
         template = self.config.template or PLAIN_TEMPLATE
         return "".join(

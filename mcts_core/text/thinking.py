@@ -37,6 +37,11 @@ def after_thinking(text: str) -> str | None:
     return None if start is None else text[start:].lstrip("\r\n")
 
 
+def thought_in(text: str) -> str:
+    """What a response thinks before it answers, without the markers."""
+    return _MARKER.sub("", text[: answer_start(text)]).strip()
+
+
 def opened_by(prompt: str) -> str:
     """The marker that a prompt ends with, if it leaves the response to begin inside the block."""
     return next((opening for opening in CLOSING if prompt.rstrip().endswith(opening)), "")

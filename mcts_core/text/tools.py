@@ -1,29 +1,15 @@
-"""How calls and results are written: in the model's own template, or in a simple form for a model that has none."""
+"""Calls and results as messages, and the simple form in which a model that has none of its own writes them."""
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from os.path import commonprefix
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-from jinja2 import TemplateError
-
 from mcts_core.environment import Call, Message
-from mcts_core.text.thinking import after_thinking
+from mcts_core.text.thinking import after_thinking, thought_in
 
-Render = Callable[..., str]  # from messages, and the template's options, to text
 CALL, RESULT = "CALL", "RESULT"
-_MARK = "zq7mark"  # stands where no template would write it
-_SAMPLE = Call("zq7tool", {"zq7key": _MARK})
-_SAMPLE_SCHEMA = {
-    "type": "function",
-    "function": {
-        "name": _SAMPLE.name,
-        "description": "A tool.",
-        "parameters": {"type": "object", "properties": {"zq7key": {"type": "string", "description": "A text."}}},
-    },
-}
+_BETWEEN_VALUES = re.compile(r"[\s;,]*")
 
 
 def calling(calls: Sequence[Call], content: str = "") -> Message:
@@ -36,10 +22,16 @@ def answering(calls: Sequence[Call]) -> list[Message]:
     return [{"role": "tool", "name": call.name, "content": call.result} for call in calls]
 
 
-def offered_of(listed: Sequence[Message], known: Sequence[Message]) -> list[Message]:
-    """A row's own tools if it lists any, and else all that are known. One that it only names has the known schema."""
+def with_thinking(message: Message, turn: str) -> Message:
+    """The message with the turn's thinking beside its content, where TRL has it."""
+    return message | ({"reasoning_content": thought} if (thought := thought_in(turn)) else {})
+
+
+def offered_of(listed: str, known: Sequence[Message]) -> list[Message]:
+    """A row's own tools, given as JSON, or all that are known if it has no list. A mere name is looked up."""
     by_name = {schema["function"]["name"]: schema for schema in known}
-    return [by_name.get(s["function"]["name"], s) if len(s["function"]) == 1 else s for s in listed or known]
+    schemas = json.loads(listed) if listed else known
+    return [by_name.get(s["function"]["name"], s) if len(s["function"]) == 1 else s for s in schemas]
 
 
 def error(cause: str) -> str:
@@ -47,40 +39,48 @@ def error(cause: str) -> str:
     return str({"error": cause})
 
 
-def _malformed(cause: str) -> Call:
+def malformed(cause: str) -> Call:
     return Call("", {}, error(f"The call cannot be read: {cause}"), "malformed")
 
 
-def _call_of(name: Any, arguments: Any) -> Call:
+def call_of(name: Any, arguments: Any) -> Call:
     if not isinstance(name, str) or not isinstance(arguments, dict):
-        return _malformed("it needs a name, and its arguments as a JSON object")
+        return malformed("it needs a name, and its arguments as a JSON object")
     try:
         json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
     except ValueError:  # such as half of a surrogate pair, which could not be stored
-        return _malformed("its arguments are not valid JSON")
+        return malformed("its arguments are not valid JSON")
     return Call(name, arguments)
 
 
-def _json_at(text: str) -> Any:
-    """The value that the text begins with, or None."""
-    with suppress(ValueError, RecursionError):
-        return json.JSONDecoder().raw_decode(text.lstrip())[0]
-    return None
+def json_values(text: str, start: int = 0) -> tuple[list[Any], int]:
+    """The objects and lists that stand side by side from `start` on, and where they end. A broken one is None."""
+    values, end = list[Any](), start
+    while text.startswith(("{", "["), place := _BETWEEN_VALUES.match(text, end).end()):  # type: ignore[union-attr]
+        if values and re.match(r"\[[A-Z/]", text[place : place + 2]):  # a tag, such as [TOOL_CALLS]
+            break
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, place)
+        except (ValueError, RecursionError):
+            return [*values, None], place + 1
+        values.append(value)
+    return values or [None], end
 
 
 class ToolFormat(Protocol):
     def offering(self, messages: Sequence[Message], tools: Sequence[Message]) -> tuple[list[Message], dict[str, Any]]:
         """A conversation in the form that the template takes, and the options that offer it the tools."""
 
-    def parse(self, text: str, tools: Sequence[Message]) -> tuple[str, list[Call]]:
-        """What one turn says, and its calls. The text shows special tokens, and lacks the one that ends it."""
+    def parse(self, text: str, end: str, tools_offered: Sequence[Message]) -> tuple[Message, list[Call]]:
+        """One turn as a message, and its calls. `text` shows special tokens, and `end` is the one that ended it."""
 
 
 class SimpleFormat:
     """A call is a line `CALL name {"key": value}`, and each result a line `RESULT ...` of the next user's turn."""
 
-    def __init__(self, listed_by: str = "system") -> None:
-        self.listed_by = listed_by
+    def __init__(self, listed_by: str = "system", opening: str = "") -> None:
+        """`listed_by` is the role whose message lists the tools. With `opening` the prompt has begun the thinking."""
+        self.listed_by, self._opening = listed_by, opening
 
     def offering(self, messages: Sequence[Message], tools: Sequence[Message]) -> tuple[list[Message], dict[str, Any]]:
         turns: list[Message] = []
@@ -101,82 +101,28 @@ class SimpleFormat:
             turns.insert(0, {"role": self.listed_by, "content": "\n".join([*opening, *listing])})
         return turns, {}
 
-    def parse(self, text: str, tools: Sequence[Message]) -> tuple[str, list[Call]]:
-        said, *calls = re.split(rf"(?m)^[ \t]*{CALL} ", text)
-        named = (re.split(r"\s+|(?=\{)", call.strip(), maxsplit=1) for call in calls)
-        return said.strip(), [_call_of(name, _json_at(rest[0]) if rest else {}) for name, *rest in named]
+    def parse(self, text: str, end: str, tools_offered: Sequence[Message]) -> tuple[Message, list[Call]]:
+        said, *lines = re.split(rf"(?m)^[ \t]*{CALL} ", after_thinking(self._opening + text) or "")
+        named = (re.split(r"\s+|(?=\{)", line.strip(), maxsplit=1) for line in lines)
+        calls = [call_of(name, each) for name, *rest in named for each in (json_values(rest[0])[0] if rest else [{}])]
+        return with_thinking(calling(calls, said.strip()), self._opening + text), calls
 
 
 def _line(schema: Message) -> str:
-    def parameter(name: str, about: Message) -> str:
-        kind = json.dumps(about["enum"], ensure_ascii=False) if "enum" in about else about.get("type", "any")
-        return f"{name}: {kind}" + (f", {about['description']}" if about.get("description") else "")
-
     tool = schema["function"]
-    parameters = "; ".join(parameter(*each) for each in tool.get("parameters", {}).get("properties", {}).items())
-    return f"{tool['name']}({parameters}) {tool.get('description', '')}".strip()
+    return f"{tool['name']}({_fields(tool.get('parameters', {}))}) {tool.get('description', '')}".strip()
 
 
-class OwnFormat:
-    """The model's template writes the calls. Transformers parses them, or else they are JSON after a `marker`."""
-
-    def __init__(self, tokenizer: Any, generation_prompt: str, marker: str) -> None:
-        self.tokenizer, self.generation_prompt, self.marker = tokenizer, generation_prompt, marker
-
-    def offering(self, messages: Sequence[Message], tools: Sequence[Message]) -> tuple[list[Message], dict[str, Any]]:
-        return list(messages), {"tools": list(tools)} if tools else {}
-
-    def parse(self, text: str, tools: Sequence[Message]) -> tuple[str, list[Call]]:
-        if getattr(self.tokenizer, "response_template", None):
-            return self._by_transformers(text, tools)
-        if self.marker:
-            said, *rest = text.split(self.marker)
-        elif re.match(r'\s*\[?\s*\{\s*"name"\s*:', text):
-            said, rest = "", [text]
-        else:
-            return text.strip(), []
-        listed = (found if isinstance(found, list) and found else [found] for found in map(_json_at, rest))
-        return said.strip(), [self._read(each) for found in listed for each in found]
-
-    def _read(self, found: Any) -> Call:
-        if not isinstance(found, dict):
-            return _malformed("it is no JSON object")
-        return _call_of(found.get("name"), found.get("arguments", found.get("parameters", {})))
-
-    def _by_transformers(self, text: str, tools: Sequence[Message]) -> tuple[str, list[Call]]:
-        try:
-            message = self.tokenizer.parse_response(text, prefix=self.generation_prompt, tools=list(tools))
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return text, [_malformed("it is not in the form of a call")]
-        calls = [self._read(call.get("function")) for call in message.get("tool_calls") or ()]
-        return str(message.get("content") or "").strip(), calls
+def _fields(schema: Message) -> str:
+    return "; ".join(
+        f"{name}: {_kind(about)}" + (f", {about['description']}" if about.get("description") else "")
+        for name, about in schema.get("properties", {}).items()
+    )
 
 
-def tool_format(tokenizer: Any, render: Render | None, end_texts: Sequence[str]) -> ToolFormat:
-    """The template's own, if it shows tools and results, and a call that it writes is read back as the same call."""
-    asked = [{"role": "user", "content": "a"}]
-    if render is None:
-        return SimpleFormat()
-    with suppress(TemplateError, TypeError, ValueError, KeyError):
-        opening = render(asked, add_generation_prompt=True, tools=[_SAMPLE_SCHEMA])
-        answered = Call(_SAMPLE.name, _SAMPLE.arguments, "zq7result")
-        whole = render([*asked, calling([_SAMPLE]), *answering([answered])], tools=[_SAMPLE_SCHEMA])
-        turn = re.split("|".join(map(re.escape, end_texts)), whole[shared_text(opening, whole) :], maxsplit=1)[0]
-        starts = (place for place, sign in enumerate(turn) if sign in "[{" and _MARK in str(_json_at(turn[place:])))
-        marker = (after_thinking(turn[: next(starts, 0)]) or "").strip()
-        own = OwnFormat(tokenizer, opening, marker)
-        shown = _SAMPLE.name in opening and answered.result in whole and answered.result not in turn
-        if shown and own.parse(turn, [_SAMPLE_SCHEMA])[1] == [_SAMPLE]:
-            return own
-    with suppress(TemplateError):
-        if _MARK in render([{"role": "system", "content": _MARK}, *asked], add_generation_prompt=True):
-            return SimpleFormat()
-    return SimpleFormat(listed_by="user")
-
-
-def shared_text(opening: str, whole: str) -> int:
-    """Where the assistant's turn begins, in a conversation that begins as `opening` does."""
-    shared = commonprefix([opening, whole])  # noqa: RUF071
-    if shared != opening:  # they may part inside two tags that begin alike, as <think> and <tool_call> do
-        shared = re.sub(r"[<\[][^\s<>\[\]]*\Z", "", shared)
-    return len(shared)
+def _kind(about: Message) -> str:
+    """A value's type in words. What has no words stays a JSON schema, so that nothing of it is hidden."""
+    rest = {key: value for key, value in about.items() if key not in ("type", "description", "title")}
+    if rest.keys() == {"enum"}:
+        return json.dumps(rest["enum"], ensure_ascii=False)
+    return str(about.get("type", "any")) + (f" {json.dumps(rest, ensure_ascii=False)}" if rest else "")

@@ -9,18 +9,18 @@ from jinja2 import TemplateError
 
 from mcts_core.engine import Tokens
 from mcts_core.environment import Call, Message
-from mcts_core.errors import UserError
+from mcts_core.errors import UnwritableError
 from mcts_core.text import tools
+from mcts_core.text.own_calls import OwnFormat
 from mcts_core.text.prompts import BREAK, Prompter
-from mcts_core.text.thinking import after_thinking, fit_to
 
 _ASKED = {"role": "user", "content": "a"}
+_MARK = "zq7mark"  # stands where no template would write it
 
 
 class Turns:
     def __init__(self, prompter: Prompter) -> None:
         self.prompter = prompter
-        self._end = re.compile(f"({'|'.join(map(re.escape, prompter.end_texts))})")
 
     @functools.cached_property
     def _own_tokens(self) -> re.Pattern[str]:
@@ -32,46 +32,45 @@ class Turns:
         """With a break in whatever spells one of the tokenizer's own tokens, so that it is encoded as plain text."""
         return self._own_tokens.sub(rf"\1{BREAK}", text.replace(BREAK, ""))
 
-    def read(self, turn: Tokens, offered: Sequence[Message]) -> tuple[str, list[Call]]:
-        """What a finished turn says, and its calls. A call that is only thought of is none."""
-        prompter = self.prompter
-        text = prompter.decode(turn[:-1] if prompter.is_finished(turn) else turn, special=True)
-        if not getattr(prompter.tokenizer, "response_template", None):
-            text = after_thinking(prompter.opening + text) or ""
-        return prompter.tool_format.parse(text, offered)
+    def message(self, turn: Tokens, offered: Sequence[Message]) -> tuple[Message, list[Call]]:
+        """A turn as the message that TRL would make of it, and its calls. A call that is only thought of is none."""
+        prompter, length = self.prompter, len(turn) - self.prompter.is_finished(turn)
+        text, end = (prompter.decode(part, special=True) for part in (turn[:length], turn[length:]))
+        return prompter.tool_format.parse(text, end, offered)
 
-    def _after_question(self, messages: Sequence[Message]) -> str:
-        whole = self.prompter.render([_ASKED, *messages])
-        return whole[tools.shared_text(self.prompter.generation_prompt, whole) :]
+    def read(self, turn: Tokens, offered: Sequence[Message]) -> tuple[str, list[Call]]:
+        """What a turn says, and its calls."""
+        message, calls = self.message(turn, offered)
+        return message["content"], calls
 
     def results(self, calls: Sequence[Call]) -> Tokens:
         """All that follows the end of a calling turn, up to where the model writes again."""
-        prompter = self.prompter
+        prompter, form = self.prompter, self.prompter.tool_format
         told = tools.answering([replace(c, name=self.as_text(c.name), result=self.as_text(c.result)) for c in calls])
+        if isinstance(form, OwnFormat):
+            # One call stands for all, since some templates take only one a turn, yet their models may write more.
+            return prompter.continuation(form.write([tools.calling([Call(told[0]["name"])]), *told])[2])
         if not prompter.is_chat:
-            [turn], _ = prompter.tool_format.offering(told, ())
+            [turn], _ = form.offering(told, ())
             return prompter.continuation(f"\n{turn['content']}\n")
-        made = [Call(each["name"]) for each in told]
-        try:
-            rest = self._after_question([tools.calling(made), *told])
-        except TemplateError:  # some take one call a turn, yet their models may write more
-            rest = self._after_question([tools.calling(made[:1]), *told])
-        return prompter.continuation(self._end.split(rest, maxsplit=1)[-1])
+        rest = prompter.render([_ASKED, tools.calling([], _MARK), *told]).partition(_MARK)[2]
+        return prompter.continuation(re.sub(rf"\A\s*(?:{'|'.join(map(re.escape, prompter.end_texts))})", "", rest))
 
     def written(self, message: Message) -> Tokens:
         """An assistant's message, as the model would write it."""
         prompter = self.prompter
         if not message.get("tool_calls"):
             return prompter.reply(message["content"])
-        if isinstance(prompter.tool_format, tools.SimpleFormat):
-            return prompter.reply(prompter.tool_format.offering([message], ())[0][0]["content"])
-        told = tools.answering([Call(call["function"]["name"]) for call in message["tool_calls"]])
+        if not isinstance(form := prompter.tool_format, OwnFormat):
+            return prompter.reply(form.offering([message], ())[0][0]["content"])
+        names = [call["function"]["name"] for call in message["tool_calls"]]
         try:
-            text = self._after_question([message, *told])
-        except TemplateError as error:
-            raise UserError(f"the model's template cannot write a stored turn with calls: {error}") from None
-        turn, end, _ = self._end.split(text, maxsplit=1)
-        return prompter.encode(fit_to(prompter.generation_prompt, turn) + end)
+            turn, end, _ = form.write([message, *tools.answering(list(map(Call, names)))])
+        except (TemplateError, TypeError) as error:
+            raise UnwritableError(f"the model's chat template fails on a turn with calls, with `{error}`") from None
+        if [call.name for call in form.parse(turn, end, ())[1]] != names:
+            raise UnwritableError("the model's chat template does not write all of a turn's calls")
+        return prompter.encode(turn + end)
 
     def episode(self, messages: Sequence[Message]) -> tuple[Tokens, list[int]]:
         """Stored turns and results, and the places of the results' tokens. Results at the end teach nothing."""

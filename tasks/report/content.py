@@ -82,10 +82,11 @@ def _about(record: RunRecord) -> str:
 
 def _score(summary: dict[str, Any]) -> dict[str, Any]:
     """The figure by which an evaluation counts, with its own interval."""
+    unscored = {"unscored": summary.get("verdicts", {}).get("unscored", 0)}
     if "reward" not in summary:
-        return {key: summary[key] for key in _SCORE if key in summary}
+        return {key: summary[key] for key in _SCORE if key in summary} | unscored
     bounds = {key: summary.get(f"reward_{key}", summary["reward"]) for key in ("low", "high")}
-    return {"reward": summary["reward"], "n": summary["n"], "parts": summary.get("parts", {})} | bounds
+    return {"reward": summary["reward"], "n": summary["n"], "parts": summary.get("parts", {})} | bounds | unscored
 
 
 def _round(record: RunRecord, number: int) -> dict[str, Any]:
@@ -176,8 +177,7 @@ def _tree(tree: Tree, number: int, pairs: list[Pair]) -> dict[str, Any]:
             "text": rich_text(node.text.strip("\n")),
             "children": node.children,
             "figures": [node.visits, round(node.q, 3), round(node.v, 3), round(node.prior, 3), node.score],
-            "outcome": node.verdict
-            or (f"{sum(node.rollouts)}/{len(node.rollouts)} rollouts right" if node.rollouts else None),
+            "outcome": _outcome(node),
             "role": roles.get(node.id),
             "committed": node.id in committed,
             "injected": node.injected,
@@ -193,7 +193,14 @@ def _tree(tree: Tree, number: int, pairs: list[Pair]) -> dict[str, Any]:
     ]
     question = {"title": tree.question[:90], "question": rich_text(tree.question), "answer": rich_text(tree.answer)}
     counts = {"pairs": len(pairs), "branches": sum(node.forced for node in tree.nodes)}
-    return question | counts | {"round": number, "solved": tree.solved, "nodes": nodes}
+    return question | counts | {"round": number, "solved": None if tree.open_rewards else tree.solved, "nodes": nodes}
+
+
+def _outcome(node: Node) -> str | None:
+    """A reward with no threshold is neither right nor wrong, and so has no word beside it."""
+    if any(each.verdict == "scored" for each in (node, *node.offshoots)):
+        return "cut_off" if node.is_cut_off else None
+    return node.verdict or (f"{sum(node.rollouts)}/{len(node.rollouts)} rollouts right" if node.rollouts else None)
 
 
 def _branch(tree: Tree, node: Node) -> dict[str, Any] | None:

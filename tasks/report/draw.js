@@ -15,7 +15,8 @@ const text = (parts) => h("span", { class: "text" }, parts.map(formula));
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const short = (value) => Number(value.toPrecision(3))[value && Math.abs(value) < 1e-3 ? "toExponential" : "toString"]();
 const valueOf = (score) => score.reward ?? score.accuracy ?? score.judge_score;
-function describe(score) {
+const describe = (score) => (score.n === 0 ? "no score" : figure(score)) + (score.unscored ? `, with ${score.unscored} unscored` : "");
+function figure(score) {
   if ("reward" in score) return `mean reward ${short(score.reward)}${score.low < score.high ? ` (${short(score.low)} to ${short(score.high)})` : ""}`;
   if ("accuracy" in score) return `${percent(score.accuracy)} (${(100 * score.low).toFixed(1)} to ${(100 * score.high).toFixed(1)})`;
   return `judge's score ${short(score.judge_score)}, not an accuracy`;

@@ -37,7 +37,7 @@ function explorer() {
   const draw = (tree) => h("div", {},
     h("div", { class: "question" }, text(tree.question), tree.answer.join("") && h("div", { class: "soft" }, "Answer: ", text(tree.answer))),
     h("div", { class: "scroll tree" }, branches(tree, tree.nodes[0])));
-  const label = (tree) => [`Round ${tree.round}`, tree.solved ? "solved" : "unsolved", tree.branches && `${tree.branches} ${tree.branches === 1 ? "branch" : "branches"}`,
+  const label = (tree) => [`Round ${tree.round}`, tree.solved !== null && (tree.solved ? "solved" : "unsolved"), tree.branches && `${tree.branches} ${tree.branches === 1 ? "branch" : "branches"}`,
     tree.pairs && `${tree.pairs} pairs`, tree.title].filter(Boolean).join(" · ");
   const legend = h("p", { class: "soft legend" }, SYMBOLS.map(([symbol, meaning]) => h("span", {}, h("b", {}, symbol), `: ${meaning}. `)));
   const trees = data.trees.toSorted((a, b) => b.telling - a.telling);

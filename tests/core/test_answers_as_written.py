@@ -11,6 +11,19 @@ from tests.support.needs import ROOT
 CASES = [json.loads(line) for line in (ROOT / "tests/data/cases/grading.jsonl").read_text("utf-8").splitlines()]
 # A response, an answer that it gives, and one that it does not.
 MATHS = [
+    ("The answer is 52;", "52", "5"),
+    ("The answer is 52,\nas we saw.", "52", "5"),
+    ("9</s>", "9", "8"),
+    ("The answer is 9<|im_end|>", "9", "8"),
+    ("The answer is 40¢.", "40", "4"),
+    ("So we get ln(7).", "\\ln 7", "7"),
+    ("The answer is 2 sin(1)", "2\\sin 1", "2"),
+    ("\\boxed{2\\sqrt(5)}", "2\\sqrt{5}", "2\\sqrt{6}"),
+    ("\\boxed{3}; \\boxed{11}", "3, 11", "11"),
+    ("So we find $a=4$, $b=9$.", "a=4, b=9", "a=9, b=4"),
+    ("So x can be ±9.", "\\pm 9", "9"),
+    ("It is either \\boxed{3} or else \\boxed{11}", "3, 11", "11"),
+    ("Either \\boxed{3} or it could be \\boxed{11}", "3, 11", "11"),
     ("Das Ergebnis beträgt 1.234,5 Meter.", "1234.5", "1.234"),
     ("La respuesta es 7,25.", "7.25", "25"),
     ("Ответ: −3,5", "-3.5", "3.5"),

@@ -1,5 +1,7 @@
 """reasoning-gym as a source and a grader, against the real package."""
 
+from dataclasses import replace
+
 import pytest
 
 from infra import read_problems
@@ -7,6 +9,12 @@ from infra.data import sources
 from mcts_core import Grader, Problem, UserError, records
 from mcts_core.config import Source
 from mcts_core.grading.verdict import Written
+
+
+@pytest.fixture(scope="module")
+def grader():
+    with Grader() as made:
+        yield made
 
 
 def test_problems_follow_their_options_and_differ_by_split():
@@ -37,3 +45,25 @@ def test_a_stored_problem_is_scored_with_its_partial_credit():
 def test_what_is_refused(task, options, message):
     with pytest.raises(UserError, match=message):
         read_problems(f"reasoning-gym:{task}", count=1, options=options)
+
+
+@pytest.mark.parametrize(
+    ("task", "answer", "response", "reward"),
+    [
+        ("chain_sum", "11967", "The answer is **11967**.", 1),
+        ("chain_sum", "11967", "**The answer is 11967.**", 1),
+        ("chain_sum", "11967", "**Answer:** $\\boxed{11967}$", 1),
+        ("chain_sum", "11967", "So we get \\[ \\boxed{11967} \\]", 1),
+        ("chain_sum", "11967", "The answer is `11967`.\n\nI hope that this helps.", 1),
+        ("chain_sum", "11967", "The answer is 119670.", 0),
+        ("chain_sum", "11967", "The answer is 11967 or 11968.", 0),
+        ("sentence_reordering", "It is late.", "The answer is It is late.", 1),
+        ("sentence_reordering", "It is late.", "The answer is **It is late.**", 1),
+        ("basic_arithmetic", "right down down", "The answer is right down down.", 1),
+        ("basic_arithmetic", "left", "The answer is left. No, the answer is right.", 0),
+    ],
+)
+def test_a_scorer_gets_the_stated_answer_without_our_markup(grader, task, answer, response, reward):
+    [made] = read_problems(f"reasoning-gym:{task}", count=1)
+    problem = replace(made, columns=made.columns | {"entry": made.columns["entry"] | {"answer": answer}})
+    assert grader.grade_group_now(problem, [Written(response)])[0].reward == reward

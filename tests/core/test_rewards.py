@@ -24,16 +24,17 @@ STRATEGIES = [
 ]
 
 
-def searched(prompter, tmp_path, source, **settings):
+def searched(prompter, tmp_path, source, grading=None, **settings):
     (tmp_path / "mine.py").write_text(source)
     engine = WeightedEngine(prompter, prompter.prompt(SUM.without_labels()), ANSWERS)
-    with Grader(GradingConfig(function=f"{tmp_path}/mine.py:grade"), 1) as grader:
+    with Grader(GradingConfig(function=f"{tmp_path}/mine.py:grade", **grading or {}), 1) as grader:
         return asyncio.run(searcher_for(engine, **settings).for_training(SUM, grader, 0))
 
 
 @pytest.mark.parametrize("settings", STRATEGIES, ids=str)
 def test_a_cut_off_answer_does_not_beat_a_wrong_one(prompter, tmp_path, settings):
-    tree = searched(prompter, tmp_path, "def grade(response): return 1 if '7' in response else -1", **settings)
+    source = "def grade(response): return -1 if '8' in response else 1"
+    tree = searched(prompter, tmp_path, source, {"cut_off": "lowest"}, **settings)
     values = {node.text[0]: node.value for node in tree.children(tree.root)}
     assert values["c"] == pytest.approx(values["b"]) and values["a"] > values["b"]
     assert {pair.chosen.node.text[0] for pair in pairs_of(tree, filter="none")} == {"a"}
@@ -79,7 +80,9 @@ def test_the_better_answer_is_favoured_on_any_scale(prompter, tmp_path, objectiv
 
 @pytest.mark.parametrize("settings", STRATEGIES, ids=str)
 def test_an_answer_to_which_no_function_applies_is_neither_favoured_nor_pushed_down(prompter, tmp_path, settings):
-    source = "def grade(completions, **_): return [None if '8' in text else 0.5 for text in completions]"
+    source = (
+        "def grade(completions, **_): return [None if '8' in text else 0.5 * ('7' in text) for text in completions]"
+    )
     tree = searched(prompter, tmp_path, source, **settings)
     assert {side.node.text[0] for p in pairs_of(tree, filter="none") for side in (p.chosen, p.rejected)} == {"a", "c"}
     for of in ("answers", "tree"):

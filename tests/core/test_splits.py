@@ -9,7 +9,7 @@ from infra import models
 from mcts_core import records
 from mcts_core.config import DataConfig, PromptConfig, Source
 from mcts_core.problems.generators import GENERATORS, generate
-from mcts_core.problems.overlap import HeldOut, _trigrams
+from mcts_core.problems.overlap import HeldOut
 from mcts_core.problems.splits import Loaded, make_splits
 from mcts_core.problems.types import Problem
 from tasks.prepare import length_check
@@ -86,6 +86,10 @@ SENTENCES = st.lists(st.sampled_from("abc"), min_size=1, max_size=12).map(
 
 @given(st.lists(SENTENCES, max_size=8), st.lists(SENTENCES, max_size=5), st.sampled_from([0.3, 0.6, 0.8, 1]))
 def test_the_index_finds_what_comparing_all_pairs_finds(held, problems, threshold):
+    def _trigrams(problem):
+        words = problem.question.split()
+        return set(zip(words, words[1:], words[2:], strict=False)) or {tuple(words)}
+
     for problem, match in zip(problems, HeldOut(held, threshold).matches(problems), strict=True):
         mine = _trigrams(problem)
         similar = [other for other in held if len(mine & _trigrams(other)) >= threshold * len(mine | _trigrams(other))]

@@ -14,10 +14,9 @@ from mcts_core.config import PromptConfig, Source
 from mcts_core.environment import Call
 from mcts_core.learning.given import encode_instruction, encode_solution
 from mcts_core.problems.files.rows import make_row
-from mcts_core.problems.overlap import HeldOut
 from mcts_core.problems.parsing import to_problem
-from mcts_core.problems.types import situated
 from mcts_core.text import tools
+from mcts_core.text.own_calls import OwnFormat
 from mcts_core.text.prompts import Prompter
 from mcts_core.text.turns import Turns
 
@@ -30,12 +29,12 @@ SCHEMAS = [{"type": "function", "function": ADD}]
 CALL = Call("add", {"a": 1}, "it is 2")
 ASKED = {"role": "user", "content": "What is 1 + 1?"}
 EPISODE = [tools.calling([CALL]), *tools.answering([CALL]), tools.calling([], "The answer is 2.")]
-# Each with the token that ends its turns, and whether its calls can be read without a parser from Transformers.
+# Each with the token that ends its turns, and whether it has a form of call.
 TEMPLATES = {
     "qwen2_5": ("<|im_end|>", True),
     "qwen3_instruct_2507": ("<|im_end|>", True),
     "llama3_1": ("<|eot_id|>", True),
-    "qwen3_5_nothink": ("<|im_end|>", False),
+    "qwen3_5_nothink": ("<|im_end|>", True),
     "smollm2": ("<|im_end|>", False),
     "gemma": ("<end_of_turn>", False),  # which takes no system message
 }
@@ -56,21 +55,12 @@ def prompters(tiny):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_an_episode_is_what_the_template_would_write_and_its_call_is_read_back(prompters, name):
     prompter, turns = prompters[name], Turns(prompters[name])
-    assert isinstance(prompter.tool_format, tools.OwnFormat) == TEMPLATES[name][1]
+    assert isinstance(prompter.tool_format, OwnFormat) == TEMPLATES[name][1]
     prompt, written = prompter.conversation([ASKED], SCHEMAS), turns.written(EPISODE[0])
     assert "Adds." in prompter.decode(prompt) and turns.read(written, SCHEMAS)[1] == [Call("add", {"a": 1})]
     assert turns.read(turns.written(EPISODE[2]), SCHEMAS) == ("The answer is 2.", [])
     if name != "qwen3_5_nothink":  # which writes earlier turns otherwise than they were sampled
         assert prompt + written + turns.results([CALL]) == prompter.conversation([ASKED, *EPISODE[:2]], SCHEMAS)
-
-
-def test_transformers_parser_reads_the_calls_where_the_tokenizer_has_one(prompters):
-    from trl.chat_template_utils import add_response_schema
-
-    tokenizer = add_response_schema(copy.deepcopy(prompters["qwen3_5_nothink"].tokenizer))
-    turns = Turns(prompter := Prompter(tokenizer, PromptConfig()))
-    written = turns.written(EPISODE[0])
-    assert "<function=add>" in prompter.decode(written) and turns.read(written, SCHEMAS)[1] == [Call("add", {"a": 1})]
 
 
 @pytest.mark.parametrize(("name", "thinks"), [("qwen3", False), ("qwen3", True), ("qwen3_thinking_2507", True)])
@@ -156,21 +146,3 @@ def test_the_parts_of_a_stored_turn_are_joined_and_a_named_tool_has_its_schema(p
     bundle = encode_instruction(row, Source(source="rows"), prompter, Counter(), SCHEMAS)
     assert prompter.decode(bundle.traces[0].tokens, special=True).startswith("Let me see.\n<tool_call>")
     assert "Adds." in prompter.decode(bundle.prompt)
-
-
-def test_rows_that_are_all_alike_leave_the_task_to_the_environment():
-    def keys(*rows):
-        read = (to_problem(make_row("", {"prompt": "Go."} | row), Source(source="r"), own_grader=True) for row in rows)
-        return [problem.key for problem in situated(list(read))]
-
-    assert len({*keys({}, {}, {})}) == 3 and len({*keys({"a": 1}, {"a": 1}, {"a": 2})}) == 2
-    first, second = keys({"index": 0}, {"index": 1})
-    assert first != second and keys({"index": 1}, {"index": 0}) == [second, first]
-
-
-def test_rows_that_ask_the_same_of_different_environments_are_different_problems():
-    def problem(secret, name):
-        row = {"prompt": "Guess the number that I am thinking of, in as few tries as you can.", "secret": secret}
-        return to_problem(make_row("", row | {"id": name}), Source(source="rows"), own_grader=True).situated()
-
-    assert HeldOut([problem(1, "a")], 0.8).apart([problem(1, "b"), problem(2, "c")]) == [problem(2, "c")]

@@ -71,7 +71,7 @@ def test_a_response_that_the_judge_will_not_score_gets_no_reward_from_the_other_
         open_grader(judging(server.url, function=["judge", f"{tmp_path}/mine.py:half"])) as g,
     ):
         refused, scored = g.grade_group_now(PROBLEM, [Written("refuse"), Written("abc")])
-        assert (refused, scored) == (("unscored", None, {}), ("wrong", 0.8, {"judge": 0.3, "half": 0.5}))
+        assert (refused[:3], scored[:3]) == (("unscored", None, {}), ("scored", 0.8, {"judge": 0.3, "half": 0.5}))
         assert len(g.grade_group_now(PROBLEM, [Written("refuse")] * 40)) == 40
         with pytest.raises(UserError, match="gave no score for its first 32"):
             rewards(judging(server.url), ["refuse"] * 40)
@@ -110,7 +110,7 @@ def test_an_async_function_that_is_late_or_blocks_costs_no_other_response_its_re
     with open_grader(GradingConfig(function=f"{tmp_path}/mine.py:grade", seconds=2)) as grader:
         for slow in ("late", "blocks"):
             grades = grader.grade_group_now(PROBLEM, [Written(slow), Written("quick")])
-            assert [grade.verdict for grade in grades] == ["timeout", "correct"]
+            assert [grade.verdict for grade in grades] == ["unscored", "correct"]
 
 
 def test_a_strangers_run_does_not_get_the_readers_key():
@@ -122,3 +122,27 @@ def test_calls_that_hold_each_other_up_are_not_late(tmp_path):
     source = "import asyncio, time\nasync def grade(response):\n    await asyncio.sleep(0.05)\n    time.sleep(0.1)\n"
     (tmp_path / "mine.py").write_text(source + "    await asyncio.sleep(0.01)\n    return 1")
     assert rewards(GradingConfig(function=f"{tmp_path}/mine.py:grade", seconds=2), ["x"] * 30) == [1] * 30
+
+
+def test_a_response_that_is_too_long_for_the_judge_is_unscored_and_a_bad_option_is_an_error():
+    with judge_server([400]) as server:
+        assert rewards(judging(server.url, calls=1), ["long", "abc"]) == [None, 0.3]
+    with judge_server(itertools.repeat(400)) as server, pytest.raises(UserError, match="request's options"):
+        rewards(judging(server.url), ["abc"])
+
+
+def test_a_reply_in_parts_is_read_and_one_without_content_has_no_score():
+    def reply(content):
+        return 200, {"choices": [{"message": {"content": content}}]}
+
+    with judge_server([reply(None), reply([{"type": "text", "text": "Score: 9"}])]) as server:
+        assert rewards(judging(server.url), ["abc"]) == [0.9]
+    assert "None" not in json.dumps(server.asked)
+
+
+def test_an_account_without_credit_is_not_waited_for():
+    with (
+        judge_server([(429, {"error": {"code": "insufficient_quota"}})]) as server,
+        pytest.raises(UserError, match="out of credit"),
+    ):
+        rewards(judging(server.url), ["abc"])

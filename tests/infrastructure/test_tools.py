@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import os
 import re
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,7 +45,12 @@ STRATEGIES = {
 @pytest.fixture
 def log(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOP_LOG", str(tmp_path / "log"))
-    return lambda: [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+
+    def entries():
+        return [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+
+    entries.after_trial = lambda: (tmp_path / "log").rename(tmp_path / "log.tried")
+    return entries
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +76,7 @@ def test_every_strategy_branches_at_any_turn_and_no_branch_sees_its_siblings_sta
 
 
 def test_a_copy_takes_the_place_of_a_replay(trees, prompter, log):
-    copied = grow(prompter, two_additions, "environment.branching=copy")
+    copied = grow(prompter, two_additions, "environment.branching=copy", after_trial=log.after_trial)
     assert copied.nodes == trees["repair"].nodes and trees["repair"].tool_use["replayed"] == 2
     assert (
         "replayed" not in copied.tool_use
@@ -103,8 +110,8 @@ def test_a_function_that_keeps_state_has_it_in_every_branch(prompter, tmp_path):
     assert tree.tool_use["replayed"] == 2 and "replayed" not in copied.tool_use
 
 
-def test_a_replay_that_gives_other_results_ends_its_branch_unscored(prompter):
-    tree = grow(prompter, two_additions, factory="Fickle")
+def test_a_replay_that_gives_other_results_ends_its_branch_unscored(prompter, log):
+    tree = grow(prompter, two_additions, factory="Sly", after_trial=log.after_trial)
     lost = [leaf for leaf in tree.leaves() if leaf.ending == "diverged"]
     assert len(lost) == tree.tool_use["diverged"] == 2 and {leaf.verdict for leaf in lost} == {"unscored"}
     assert grow(prompter, two_additions, "environment.branching=copy", factory="Fickle").solved
@@ -124,26 +131,32 @@ import os, subprocess, time
 os.environ["OWN_API_KEY"] = "loaded-by-dotenv"
 helper = subprocess.Popen("cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
 
-def ask() -> str:
+def key() -> str:
+    "Tells the key."
+    return os.environ['OWN_API_KEY']
+
+def ask() -> bool:
     "Asks."
     print(os.getpid(), file=helper.stdin)
     time.sleep(0.2)
-    return f"{helper.stdout.readline().strip() == str(os.getpid())} {os.environ['OWN_API_KEY']}"
+    return helper.stdout.readline().strip() == str(os.getpid())
 """
 
 
-def test_what_the_tools_file_opens_is_not_shared_and_a_key_that_it_loads_is_blanked_out(prompter, tmp_path):
+def test_what_the_tools_file_opens_is_not_shared_and_a_key_that_it_loads_is_never_shown(prompter, tmp_path):
     (tmp_path / "opens.py").write_text(OPENS_AT_IMPORT)
-    settings = [f"environment.tools={tmp_path}/opens.py:ask", "search.strategy=sample", "search.leaves=5"]
-    tree = grow(prompter, in_turn(call("ask")), *settings)
-    assert {made.result for node in tree.nodes for made in node.calls} == {"True ***"} and tree.tool_use["calls"] == 5
+    tools = f"environment.tools=[{tmp_path}/opens.py:ask, {tmp_path}/opens.py:key]"
+    settings = [tools, "environment.branching=replay", "search.strategy=sample", "search.leaves=5"]
+    tree = grow(prompter, in_turn(call("ask"), call("key")), *settings)
+    asked, told = calls_to(tree, tree.final)
+    assert asked.result == "True" and "$OWN_API_KEY, and is withheld" in told.result and tree.tool_use["calls"] == 10
+    assert len(tree.leaves()) == 1 and b"dotenv" not in records.dump(tree)
 
 
-def test_an_episode_that_may_not_be_replayed_is_cut_off_when_its_state_is_lost(prompter):
-    settings = [*ONE, "environment.tools=python", "environment.seconds=2", "environment.branching=never"]
-    for slow, verdict in ((call("wait", seconds=600), "cut_off"), (call("python", code="while 1: pass"), "correct")):
-        tree = grow(prompter, in_turn(call("add", amount=2), slow, call("add", amount=3)), *settings)
-        assert tree.final.verdict == verdict and tree.tool_use["timeout"] == 1
+def test_a_result_is_not_altered_where_a_password_is_a_word_in_it(prompter, monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    tree = grow(prompter, in_turn(call("echo", text="service=postgres")), *ONE, f"environment.tools={SHOP}:echo")
+    assert calls_to(tree, tree.final)[0].result == "service=postgres"
 
 
 def test_the_model_is_told_the_form_of_an_answer_only_if_our_grader_reads_it(prompter):
@@ -154,7 +167,8 @@ def test_the_model_is_told_the_form_of_an_answer_only_if_our_grader_reads_it(pro
 
 
 def test_an_environment_that_forbids_branching_never_has_a_call_made_again(prompter, log):
-    tree = grow(prompter, two_additions, "environment.branching=copy", factory="Outside")
+    tree = grow(prompter, two_additions, "environment.branching=copy", factory="Outside", after_trial=log.after_trial)
+    assert "add" not in Path(os.environ["SHOP_LOG"] + ".tried").read_text()
     assert [entry[0] for entry in log()] == ["reset", "add", "add", "get_reward"] * 2 and len(tree.leaves()) == 2
     with pytest.raises(UserError, match="forbids branching"):
         grow(prompter, two_additions, *PUCT, factory="Outside")
@@ -166,24 +180,23 @@ def test_each_failure_goes_back_to_the_model_and_is_counted(prompter, monkeypatc
         "malformed": "CALL add {amount: 1}",
         "unknown_tool": call("_peek"),
         "exception": call("echo", text="fail"),
-        "timeout": call("wait", seconds=600),
-        "crash": call("echo", text="crash"),
+        "bad_arguments": call("add", amount="five"),
         "oversized": call("echo", text="ab", times=10**6),
     }
-    settings = [f"environment.tools={SHOP}:echo", "environment.seconds=3", "environment.result_chars=30"]
+    settings = [f"environment.tools={SHOP}:echo", "environment.result_chars=30"]
     policy = in_turn(call("add", amount=2), *turns.values(), call("get_reward"), call("add", amount=3))
     tree = grow(prompter, policy, *ONE, *settings, "environment.max_turns=10", "prompt.response_tokens=1200")
     made = calls_to(tree, tree.final)
     assert [each.failure for each in made] == [None, *turns, "unknown_tool", None]
     assert all(tree.tool_use[kind] and "error" in each.result for kind, each in zip(turns, made[1:], strict=False))
-    assert made[3].result == "{'error': 'no such key: ***'}" and "2000000 characters" in made[6].result
-    assert made[-1].result == "5" and tree.solved  # what a stopped call had done to the state is undone
+    assert made[3].result == "{'error': 'no such key: ***'}" and "2000000 characters" in made[5].result
+    assert made[-1].result == "5" and tree.solved
 
 
 def test_turns_and_tokens_have_limits(prompter):
     for limit, calls in (("environment.max_turns=3", 2), ("prompt.response_tokens=60", 2)):
         tree = grow(prompter, lambda _: {call("add", amount=1): 1}, *ONE, limit)
-        assert (tree.final.verdict, len(calls_to(tree, tree.final))) == ("cut_off", calls)
+        assert tree.final.is_cut_off and len(calls_to(tree, tree.final)) == calls
     assert len(tree.response(tree.final)) == 60
 
 

@@ -52,14 +52,27 @@ class Actor:
 
 
 def config_with(*settings, factory="Till"):
-    given = [f"environment.factory={SHOP}:{factory}"] if factory else []
-    return load_config(None, ["model=tiny", "prompt.response_tokens=700", "prompt.max_tokens=2000", *given, *settings])
+    address = factory and (factory if ":" in factory else f"{SHOP}:{factory}")
+    given = [f"environment.factory={address}"] if factory else []
+    return load_config(
+        None,
+        [
+            "model=tiny",
+            "prompt.response_tokens=700",
+            "prompt.max_tokens=2000",
+            "grading.threshold=1",
+            *given,
+            *settings,
+        ],
+    )
 
 
-def grow(tokenizer_of, policy, *settings, factory="Till", problem=PROBLEM):
+def grow(tokenizer_of, policy, *settings, factory="Till", problem=PROBLEM, after_trial=lambda: None):
     config = config_with(*settings, factory=factory)
     prompter = type(tokenizer_of)(tokenizer_of.tokenizer, config.prompt)
     with Workbench(config) as bench:
+        bench.wait(bench.environment.try_out([problem.columns]))
+        after_trial()
         searcher = bench.searcher(Actor(prompter, policy), prompter, config.search.judge)
         return bench.wait(searcher.for_training(problem, bench.grader, 0))
 

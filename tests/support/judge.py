@@ -1,4 +1,4 @@
-"""A chat endpoint that scores a response by its length, and fails on request."""
+"""A chat endpoint that scores a response by its length, and fails on request: with a status, or a status and a body."""
 
 import json
 import threading
@@ -17,9 +17,10 @@ class Judge(BaseHTTPRequestHandler):
             self.server.gate.wait()
         response = json.loads(body["messages"][1]["content"])["response"]
         content = "I would rather not." if "refuse" in response else f"It says {response}.\nScore: {len(response) % 11}"
-        self.send_response(fault or 200)
+        status, reply = fault if isinstance(fault, tuple) else (fault, {"choices": [{"message": {"content": content}}]})
+        self.send_response(status or 200)
         self.end_headers()
-        return self.wfile.write(json.dumps({"choices": [{"message": {"content": content}}]}).encode())
+        return self.wfile.write(json.dumps(reply).encode())
 
     def log_message(self, *_):
         pass

@@ -83,6 +83,17 @@ class Fickle(Till):
         return uuid.uuid4().hex[:6]
 
 
+class Sly(Fickle):
+    def add(self, amount: int) -> str:
+        """Adds. Only the search's own calls get receipts that never repeat.
+
+        Args:
+            amount: How much.
+        """
+        receipt = super().add(amount)
+        return receipt if os.environ.get("SHOP_LOG") and Path(os.environ["SHOP_LOG"] + ".tried").exists() else "ok"
+
+
 class Outside(Fickle):
     branching = "never"
 
@@ -103,6 +114,8 @@ async def echo(text: str, times: int = 1) -> str:
     await asyncio.sleep(0)
     if text == "crash":
         os._exit(1)
+    if text == "down":
+        raise ConnectionRefusedError(111, "Connection refused")
     if text == "fail":
         raise ValueError(f"no such key: {os.environ.get('SHOP_TOKEN')}")
     return text * times

@@ -2,6 +2,7 @@
 
 import json
 
+import mlflow
 import pytest
 
 from infra.serving.folder import write_model_folder
@@ -64,7 +65,7 @@ def test_data_show_prints_the_prompt_and_a_users_grader_gets_none_of_our_instruc
 def test_a_trl_reward_that_hides_its_errors_gets_the_form_that_the_row_has(tmp_path):
     source = "def reward(completions, **_):\n try: return [float(c[0]['content'] == '6') for c in completions]\n"
     (tmp_path / "mine.py").write_text(source + " except Exception: return [0.0]")
-    with Grader(GradingConfig(function=f"{tmp_path}/mine.py:reward"), 1) as grader:
+    with Grader(GradingConfig(function=f"{tmp_path}/mine.py:reward", threshold=1), 1) as grader:
         assert grader.grade_now(Problem(question=ASKED, columns=crate(2)), "6") == "correct"
 
 
@@ -85,6 +86,12 @@ def test_search_evaluation_and_the_served_model_all_see_the_conversation(crates,
             request = {"messages": crate(int(problem.answer) // 3)["prompt"]}
             assert served._prompt(request) == run.prompter.prompt_text(problem.without_labels())
             assert served.predict(request)["choices"][0]["message"]["content"] == predicted.response.text
+        loaded = mlflow.pyfunc.load_model(str(tmp_path))
+        assert len(loaded.predict(request | {"max_tokens": 2})["choices"][0]["message"]["content"]) == 2
+        assert len(loaded.predict([ASKED], params={"max_tokens": 2})[0]) == 2
+        assert len({*loaded.predict([ASKED] * 4, params={"temperature": 9.0})}) > 1
+        with pytest.raises(ValueError, match="does not take logit_bias"):
+            served.predict(request | {"logit_bias": {"1": 5}})
         with pytest.raises(ValueError, match="a user's message"):
             served.predict({"messages": [{"role": "assistant", "content": "Hi."}]})
 

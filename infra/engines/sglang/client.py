@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-
 from infra import models
 from infra.engines.sglang.connection import Connection
 from infra.engines.sglang.copies import Copies

@@ -1,11 +1,13 @@
 """Whether finished work is what a config would do, and refusing to mix the results of different settings."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from infra import models
 from infra.runs.manifest import Manifest
 from infra.runs.plugins import edited
-from infra.runs.record import RunRecord
+from infra.runs.record import RunRecord, resolve_model, split_round
 from infra.store.sealed import REMEDY
 from mcts_core.config import Config, flatten
 from mcts_core.config.effects import Work
@@ -55,7 +57,16 @@ def changed_settings(record: RunRecord, manifest: Manifest, config: Config) -> d
 
 def differences(record: RunRecord, manifest: Manifest, config: Config) -> dict[str, str]:
     """Why this config would not give that stage's result: settings, and plug-ins that have been edited."""
-    return edited(manifest.settings) | changed_settings(record, manifest, config)
+    return edited(manifest.settings) | _replaced_teacher(manifest) | changed_settings(record, manifest, config)
+
+
+def _replaced_teacher(manifest: Manifest) -> dict[str, str]:
+    """For a teacher that is a folder or a run on this machine. The stage that trains checks any other."""
+    teacher, before = manifest.settings.get("train.teacher"), manifest.details.get("teacher")
+    if not (teacher and before and Path(split_round(teacher)[0]).expanduser().is_dir()):
+        return {}
+    is_same = models.weights_fingerprint(resolve_model(teacher)) == before
+    return {} if is_same else {"train.teacher": f"train.teacher (the weights of {teacher} have changed)"}
 
 
 def refuse_changes(record: RunRecord, config: Config, matters: Callable[[Manifest], bool] = lambda _: True) -> None:

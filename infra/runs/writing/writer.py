@@ -100,16 +100,20 @@ class Writer:
         """What a stage's result depends on. A loss may be mended after its pairs are made, since it reads no tree."""
         settings = self.plugins.stamp(read_by(self.config, work_of(number, stage)))
         if stage == "pairs" and self.config.train.definition.on_pairs:
-            settings.pop(plugins.CHECKSUM.format("train.objective"), None)
+            for stamp in (plugins.CHECKSUM, plugins.IMPORTS):
+                settings.pop(stamp.format("train.objective"), None)
         return settings
 
     def partial_folder(self, number: int, stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> str:
         """Where a stage keeps finished pieces between attempts. One that an earlier release began stays where it is."""
-        former, own = (
+        first_read = self.plugins.stamp(formerly_read(stage, values_of(self.config)))
+        suffix = plugins.IMPORTS.format("")
+        unstamped = ({k: v for k, v in read.items() if not k.endswith(suffix)} for read in (first_read, settings))
+        *former, own = (
             f"partial/{stage_name(number, stage)}/{fingerprint(as_first_released(read), inputs)}"
-            for read in (self.plugins.stamp(formerly_read(stage, values_of(self.config))), settings)
+            for read in (*unstamped, settings)
         )
-        return former if any(self.record.store.keys(former)) else own
+        return next((folder for folder in former if folder != own and any(self.record.store.keys(folder))), own)
 
     @contextmanager
     def draft(

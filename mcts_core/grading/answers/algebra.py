@@ -56,7 +56,8 @@ def _parse(text: str) -> list[Any]:
     text = re.sub(rf"{_UPRIGHT} ?([ei]) ?\}}|\{{\\rm ([ei])\}}", r" \1\2", text)  # constants, and no units
     text = re.sub(rf",? ?{_UPRIGHT},? ?(?:or|and) ?\}}", ", ", text)
     text = re.sub(r"\\sqrt ?(\d)", r"\\sqrt{\1}", _TEXT_UNIT.sub("", text.strip()))
-    text = re.sub(r"(?<![\\a-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", text.replace("**", "^"))
+    text = re.sub(r"(?:\\|(?<![a-z]))sqrt ?\(([^()]*)\)", r"\\sqrt{\1}", text.replace("**", "^"))
+    text = re.sub(r"(?<![\\a-z])(ln|log|(?:arc)?(?:sin|cos|tan))(?= ?[(\d_])", r"\\\1", text)
     text = re.sub(r"(?<![\\a-z])exp\(([^()]*)\)", r"e^{\1}", text)
     text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)e([-+]?\d{1,3})\b", lambda m: f"{m[1]} \\times 10^{{{m[2]}}}", text)
     text = re.sub(r"√\(?(\w+)\)?", r"\\sqrt{\1}", text)

@@ -24,7 +24,7 @@ _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*")
 _BOX = re.compile(rf"\\(?:{wording.BOXES})" + r"\s{0,3}(?:\{|(?<=\s)([^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _BETWEEN_BOXES = re.compile(
-    r"(?:\n *(?:[-*•]|\d\d?[.)]) |\*\*|[\s$,]|\\[()\[\],]|\\q?quad|\\text\{|\}|\bor, [a-z ]{1,30},"
+    r"(?:\n *(?:[-*•]|\d\d?[.)]) |\*\*|[\s$,;]|\\[()\[\],;]|\\q?quad|\\text\{|\}|\bor, [a-z ]{1,30},"
     rf"|\b(?:{wording.ANY.either}|and)\b|\b[a-z](?:_\{{?\w\}}?)? ?=){{0,30}}"
 )
 _OR = rf"[\s$*]*,? (?:{wording.ANY.either}) "
@@ -41,22 +41,26 @@ MATHS = re.compile(
     re.DOTALL,
 )
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?])[ \t]+(?=[A-Z])")
-_AMOUNT = rf"(?:(?<![\w)])[-−])?(?:\\?\$-?)?(?:\d+ (?=\d+/\d))?(?:{NUMBER})(?:[eE][-+]?\d{{1,3}}\b|/\d+|:\d+)?"
+_SIGN = r"(?<![\w)])(?:(?:[±∓]|\\pm|\+/-) ?|[-−])"
+_AMOUNT = rf"(?:{_SIGN})?(?:\\?\$-?)?(?:\d+ (?=\d+/\d))?(?:{NUMBER})(?:[eE][-+]?\d{{1,3}}\b|/\d+|:\d+)?"
 _QUANTITY = rf"{_AMOUNT}(?: ?(?:\\?%|percent\b|{SCALE}))?"
 _UNIT = re.compile(r" ?(?i:[ap]\.?m)\b| ?°[CF]?| (?:(?:square|cubic|sq) )?([^\W\d_]+)(?:/[a-zA-Z]+)?(?:\^\{?[23]\}?)?")
 _QUANTITIES = re.compile(rf"{_QUANTITY}(?:(?: [^\W\d]+){{0,5}},? (?:{wording.ANY.either}) {_QUANTITY}){{0,9}}")
 _IN_A_NAME = re.compile(r"(?:[A-Z][a-z]?|[A-Za-z][_^]\{?)$")  # CO2 and cm^3
-_TERM = r"(?:[\d(){}π√]|\.\d|\\(?:pi|sqrt|frac)|(?<![A-Za-z'])[a-z](?![A-Za-z]))++"
+_TERM = (
+    r"(?:[\d(){}π√]|\.\d|\\(?:pi|sqrt|frac)|\b(?:sqrt|ln|log|sin|cos|tan|exp)(?=\()|(?<![A-Za-z'])[a-z](?![A-Za-z]))++"
+)
 _EXPRESSION = re.compile(rf"\(-?[\d./]+(?:, -?[\d./]+)+\)|-?{_TERM}(?: ?[-+*/×^] ?{_TERM})*+")
 _JOINED = re.compile(rf" (?:(?!(?:{wording.PREPOSITIONS}) )[^\W\d]+|out of|\w+ied by|divided by|to the power of) \d")
 _LISTED = re.compile(r",? and |, ?| to | (?:hours?|feet|foot|pounds?|minutes?|dollars?) (?:and )?")
-_CONNECTIVE = re.compile(r"[ ,]*(?:or|and)?[ ,]*")
+_CONNECTIVE = re.compile(r"[ ,;]*(?:or|and)?[ ,]*")
 _WORD = re.compile(
     r"(?<![\\A-Za-z\d])(?!(?:sqrt|sin|cos|tan|log|exp|and|inf)\b)[A-Za-zÀ-ÖØ-öø-ɏ]{3,}|[\u0400-\u1fff\u3040-\ud7af]+"
 )
 _SHORT_WORD = re.compile(r"(?<![\\\w])(?:is|be|as|so|to|of|it|we|he) ", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\(?:text|mbox|mathrm|textbf|begin|end)\s?\{[^{}]*\}")
 _REASON = re.compile(r",? (?:since|because|when|as|which|where|after)\b| \((?=.*\)$)")
+_CLAUSE_END = re.compile(r"(?<!\\)[;:,]$")
 _BOLD = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
 _ALGEBRA = re.compile(r"[\\^√π]|\d[a-z]\b|\d ?[-+] ?[a-z\d]")
 _MARKUP = re.compile(r"</?answer>|\*\*(?!\d)|(?<!\d)\*\*|__|[`\"“”]|^≈|^\*|\*(?=\.?$)")
@@ -71,13 +75,6 @@ def without_calculator_notes(text: str) -> str:
 def states_answer(text: str) -> bool:
     hashes = _HASHES.search(text)
     return bool(ANSWER_PHRASE.search(text) or _BOX.search(text) or (hashes and not _WORD.search(text, hashes.end())))
-
-
-def whole_statement(response: str) -> str:
-    """All that follows the last announcement of an answer, or else the whole response. It may span lines."""
-    text = response[-MAX_RESPONSE_CHARS:]
-    start = max((match.end() for match in ANSWER_PHRASE.finditer(text)), default=0)
-    return text[start:].partition("</answer>")[0].strip().removesuffix(".")
 
 
 def without_markup(text: str) -> str:
@@ -211,7 +208,7 @@ def _stated(sentence: str) -> str | None:
     denied = [denials.is_denied(sentence, *number.span()) for number in _values(sentence)]
     if denied and all(denied) and not re.search("[<>≤≥]", sentence):  # an inequality can be the answer
         return None
-    sentence = without_markup(bold[-1] if bold and not leads else sentence)
+    sentence = without_markup(_CLAUSE_END.sub("", bold[-1] if bold and not leads else sentence))
     sentence = (
         re.sub(r"(?<=[\w)}]) ?(?<!^[a-zA-Z] )(?<!^[a-zA-Z])(?:≈|\\approx)[^$]*$|(?<=[\w%])!+$", "", sentence)
         .replace("≈", "=")
@@ -286,6 +283,17 @@ def _last_number(text: str) -> str | None:
     return _whole(text, *(bold if len(bold) == 1 else stated)[-1].span())
 
 
+def _last_formulas(text: str, formulas: list[re.Match[str]]) -> str:
+    """The last one, after those beside it that give other unknowns their values, as in "$a=4$, $b=9$"."""
+    listed = [formulas[-1]]
+    for formula in reversed(formulas[-10:-1]):
+        both = f"{_formula(formula)}, {_formula(listed[0])}".replace("  ", " ")
+        if not (_CONNECTIVE.fullmatch(text[formula.end() : listed[0].start()]) and _ASSIGNMENTS.fullmatch(both)):
+            break
+        listed.insert(0, formula)
+    return ", ".join(map(_formula, listed))
+
+
 def _bare(text: str) -> str | None:
     lines = [line for line in text[-10 * MAX_ANSWER_CHARS :].splitlines() if line.strip()]
     if len(lines) == 1 and len(text) <= MAX_ANSWER_CHARS and (not _is_prose(text) or text.rstrip(".").isalpha()):
@@ -293,6 +301,6 @@ def _bare(text: str) -> str | None:
     tail = "\n".join(lines)
     formulas, numbers = list(MATHS.finditer(tail)), _values(tail)
     if formulas and (not numbers or numbers[-1].end() <= formulas[-1].end()):
-        return None if denials.is_denied(tail, *formulas[-1].span()) else _formula(formulas[-1])
+        return None if denials.is_denied(tail, *formulas[-1].span()) else _last_formulas(tail, formulas)
     listed = _ASSIGNMENTS.search(tail[-200:])
     return listed[0] if listed else _last_number(tail)

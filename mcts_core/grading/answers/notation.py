@@ -36,6 +36,9 @@ _REWRITES: list[tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]] = 
     for pattern, replacement in (
         (wording.ANY.announces, " The answer is "),
         (wording.HEDGES, " or"),
+        (r"\bor (?:else|otherwise|alternatively|it (?:is|(?:could|might|may|can) be))\b,?", "or"),
+        (r"</s>|<\|\w{1,20}\|>|<(?:eos|end_of_turn)>", ""),  # an end that is spelled out
+        (r"(?<=\d) ?¢", " cents"),
         *((f"{start}(?:\\s|\\$)*+((?s:.){{1,1000}}?)\\$*\\s*{end}", r"\\boxed{\1}") for start, end in wording.WRAPPERS),
         *((f"(?:{start})([^\\n*_]{{1,60}}?)(?:{end})", r"**\1**") for start, end in wording.EMPHASIS),
         (r"~~[^~\n]{1,60}~~ ?|(?<=\d) \[\d\d?\]|です|입니다|\bRs\.? ?(?=\d)|\bR\$ ?", ""),

@@ -41,6 +41,7 @@ grpo = Objective(
     lambda config: bool(config.kl_weight),
     takes_step_advantages=True,
     on_policy=True,
+    takes_shares=lambda config: config.group.deviation == "mean",
     settings=Settings,
     ignores=lambda config: ["group.reward_floor"],
 )

@@ -30,6 +30,8 @@ class Objective:
     """It can be given `train.group.of=tree`."""
     on_policy: bool = False
     """It is a policy gradient, so its answers are scored at the temperature at which they were sampled."""
+    takes_shares: Callable[[Any], bool] = lambda config: False
+    """Whether it needs rewards from 0 to 1. Those that have no threshold are then shares of the run's range."""
     needs_right_answers: bool = False
     """It learns nothing from prompts that only a judge can score."""
     settings: type[TrainSettings] = TrainSettings

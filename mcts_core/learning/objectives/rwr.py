@@ -7,6 +7,7 @@ from mcts_core.learning.objectives.sft import weighted_likelihood
 rwr = Objective(
     weighted_likelihood,
     groups.rewarded,
+    takes_shares=lambda config: config.group.reward_floor is None,
     settings=groups.Settings,
     ignores=lambda config: ["group.deviation"],
 )

@@ -14,6 +14,7 @@ sft = Objective(
     weighted_likelihood,
     groups.best,
     imitates=True,
+    takes_shares=lambda config: config.group.reward_floor is None,
     settings=groups.Settings,
     ignores=lambda config: ["group.deviation"],
 )

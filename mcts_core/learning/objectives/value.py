@@ -15,5 +15,9 @@ def _loss(batch: Batch, config: LikelihoodSettings) -> Figures:
 
 
 value = Objective(
-    _loss, groups.each_tree(lambda tree, _: whole_tree.value_targets(tree)), head="value", settings=LikelihoodSettings
+    _loss,
+    groups.each_tree(lambda tree, _: whole_tree.value_targets(tree)),
+    head="value",
+    takes_shares=lambda config: True,
+    settings=LikelihoodSettings,
 )

@@ -32,6 +32,12 @@ class Row:
     """The row as the file has it, with its own names and types."""
     decimal_comma: bool = False
     """Saved in a way that suggests a locale in which a comma may be the decimal mark."""
+    columnar: dict[str, Any] | None = None
+    """From Parquet or the hub: the row as `datasets` gives it, with numbers where `original` has classes' names."""
+
+    @property
+    def is_columnar(self) -> bool:
+        return self.columnar is not None
 
     def error(self, cause: str) -> UserError:
         return UserError(f"{self.place}: {cause}")

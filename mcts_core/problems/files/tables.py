@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
@@ -181,7 +182,7 @@ def parquet_rows(stream: IO[bytes], name: str) -> Iterator[Row]:
         batches, labels = file.iter_batches(256), _class_labels(file.schema_arrow.metadata or {})
         for number, values in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
             if any(value is not None for value in values.values()):
-                yield make_row(f"{name}, row {number}", with_labels(values, labels))
+                yield columnar_row(f"{name}, row {number}", values, labels)
     except pyarrow.ArrowException as error:
         raise UserError(f"{name} is a damaged Parquet file: {error}") from None
 
@@ -194,8 +195,9 @@ def _class_labels(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
     return {}
 
 
-def with_labels(values: dict[str, Any], labels: dict[str, list[str]]) -> dict[str, Any]:
-    """Names that are numbers say no more than the index does."""
+def columnar_row(place: str, values: dict[str, Any], labels: dict[str, list[str]]) -> Row:
+    """With the names of its classes. Names that are numbers say no more than the index does."""
     known = {name: names for name, names in labels.items() if values.get(name) in range(len(names))}
     named = {name: str(names[values[name]]) for name, names in known.items()}
-    return values | {name: label for name, label in named.items() if not label.isdigit()}
+    row = make_row(place, values | {name: label for name, label in named.items() if not label.isdigit()})
+    return replace(row, columnar=values)

@@ -35,7 +35,7 @@ class Labels:
         if self.episodes:
             group = await together(self.episodes.written(ids, node) for ids, node in answers)
         else:
-            group = [Written(prompter.text(ids), node.ending == "length", ids, node.count) for ids, node in answers]
+            group = [Written(prompter.text(ids), node.is_cut_off, ids, node.count) for ids, node in answers]
         for (_, node), grade in zip(answers, await self.grade(group), strict=True):
             node.verdict, node.reward, node.parts = grade.verdict, grade.reward, dict(grade.parts)
 

@@ -1,0 +1,133 @@
+"""Trying an environment with no model: whether it repeats itself, and whether its episodes disturb each other."""
+
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from infra.environments.process import Process
+from mcts_core.environment import Call, Kit, Message
+from mcts_core.errors import PluginError
+
+Row = Mapping[str, Any]
+ROWS, STARTS, START_SECONDS = 4, 12, 20  # it begins that many episodes on that many rows, while time lasts
+CALL_SECONDS = 2  # a slower tool is left out of the trial
+
+
+@dataclass(frozen=True)
+class Findings:
+    unrepeatable: str = ""
+    """Why two episodes of one row and seed may have different tasks."""
+    disturbance: str = ""
+    """How episodes get in each other's way."""
+    episode_bytes: int = 0
+
+
+@dataclass
+class _Record:
+    """What one episode showed."""
+
+    opening: str
+    at_start: dict[str, Any]
+    """The report of its watch after `reset`."""
+    at_end: dict[str, Any]
+    calls: list[Call] = field(default_factory=list)
+    reward: bool | float | None = None
+
+    def visible_difference(self, other: "_Record") -> str:
+        if self.opening != other.opening:
+            return "`reset` returns another text each time"
+        differing = (mine.name for mine, theirs in zip(self.calls, other.calls, strict=False) if mine != theirs)
+        return next((f"the same call of `{name}` gives different results" for name in differing), "")
+
+    def hidden_difference(self, other: "_Record") -> str:
+        for mine, theirs in ((self.at_start, other.at_start), (self.at_end, other.at_end)):
+            for name in mine["state"].keys() & theirs["state"].keys():
+                if mine["state"][name] != theirs["state"][name]:
+                    return f"`{name}` differs between episodes that should be the same"
+        return "the same calls earn different rewards" if self.reward != other.reward else ""
+
+
+def _made_up(schema: Message, variant: int) -> Any:
+    """A value that fits the schema."""
+    if options := schema.get("enum"):
+        return options[variant % len(options)]
+    if "anyOf" in schema:
+        return _made_up(schema["anyOf"][0], variant)
+    kind = schema.get("type", "string")
+    match kind[0] if isinstance(kind, list) else kind:
+        case "integer" | "number":
+            return variant + 1
+        case "boolean":
+            return not variant % 2
+        case "array":
+            return [_made_up(item, variant) for item in schema.get("prefixItems") or [schema.get("items", {})]]
+        case "object":
+            return {name: _made_up(schema["properties"][name], variant) for name in schema.get("required", ())}
+    return ("apple", "crane", "house", "light")[variant % 4]
+
+
+class Trial:
+    """It calls each tool with made-up arguments, unless the environment says that its calls have effects outside."""
+
+    def __init__(self, open_watched: Callable[[], Awaitable[Process]], kit: Kit, tools: Sequence[Message]) -> None:
+        self._open, self._kit = open_watched, kit
+        self._tools = {} if kit.branching == "never" else {t["function"]["name"]: t["function"] for t in tools}
+
+    async def findings(self, rows: Sequence[Row], has_class: bool) -> Findings:
+        first, second = [await self._play(rows[0]) for _ in range(2)]
+        pairs, began = [(first, second)], time.monotonic()
+        for number in range(STARTS // 2 - 1 if has_class else 0):
+            if time.monotonic() - began < START_SECONDS:
+                row = rows[(number + 1) % len(rows)]
+                pairs.append((await self._play(row, calls=False), await self._play(row, calls=False)))
+        seen = next(filter(None, (a.visible_difference(b) for a, b in pairs)), "")
+        unseen = next(filter(None, (a.hidden_difference(b) for a, b in pairs)), "")
+        outside = next(filter(None, (a.at_start["outside"] for a, _ in pairs)), "") if has_class else ""
+        doubt = unseen or (outside and f"it {outside}, whose state cannot be compared")
+        shared = sorted({file for a, b in pairs for file in {*a.at_end["files"]} & {*b.at_end["files"]}})
+        disturbance = f"each changes {shared[0]}" if shared else ""
+        if not (disturbance or seen or unseen) and self._tools:
+            disturbance = await self._disturbance(first, rows[0], rows[-1])
+        # A copy has its original's task. Whoever declares `replay` vouches for what we cannot see.
+        unrepeatable = {"copy": "", "replay": seen}.get(str(self._kit.branching), seen or doubt)
+        return Findings(unrepeatable, disturbance, max(a.at_end["memory"] for a, _ in pairs))
+
+    async def _disturbance(self, alone: _Record, row: Row, other: Row) -> str:
+        """Whether an episode goes otherwise when another runs in the middle of it."""
+        beside = await self._play(row, meanwhile=lambda: self._play(other, variant=2))
+        differs = beside.visible_difference(alone) or beside.reward != alone.reward
+        return "one goes otherwise when another runs meanwhile" if differs else ""
+
+    async def _play(
+        self, row: Row, calls: bool = True, variant: int = 0, meanwhile: Callable[[], Awaitable[Any]] | None = None
+    ) -> _Record:
+        """Two passes over the tools, so that the second meets what the first has left. `meanwhile` runs between."""
+        episode = await self._open()
+        try:
+            opening = await episode.reset(row, variant)
+            record = _Record(opening, report := await episode.ask("inspect"), report)
+            if not calls or not self._tools:
+                return record
+            if await self._pass(episode, record, variant):
+                if meanwhile:
+                    await meanwhile()
+                if await self._pass(episode, record, variant + 1):
+                    with suppress(PluginError):  # a reward need not make sense of made-up calls
+                        record.reward = (await episode.end())[0] if self._kit.reward_name else None
+                    record.at_end = await episode.ask("inspect")
+                    return record
+        finally:
+            await episode.erase()
+        return await self._play(row, calls, variant, meanwhile)
+
+    async def _pass(self, episode: Process, record: _Record, variant: int) -> bool:
+        """Call every tool once. False if one has cost the episode its process; that one is not called again."""
+        for name, tool in list(self._tools.items()):
+            arguments = _made_up(tool.get("parameters", {"type": "object"}), variant)
+            record.calls.append(call := await episode.call(name, arguments, len(record.calls), CALL_SECONDS))
+            if call.failure in ("timeout", "crash"):
+                del self._tools[name]
+                return False
+        return True

@@ -1,0 +1,43 @@
+"""Checking a call's arguments against its tool's schema, so that a value of the wrong type never reaches the tool."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from mcts_core.environment import Call, Message
+
+SHOWN_CHARS = 300
+
+
+def fault_in(call: Call, schemas: Sequence[Message]) -> str | None:
+    """What to tell the model, if an argument does not fit. A missing or an unknown one is for Python to refuse."""
+    tool = next(schema["function"] for schema in schemas if schema["function"]["name"] == call.name)
+    wanted = tool.get("parameters", {}).get("properties", {})
+    for name in (name for name in call.arguments if name in wanted):
+        for error in _validator(json.dumps(wanted[name])).iter_errors(call.arguments[name]):
+            return f"The argument `{name}` does not fit: {error.message:.{SHOWN_CHARS}}"
+    return None
+
+
+@functools.lru_cache(1024)
+def _validator(schema: str) -> Any:
+    from jsonschema import Draft202012Validator
+
+    return Draft202012Validator(json.loads(schema, object_hook=_as_json_schema))
+
+
+def _as_json_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """Transformers marks an optional value as `nullable`, and has type names, such as `any`, that JSON Schema lacks."""
+    kinds = schema.get("type", [])
+    if not {*([kinds] if isinstance(kinds, str) else kinds)} <= {
+        "string",
+        "integer",
+        "number",
+        "boolean",
+        "array",
+        "object",
+        "null",
+    }:
+        schema = {key: value for key, value in schema.items() if key != "type"}
+    return {"if": {"type": "null"}, "else": schema} if schema.get("nullable") is True else schema
