@@ -24,6 +24,10 @@ class Findings:
     episode_bytes: int = 0
 
 
+class _ToolLeftOutError(Exception):
+    pass
+
+
 @dataclass
 class _Record:
     """What one episode showed."""
@@ -38,7 +42,7 @@ class _Record:
     def visible_difference(self, other: "_Record") -> str:
         if self.opening != other.opening:
             return "`reset` returns another text each time"
-        differing = (mine.name for mine, theirs in zip(self.calls, other.calls, strict=False) if mine != theirs)
+        differing = (mine.name for mine, theirs in zip(self.calls, other.calls, strict=True) if mine != theirs)
         return next((f"the same call of `{name}` gives different results" for name in differing), "")
 
     def hidden_difference(self, other: "_Record") -> str:
@@ -76,6 +80,12 @@ class Trial:
         self._tools = {} if kit.branching == "never" else {t["function"]["name"]: t["function"] for t in tools}
 
     async def findings(self, rows: Sequence[Row], has_class: bool) -> Findings:
+        """If a tool has to be left out on the way, it begins again, so that all episodes make the same calls."""
+        while True:
+            with suppress(_ToolLeftOutError):
+                return await self._findings(rows, has_class)
+
+    async def _findings(self, rows: Sequence[Row], has_class: bool) -> Findings:
         first, second = [await self._play(rows[0]) for _ in range(2)]
         pairs, began = [(first, second)], time.monotonic()
         for number in range(STARTS // 2 - 1 if has_class else 0):
@@ -110,24 +120,22 @@ class Trial:
             record = _Record(opening, report := await episode.ask("inspect"), report)
             if not calls or not self._tools:
                 return record
-            if await self._pass(episode, record, variant):
-                if meanwhile:
-                    await meanwhile()
-                if await self._pass(episode, record, variant + 1):
-                    with suppress(PluginError):  # a reward need not make sense of made-up calls
-                        record.reward = (await episode.end())[0] if self._kit.reward_name else None
-                    record.at_end = await episode.ask("inspect")
-                    return record
+            await self._pass(episode, record, variant)
+            if meanwhile:
+                await meanwhile()
+            await self._pass(episode, record, variant + 1)
+            with suppress(PluginError):  # a reward need not make sense of made-up calls
+                record.reward = (await episode.end())[0] if self._kit.reward_name else None
+            record.at_end = await episode.ask("inspect")
+            return record
         finally:
             await episode.erase()
-        return await self._play(row, calls, variant, meanwhile)
 
-    async def _pass(self, episode: Process, record: _Record, variant: int) -> bool:
-        """Call every tool once. False if one has cost the episode its process; that one is not called again."""
-        for name, tool in list(self._tools.items()):
+    async def _pass(self, episode: Process, record: _Record, variant: int) -> None:
+        """Call every tool once. One that costs the episode its process is not called again."""
+        for name, tool in self._tools.items():
             arguments = _made_up(tool.get("parameters", {"type": "object"}), variant)
             record.calls.append(call := await episode.call(name, arguments, len(record.calls), CALL_SECONDS))
             if call.failure in ("timeout", "crash"):
                 del self._tools[name]
-                return False
-        return True
+                raise _ToolLeftOutError

@@ -104,9 +104,8 @@ class _Reading:
                 raise SkippedRow("the prompt does not end with a user's message")
             reply = next((turn["content"] for turn in reversed(turns[place:]) if turn["role"] == "assistant"), "")
         else:
-            question = (
-                asked if self.is_verbatim and isinstance(asked, str) and asked.strip() else cells.text("question")
-            )
+            question, own = cells.text("question"), cells.original("question")
+            question = own if self.is_verbatim and question and isinstance(own, str) else question
         # An environment may write the whole task into an empty message.
         if not (question or (self.is_verbatim and turns and place < len(turns))):
             raise UserError("the question is empty")

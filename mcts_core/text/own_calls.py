@@ -1,5 +1,6 @@
 """A model's own form of call. Its template writes it, and a reader is used only if it reads that back unchanged."""
 
+import ast
 import copy
 import json
 import re
@@ -85,7 +86,20 @@ class Parser:
             parsed = parse_response(text + end, self.response_template, prefix=self.prompt, tools=list(offered))
         except (ValueError, TypeError, KeyError, RecursionError):
             return None
+        for call in parsed.get("tool_calls") or ():
+            _read_literals(call.get("function"), offered)
         return dict(parsed) | {"content": str(parsed.get("content") or "").removesuffix(end)}
+
+
+def _read_literals(function: Any, offered: Sequence[Message]) -> None:
+    """Some templates write a list or an object as Python prints it, which the parser leaves as text."""
+    if not (isinstance(function, dict) and isinstance(arguments := function.get("arguments"), dict)):
+        return
+    for tool in (schema["function"] for schema in offered if schema["function"]["name"] == function.get("name")):
+        for name, about in tool.get("parameters", {}).get("properties", {}).items():
+            if about.get("type") in ("array", "object") and isinstance(arguments.get(name), str):
+                with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                    arguments[name] = json.loads(json.dumps(ast.literal_eval(arguments[name])))
 
 
 def _calls_in(message: Message) -> list[Call]:

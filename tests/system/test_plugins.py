@@ -64,9 +64,7 @@ def test_a_run_with_every_example_goes_on_elsewhere_and_names_an_edit(folder, sm
     flow(*words, "tracking.enabled=false")
     assert_learned(record := RunRecord("mine"))
     assert any(0 < (node.reward or 0) < 1 for tree in record.trees(1) for node in tree.nodes)
-    assert (
-        record.evaluations(1)["validation"].summary["reward"] > record.evaluations(1)["validation"].summary["accuracy"]
-    )
+    assert record.evaluations(1)["validation"].summary.keys() & {"reward", "accuracy"} == {"reward"}
     named = {"strategy": "search.strategy", "judge": "search.judge.kind", "pair_rule": "pairs.rule"}
     for name, key in (
         named | {"simpo": "train.objective", "grader": "grading.function", "source": "data.train"}
