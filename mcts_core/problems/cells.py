@@ -18,9 +18,9 @@ _QUOTED = re.compile(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+\"""")
 class Cells:
     """It notes which columns are read, so that a user can be told which were not."""
 
-    def __init__(self, row: Row, source: Source) -> None:
+    def __init__(self, row: Row, source: Source, only_prompt: bool = False) -> None:
         self.row, self.values = row, row.values | (nested := _fields_of(row.values)) | _fields_of(nested)
-        self.layout = recognise(frozenset(self.values), tuple(source.columns.items()))
+        self.layout = recognise(frozenset(self.values), tuple(source.columns.items()), only_prompt)
         self.used: dict[str, str] = {}
 
     def column(self, name: str, role: str) -> Any:

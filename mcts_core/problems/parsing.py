@@ -74,7 +74,7 @@ class _Reading:
         """Whether the model sees the row's `prompt` as it stands, and no other column, as it would in TRL."""
         if "question" not in source.columns and prompt and (own_grader or isinstance(prompt, list)):
             source = source.model_copy(update={"columns": source.columns | {"question": "prompt"}})
-        self.cells = cells = Cells(row, source)
+        self.cells = cells = Cells(row, source, self.is_verbatim)
         self.index_from, self.seed = source.index_from, seed
         stated = str(cells.column("kind", "kind")).strip().lower()
         self.kind: Kind | None = source.kind or next((kind for kind in _KINDS if kind == stated), cells.layout.kind)
@@ -109,7 +109,9 @@ class _Reading:
         # An environment may write the whole task into an empty message.
         if not (question or (self.is_verbatim and turns and place < len(turns))):
             raise UserError("the question is empty")
-        if "<image>" in question and cells.values.get("images"):
+        pictures = (cells.row.original.get(name) for name in ("image", "images"))
+        has_picture = any(each and not isinstance(each, str) for each in pictures)  # a text may name a container's
+        if has_picture or ("<image>" in question and cells.values.get("images")):
             raise SkippedRow("the question is about an image")
         beside = {name: cells.column(name, "earlier turns") for name in ("system", "systemprompt", "history")}
         earlier = with_system(beside, [*(turns or [])[:place], {"role": "user", "content": question}])[:-1]

@@ -106,8 +106,11 @@ class Layout:
 
 
 @functools.lru_cache(256)
-def recognise(present: frozenset[str], mapping: tuple[tuple[str, str], ...] = ()) -> Layout:
-    """The role of each column. Raises `UserError` where two columns could play one role."""
+def recognise(present: frozenset[str], mapping: tuple[tuple[str, str], ...] = (), only_prompt: bool = False) -> Layout:
+    """The role of each column. Raises `UserError` where two could play a role that shapes the prompt or the grade.
+
+    With `only_prompt`, a user's code reads the other columns by their own names, so such a role is left to none.
+    """
     mapped = {role: column_key(name) for role, name in mapping}
     for role, name in mapping:
         if mapped[role] not in present:
@@ -126,9 +129,10 @@ def recognise(present: frozenset[str], mapping: tuple[tuple[str, str], ...] = ()
     for role, tiers in USUAL_NAMES.items():
         for tier in tiers.split("|") if role not in columns else ():
             if found := [name for name in tier.split() if name in free]:
-                if len(found) > 1 and role in ("question", "answer"):
+                is_doubtful = len(found) > 1 and role in ("question", "answer", "context", "choices")
+                if is_doubtful and not only_prompt:
                     raise UserError(f"{found} could each be the {role}; choose with columns={{{role}: {found[0]}}}")
-                columns[role] = found[0]
+                columns[role] = "" if is_doubtful else found[0]
                 break
     if "question" not in columns:
         raise UserError(f"none of {sorted(present)} is known as a question; map it with columns={{question: NAME}}")

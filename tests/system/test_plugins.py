@@ -189,3 +189,10 @@ def test_a_reward_that_never_reaches_the_threshold_is_learned_from_and_shown_by_
     assert float(shown) == pytest.approx(after - before, abs=1e-3)
     assert "mean reward" in sweep_table([{"settings": "all"} | over_seeds([record])])[1][-1]
     assert overview(record)["rounds"][1]["eval"]["validation"]["reward"] == after
+
+
+def test_two_searches_draw_different_samples(tiny):
+    settings = {"strategy": "sample", "leaves": 1, "prompt": {"response_tokens": 8}}
+    with infra.open_searcher(tiny, **settings) as searcher:
+        [first], [second] = (searcher.search([Problem(question="1+1", answer=2)]) for _ in range(2))
+    assert first.final.tokens != second.final.tokens

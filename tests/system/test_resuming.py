@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -112,6 +113,24 @@ def test_a_run_of_the_second_release_is_whole_and_goes_on_with_the_trees_that_it
     assert "changes nothing" not in flow("run", ROOT / "tests/data/second-release.yaml", "--out", out, "rounds=2").err
     settings = RunRecord(str(out)).require(2, "train").settings
     assert (settings["train.objective"], settings["train.learning_rate"]) == ("cdpo", 1e-6)
+
+
+@pytest.mark.slow
+def test_a_run_of_the_third_release_goes_on_with_its_own_rules(tmp_path, flow, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("third-release", "third"):
+        shutil.copytree(ROOT / "tests/data" / name, name)
+    words = ["run", ROOT / "tests/data/third-release.yaml", "--out", "third-release"]
+    assert "whole" in flow("verify", "third-release").out and infra.open_run("third-release").rounds[1].accuracy
+    with monkeypatch.context() as patch:
+        patch.setattr(Searcher, "for_training", None)  # its second round's trees were finished
+        flow(*words, "rounds=2")
+    flow(*words, "rounds=3")
+    record = RunRecord("third-release")
+    assert (record.config.train.promotion, record.config.prompt.call_form) == ("latest", "json")
+    assert {leaf.verdict for tree in record.trees(3) for leaf in tree.leaves() if leaf.is_cut_off} == {"cut_off"}
+    Path("third/scale.py").write_text("LONGEST = 5")
+    assert "the module scale" in flow(*words, "rounds=4", code=2).err
 
 
 @pytest.mark.slow

@@ -1,0 +1,5 @@
+from scale import LONGEST
+
+
+def grade(response, problem):
+    return len(response) / LONGEST
