@@ -25,7 +25,8 @@ class EnvironmentConfig(Section):
     scores an episode."""
     branching: Limits[Branching | None] = None
     """How a branch gets the state of the turn that it starts from: `replay` the calls before it, or `copy` the
-    environment. With `never`, every episode runs from the start. By default as the class says, or `replay`."""
+    environment. With `never`, every episode runs from the start. By default as the class says, or `replay` if a trial
+    finds that it repeats itself."""
     max_turns: Limits[PositiveInt] = 8
     """The most turns of the model in one episode. An episode whose last turn still calls a tool is cut off."""
     seconds: Limits[PositiveFloat] = 30
@@ -33,7 +34,7 @@ class EnvironmentConfig(Section):
     result_chars: Limits[PositiveInt] = 4000
     """The longest result. The model is told of a longer one, and shown its beginning."""
     episodes: Free[PositiveInt] = 256
-    """Episodes at once. Each has a process of its own."""
+    """The most episodes at once. Each has a process of its own, and fewer run if memory is short."""
 
     @property
     def is_set(self) -> bool:

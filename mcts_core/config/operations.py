@@ -115,7 +115,7 @@ class FlowConfig(Section):
     """Keep the weights of round 0, the best round, this many last rounds, and what it takes to redo the very last. By
     default, all."""
     grading_workers: Free[PositiveInt] = 4
-    """Grader processes and sandboxes at once."""
+    """Processes of our own graders, and sandboxes, at once."""
     scratch_dir: Free[str | None] = None
     """Where a stage writes before it commits. By default inside the run's folder, or in `$MCTS_DPO_HOME` for S3."""
 

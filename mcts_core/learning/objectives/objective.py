@@ -28,10 +28,6 @@ class Objective:
     """It learns from any text: given instruction data, and reference solutions."""
     takes_step_advantages: bool = False
     """It can be given `train.group.of=tree`."""
-    on_policy: bool = False
-    """It is a policy gradient, so its answers are scored at the temperature at which they were sampled."""
-    takes_shares: Callable[[Any], bool] = lambda config: False
-    """Whether it needs rewards from 0 to 1. Those that have no threshold are then shares of the run's range."""
     needs_right_answers: bool = False
     """It learns nothing from prompts that only a judge can score."""
     settings: type[TrainSettings] = TrainSettings
@@ -40,6 +36,10 @@ class Objective:
     """Those of them that it has no use for under this config."""
     teacher: Callable[[Any], str | None] | None = None
     """Names the model that takes the reference's place. Its scores are all that is learned from, so no label is."""
+    on_policy: bool = False
+    """It is a policy gradient, so its answers are scored at the temperature at which they were sampled."""
+    takes_shares: Callable[[Any], bool] = lambda config: False
+    """Whether it needs rewards from 0 to 1. Those that have no threshold are then shares of the run's range."""
 
     @property
     def on_pairs(self) -> bool:
