@@ -8,7 +8,9 @@ from pydantic import Field
 
 from mcts_core.config.environment import Branching, EnvironmentConfig
 
-Failure = Literal["malformed", "unknown_tool", "bad_arguments", "exception", "timeout", "crash", "outage", "oversized"]
+Failure = Literal[
+    "malformed", "unknown_tool", "bad_arguments", "exception", "timeout", "crash", "outage", "withheld", "oversized"
+]
 Message = dict[str, Any]
 
 

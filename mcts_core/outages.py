@@ -1,5 +1,6 @@
 """Waiting out a service that is busy or down."""
 
+import errno
 import re
 import socket
 from collections.abc import Awaitable, Callable
@@ -15,6 +16,8 @@ _DOWN = (429, 502, 503, 504)
 _LOST = re.compile(
     "Connect(?:ion|or)?(?:Error|Closed|Timeout)|Disconnect|RateLimit|NetworkError|RemoteProtocol|ClientPayload"
 )
+_GAVE_UP = re.compile("(?:Read|Write|Pool|Server|API)Timeout")
+_NO_ROUTE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN, errno.ETIMEDOUT)
 Result = TypeVar("Result")
 
 
@@ -38,6 +41,8 @@ def is_outage(error: BaseException) -> bool:
         return True
     if isinstance(error, ConnectionError | socket.gaierror) or any(map(_LOST.search, _kinds(error))):
         return True
+    if isinstance(error, OSError) and error.errno in _NO_ROUTE:
+        return True
     cause = error.__cause__ or getattr(error, "reason", None)  # urllib keeps it there
     return isinstance(cause, BaseException) and is_outage(cause)
 
@@ -46,6 +51,12 @@ def may_be_outage(error: BaseException) -> bool:
     """`is_outage`, or a timeout or any error of a server, which a request can also bring on itself."""
     doubtful = any(map(is_busy, _statuses(error))) or any("Timeout" in kind for kind in _kinds(error))
     return is_outage(error) or (doubtful and OUT_OF_CREDIT not in str(error))
+
+
+def is_failure_of_a_service(error: BaseException) -> bool:
+    """`is_outage`, a client that has given up waiting, or an account with no credit. A tool's caller causes none."""
+    gave_up = any(map(_GAVE_UP.search, _kinds(error))) or isinstance(getattr(error, "reason", None), TimeoutError)
+    return is_outage(error) or gave_up or OUT_OF_CREDIT in str(error)
 
 
 def _statuses(error: BaseException) -> list[object]:

@@ -88,8 +88,10 @@ def _tell_tasks_apart(config: Config, loaded: Mapping[Use, Sequence[Loaded]]) ->
         raise UserError("data.task_columns is for rows that your own grading.function or environment.factory reads")
     if columns is None and not config.environment.factory:
         return
-    for entry in (entry for entries in loaded.values() for entry in entries):
-        entry.problems = situated(entry.problems, columns)
+    entries = [*loaded["train"], *loaded["validation"], *loaded["test"]]
+    told_apart = situated([entry.problems for entry in entries], columns, len(loaded["train"]))
+    for entry, problems in zip(entries, told_apart, strict=True):
+        entry.problems = problems
     if columns is None:
         grouped = with_prompts_together([entry.problems for entry in loaded["train"]])
         for entry, problems in zip(loaded["train"], grouped, strict=True):

@@ -119,7 +119,7 @@ def evaluate(
         (sources.source_name(source), list(sources.problems(source, "test", own_grader=own_grader))) for source in given
     ]
     if config.environment.factory:
-        extra = [(name, situated(problems, config.data.task_columns)) for name, problems in extra]
+        extra = [(name, situated([problems], config.data.task_columns)[0]) for name, problems in extra]
     if len(dict(extra)) < len(extra):
         extra = [(f"{name}-{place}", problems) for place, (name, problems) in enumerate(extra, 1)]
     with _evaluating(target, out, config, trust) as (run, number):

@@ -2,37 +2,26 @@
 
 import asyncio
 import inspect
-import random
-import sys
-from collections.abc import Callable, Mapping
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
+from infra.environments.chance import Chance
 from infra.environments.watch import Watch
 from infra.processes.children import redact, secret_in
 from mcts_core.config.environment import Branching
 from mcts_core.environment import Failure, result_text
 from mcts_core.errors import PluginError
 from mcts_core.grading.verdict import MOST_REWARD, as_reward
-from mcts_core.outages import is_outage
+from mcts_core.outages import is_failure_of_a_service
 from mcts_core.plugins import finding, loading, views
 from mcts_core.seeds import derive_seed
 
 NO_TOOLS = ("reset", "get_reward")
-
-
-def _seed_chance(seed: int, environment: object = None) -> None:
-    """The shared generators, and those that the environment has as attributes."""
-    numpy = sys.modules.get("numpy")
-    random.seed(seed)
-    if numpy:
-        numpy.random.seed(seed % 2**32)
-    for name, value in views.attributes_of(environment).items():
-        own = derive_seed(seed, name) % 2**32
-        if isinstance(value, random.Random) or (numpy and isinstance(value, numpy.random.RandomState)):
-            value.seed(own)
-        elif numpy and isinstance(value, numpy.random.Generator):
-            value.bit_generator.state = type(value.bit_generator)(own).state
 
 
 def _teardown(environment: object) -> Callable[[], Any] | None:
@@ -59,6 +48,17 @@ def _for_the_model(result: object, giver: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+@contextmanager
+def _kept(folder: Path) -> Iterator[None]:
+    """Whatever the block removes from the folder is there again afterwards."""
+    links = shutil.copytree(folder, folder.with_suffix(".kept"), symlinks=True, copy_function=os.link)
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.move(links, folder)
+
+
 class Session:
     """Each public method is a request."""
 
@@ -74,6 +74,7 @@ class Session:
         found = loading.load(settings["factory"], "environment.factory") if settings["factory"] else {}
         self._factories = found if isinstance(found, dict) else {"": found}
         self._environment: Any = None
+        self._chance = Chance()
         self._runner, self._seed = asyncio.Runner(), 0
         self.watch: Watch | None = None
         """In a trial, what notes the episode's doings."""
@@ -117,9 +118,9 @@ class Session:
         if not self._factories:
             return ""
         self.close()
-        _seed_chance(seed)
+        self._chance.seed(seed)
         self._environment = self._factories["" if "" in self._factories else row.pop("environment")]()
-        _seed_chance(derive_seed(seed, "reset"), self._environment)
+        self._chance.seed(derive_seed(seed, "reset"), self._environment)
         parameters = inspect.signature(self._environment.reset).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         wanted = {name: value for name, value in row.items() if takes_all or name in parameters}
@@ -138,17 +139,17 @@ class Session:
         self, name: str, arguments: dict[str, Any], place: int, most: int
     ) -> tuple[str, int, Failure | None, str | None]:
         """The beginning of the result or the error, its whole length, the failure, and `Call.returned`."""
-        _seed_chance(derive_seed(self._seed, place))  # anew, since a copy does not hold the shared generators
+        self._chance.seed(derive_seed(self._seed, place))  # anew, since a copy does not hold the shared generators
         tool = self._functions.get(name) or getattr(self._environment, name)
         try:
             result = self._run(tool, **arguments)
         except Exception as error:
             # Here, where the keys are that the tools have loaded for themselves. An error often quotes one.
             said = redact(str(error)).encode(errors="replace").decode()
-            return said[:most], len(said), "outage" if is_outage(error) else "exception", None
+            return said[:most], len(said), "outage" if is_failure_of_a_service(error) else "exception", None
         text, is_list = _for_the_model(result, name), isinstance(result, list)
         if secret := secret_in(text):  # trees are stored and published, and a result is never shown altered
-            return f"The result holds the value of ${secret}, and is withheld.", 0, "exception", None
+            return f"The result holds the value of ${secret}, and is withheld.", 0, "withheld", None
         # TRL hands a reward a list as it is, and anything else as text.
         kept, differs = result if is_list else text, is_list or len(text) > most
         return text[:most], len(text), None, views.packed(kept) if differs and self._settings["views"] else None
@@ -163,14 +164,20 @@ class Session:
         self._environment, self._seed = views.unpacked(copy)
 
     def end(self) -> tuple[bool | float | None, str | None]:
-        _seed_chance(derive_seed(self._seed, "end"))
+        self._chance.seed(derive_seed(self._seed, "end"))
         given = self._run(self._environment.get_reward) if hasattr(self._environment, "get_reward") else None
         if (reward := as_reward(given)) is None and given is not None:
             raise PluginError(
                 f"your get_reward must return a finite number up to {MOST_REWARD:g} in size, a bool or None, and "
                 f"returned {given!r:.60}"
             )
-        return reward, views.view_of(self._environment, self._settings["factory"]) if self._settings["views"] else None
+        if not self._settings["views"]:
+            return reward, None
+        view = views.view_of(self._environment, self._settings["factory"])
+        if not self.watch:  # a trial still inspects it
+            with _kept(Path(tempfile.gettempdir())):  # for the reward function, which runs later
+                self.close()
+        return reward, view
 
     def inspect(self) -> dict[str, Any]:
         """What a trial cannot tell from the results."""

@@ -39,6 +39,9 @@ class _Record:
     calls: list[Call] = field(default_factory=list)
     reward: bool | float | None = None
 
+    def tools_that_always_failed(self) -> list[str]:
+        return sorted({call.name for call in self.calls} - {call.name for call in self.calls if not call.failure})
+
     def visible_difference(self, other: "_Record") -> str:
         if self.opening != other.opening:
             return "`reset` returns another text each time"
@@ -98,6 +101,9 @@ class Trial:
         doubt = unseen or (outside and f"it {outside}, whose state cannot be compared")
         shared = sorted({file for a, b in pairs for file in {*a.at_end["files"]} & {*b.at_end["files"]}})
         disturbance = f"each changes {shared[0]}" if shared else ""
+        databases = sorted({*first.at_end["writable"]} & {*second.at_end["writable"]})
+        if databases and not disturbance and (untried := first.tools_that_always_failed()):
+            disturbance = f"each opens {databases[0]} for writing, and `{untried[0]}` refused all made-up calls"
         if not (disturbance or seen or unseen) and self._tools:
             disturbance = await self._disturbance(first, rows[0], rows[-1])
         # A copy has its original's task. Whoever declares `replay` vouches for what we cannot see.

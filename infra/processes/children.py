@@ -18,7 +18,7 @@ from typing import BinaryIO, Self
 from mcts_core.errors import MctsDpoError
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
-_SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD")
+_SECRET_NAME = re.compile("KEY|SECRET|TOKEN(?!IZ)|PASSWORD")
 _LIKE_A_KEY = re.compile(r"(?![/~.])\S{12,}")
 
 

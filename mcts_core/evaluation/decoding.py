@@ -105,6 +105,7 @@ async def _played(searcher: Searcher, shared: Episodes, number: int, draw: Sampl
         return Response("", 0, cut_off=True), 0
     player = Player(searcher.engine, searcher.prompter, episodes, prompt)
     nodes = await player.to_the_end([], draw, scored=True)
+    episodes.give_way()  # an episode that made no call and is not scored has never taken its process over
     tokens = [token for node in nodes for token in node.tokens]
     return await _response(tokens, nodes[-1], searcher.prompter, episodes), player.sampled_tokens
 

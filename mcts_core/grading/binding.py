@@ -43,7 +43,7 @@ class Signature:
 
     @property
     def is_for_verl(self) -> bool:
-        return bool(OF_VERL & self.named.keys()) and "response" not in self.named
+        return bool(OF_VERL & self.named.keys()) and self.named.keys().isdisjoint({"response", "completion"})
 
     @property
     def response(self) -> str | None:

@@ -10,7 +10,7 @@ from os.path import commonprefix
 import numpy
 from scipy.sparse import csr_array
 
-from mcts_core.problems.types import Problem, normalise
+from mcts_core.problems.types import COPY_MARK, Problem, normalise
 
 _TOKEN = re.compile(r"\w+|[-+*/^=<>]")
 Trigram = tuple[str, ...]
@@ -57,7 +57,7 @@ class HeldOut:
     """
 
     def __init__(self, problems: Iterable[Problem], threshold: float, trusts_situations: bool = False) -> None:
-        """With `trusts_situations`, questions that are only nearly the same are told apart by their situations too."""
+        """With `trusts_situations`, the situations alone say whether two similar questions are one task."""
         self.threshold, self._trusts_situations = threshold, trusts_situations
         self._problems = list(problems)
         frames = _frames(self._problems)
@@ -65,7 +65,7 @@ class HeldOut:
         common = [frame for frame in frames.values() if frame[2] >= MIN_FRAMED_QUESTIONS]
         self._heads = [head for head, _, _ in common if len(head) >= MIN_FRAME_WORDS]
         self._tails = [tail for _, tail, _ in common if len(tail) >= MIN_FRAME_WORDS]
-        self._keys = {problem.key: problem for problem in self._problems}
+        self._keys = {problem.task_key: problem for problem in self._problems}
         self._groups = {problem.group: problem for problem in self._problems if problem.group}
         sets = list(map(self._trigrams, self._problems))
         frequency = Counter(trigram for trigrams in sets for trigram in trigrams)
@@ -96,8 +96,10 @@ class HeldOut:
 
     def _parted_by_context(self, first: Problem, second: Problem) -> bool:
         """As when one question is asked of two documents, or in two states of an environment."""
-        has_other_state = first.situation and second.situation and first.situation != second.situation
-        if has_other_state and (self._trusts_situations or normalise(first.question) == normalise(second.question)):
+        mine, theirs = (problem.situation.partition(COPY_MARK)[0] for problem in (first, second))
+        if mine and theirs and self._trusts_situations:
+            return mine != theirs
+        if mine and theirs and mine != theirs and normalise(first.question) == normalise(second.question):
             return True
         # With the same answer, only the preamble may be what differs.
         has_other_preamble = bool(first.earlier and second.earlier) and first.earlier != second.earlier
@@ -161,7 +163,7 @@ class HeldOut:
             batch = problems[start : start + BATCH]
             near = self._near_matches(batch) if self._problems else {}
             for place, problem in enumerate(batch):
-                if same := self._keys.get(problem.key):
+                if same := self._keys.get(problem.task_key):
                     yield "matches a held-out problem", same
                 elif related := self._groups.get(problem.group):
                     yield "shares a group with a held-out problem", related

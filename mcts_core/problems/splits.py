@@ -47,7 +47,7 @@ def make_splits(
             loaded.problems = merge_duplicates(loaded.problems, loaded.removed)
 
     def index(problems: Sequence[Problem]) -> HeldOut:
-        return HeldOut(problems, config.near_match, trusts_situations=config.task_columns is not None)
+        return HeldOut(problems, config.near_match, trusts_situations=bool(config.task_columns))
 
     def keep(loaded: Loaded, against: HeldOut, seen: set[str]) -> list[Problem]:
         kept = []

@@ -15,6 +15,7 @@ MAX_CHOICES = 10
 LETTERS = string.ascii_uppercase[:MAX_CHOICES]
 ALL_THAT_APPLY = 'Think step by step, and end with "The answer is" and the letters of all the right options.'
 Turn = tuple[str, str]  # a role, and what it says
+COPY_MARK = "/"
 _STORED_IF_ANY = Field(exclude_if=lambda value: not value)
 
 
@@ -78,7 +79,10 @@ class Problem(_KeyMemo):
     worked: Annotated[list[dict[str, Any]], _STORED_IF_ANY] = field(default_factory=list)
     """A solution that calls tools: the messages that follow the question."""
     situation: Annotated[str, _STORED_IF_ANY] = ""
-    """Tells apart problems that ask the same, and differ in what an environment is given."""
+    """Tells apart problems that ask the same, and differ in what an environment is given.
+
+    Copies of one task share all of it but a number after `COPY_MARK`.
+    """
 
     def __post_init__(self) -> None:
         if not isinstance(self.answer, str):  # a caller's `answer=43`
@@ -94,6 +98,12 @@ class Problem(_KeyMemo):
             digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
             object.__setattr__(self, "_key", f"{digest}-{self.copy}" if self.copy else digest)
         return self._key
+
+    @property
+    def task_key(self) -> str:
+        """The key that it shares with every copy of its task."""
+        situation, is_copy, _ = self.situation.partition(COPY_MARK)
+        return replace(self, situation=situation).key if is_copy else self.key
 
     def identified(self) -> "Problem":
         """The same problem, with its key for an id if it has none."""

@@ -24,7 +24,12 @@ from mcts_core.text.turns import Turns
 MOST_CALLS = 16  # in one turn
 Write = Callable[[Tokens], Awaitable[Node]]  # samples the turn that follows a response
 # The failures of a user's tool that need be no doing of the model's. They end the episode, which gets no score.
-LOSSES = {"timeout": "a tool took too long", "crash": "a tool's process died", "outage": "a tool's service was down"}
+LOSSES = {
+    "timeout": "a tool took too long",
+    "crash": "a tool's process died",
+    "outage": "a tool's service was down",
+    "withheld": "a tool's result held a secret",
+}
 DIVERGED = "the environment did not repeat itself"
 
 

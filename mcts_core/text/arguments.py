@@ -8,6 +8,7 @@ from typing import Any
 from mcts_core.environment import Call, Message
 
 SHOWN_CHARS = 300
+_JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "array", "object", "null"})
 
 
 def fault_in(call: Call, schemas: Sequence[Message]) -> str | None:
@@ -22,22 +23,17 @@ def fault_in(call: Call, schemas: Sequence[Message]) -> str | None:
 
 @functools.lru_cache(1024)
 def _validator(schema: str) -> Any:
-    from jsonschema import Draft202012Validator
+    from jsonschema import Draft202012Validator, validators
 
-    return Draft202012Validator(json.loads(schema, object_hook=_as_json_schema))
+    # JSON Schema takes 5.0 for an integer, and Python's `range` does not.
+    types = Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int)
+    strict = validators.extend(Draft202012Validator, type_checker=types)
+    return strict(json.loads(schema, object_hook=_as_json_schema))
 
 
 def _as_json_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """Transformers marks an optional value as `nullable`, and has type names, such as `any`, that JSON Schema lacks."""
     kinds = schema.get("type", [])
-    if not {*([kinds] if isinstance(kinds, str) else kinds)} <= {
-        "string",
-        "integer",
-        "number",
-        "boolean",
-        "array",
-        "object",
-        "null",
-    }:
+    if not _JSON_TYPES.issuperset([kinds] if isinstance(kinds, str) else kinds):
         schema = {key: value for key, value in schema.items() if key != "type"}
     return {"if": {"type": "null"}, "else": schema} if schema.get("nullable") is True else schema

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import urllib.error
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -14,13 +16,14 @@ from mcts_core import UserError
 from mcts_core.engine import together
 from mcts_core.evaluation.decoding import decode
 from mcts_core.learning.traces import from_trees
+from mcts_core.outages import is_failure_of_a_service
 from mcts_core.search.exchanges import Exchange
 from mcts_core.text.prompts import Prompter
 from tests.support.acting import PROBLEM, SHOP, Actor, call, calls_to, config_with, grow, in_turn, two_additions
 
 ONE = ["search.strategy=sample", "search.leaves=1"]
 ODD = """
-import json, os, signal, socket, sqlite3, subprocess, tempfile, time
+import json, os, random, signal, socket, sqlite3, subprocess, tempfile, threading, time
 from pathlib import Path
 import numpy
 from tests.support.shop import Till, note
@@ -61,6 +64,77 @@ class InModule(Till):
         global DRAWN
         DRAWN = os.urandom(4).hex()
         return super().reset(**row)
+
+class Game:
+    def __init__(self):
+        self.lock, self.secret = threading.Lock(), os.urandom(4).hex()
+
+GAME, CHANCE = Game(), random.Random()
+
+class BesideALock(Till):
+    def reset(self, **row):
+        self.game = Game()
+        return super().reset(**row)
+
+class InAnObject(Till):
+    def reset(self, **row):
+        GAME.secret = os.urandom(4).hex()
+        return super().reset(**row)
+
+class InAFile(Till):
+    def reset(self, **row):
+        Path(tempfile.mkdtemp(), "secret").write_bytes(os.urandom(4))
+        return super().reset(**row)
+
+class ModulesChance(Till):
+    def reset(self, **row):
+        self.drawn = CHANCE.random()
+        return super().reset(**row)
+    def get_reward(self):
+        return self.drawn
+
+class Picky:
+    def add(self, amount: int, code: str) -> str:
+        '''Adds, given the right code.
+
+        Args:
+            amount: How much.
+            code: The code.
+        '''
+        assert code == "open"
+        self._store(amount)
+        time.sleep(0.02)
+        return "ok"
+
+class PickyFile(Picky):
+    def reset(self, **row):
+        (HERE / "cart").write_text("")
+    def _store(self, amount):
+        with open(HERE / "cart", "a") as cart:
+            print(amount, file=cart)
+    def get_reward(self):
+        return (HERE / "cart").read_text() == "5\\n"
+
+class PickyBase(Picky):
+    def reset(self, **row):
+        self._run("create table if not exists till(amount)")
+        self._run("delete from till where amount > 0")
+    def _run(self, statement):
+        with sqlite3.connect(HERE / "picky.db", timeout=30) as base:
+            return base.execute(statement).fetchall()
+    def _store(self, amount):
+        self._run(f"insert into till values ({amount})")
+    def get_reward(self):
+        return self._run("select amount from till") == [(5,)]
+
+class Tidy(Till):
+    def reset(self, **row):
+        self.folder = tempfile.TemporaryDirectory()
+        self.file = Path(self.folder.name, "receipt")
+        self.file.write_text("7")
+        return super().reset(**row)
+    def close(self):
+        self.folder.cleanup()
 
 class Shown(Till):
     def reset(self, **row):
@@ -153,6 +227,9 @@ def test_episodes_that_share_a_file_run_one_at_a_time(prompter, odd, said, name,
     [
         ("Hidden", "`target` differs"),
         ("InModule", "DRAWN` differs"),
+        ("BesideALock", "`game.secret` differs"),
+        ("InAnObject", "GAME.secret` differs"),
+        ("InAFile", "`a temporary file` differs"),
         ("Shown", "another text each time"),
         ("Remote", "connects to a server"),
     ],
@@ -260,3 +337,45 @@ def test_a_long_episode_does_not_walk_its_history_at_every_turn(prompter, monkey
     limits = ["environment.max_turns=60", "prompt.response_tokens=3000", "prompt.max_tokens=4000"]
     tree = grow(prompter, lambda _: {call("add", amount=1): 1}, *ONE, *limits)
     assert tree.tool_use["calls"] == 59 and len(steps) < 10 * 60
+
+
+@pytest.mark.parametrize("name", ["PickyFile", "PickyBase"])
+def test_a_shared_file_is_found_though_the_trials_calls_are_refused(prompter, odd, name):
+    grades = evaluate(prompter, f"{odd}:{name}", in_turn(call("add", amount=5, code="open")), problems=12)
+    assert [grade.verdict for grade in grades] == ["correct"] * 12
+
+
+def test_a_generator_of_the_module_draws_another_task_for_each_problem(prompter, odd, said):
+    assert len({grade.reward for grade in evaluate(prompter, f"{odd}:ModulesChance", PERFECT, problems=4)}) == 4
+    assert "can be repeated" in said.text
+
+
+def test_a_reward_finds_the_files_that_a_teardown_removes(prompter, odd):
+    [grade] = evaluate(prompter, f"{odd}:Tidy", PERFECT, settings=[f"grading.function={odd}:by_file"])
+    assert grade.parts["by_file"] == 7
+
+
+@pytest.mark.timeout(60)
+def test_an_episode_that_is_cut_off_before_any_call_gives_its_place_back(prompter, odd):
+    settings = ["environment.episodes=1", "grading.cut_off=lowest"]
+    grades = evaluate(prompter, f"{odd}:Shown", lambda _: {"x" * 900: 1}, mode="sample", settings=settings)
+    assert [grade.verdict for grade in grades] == ["cut_off"] * 3
+
+
+def test_a_float_is_no_integer(prompter):
+    assert grow(prompter, in_turn(call("add", amount=5.0)), *ONE).tool_use["bad_arguments"] == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "is_the_services"),
+    [
+        (OSError(113, "No route to host"), True),
+        (urllib.error.URLError(TimeoutError()), True),
+        (httpx.ReadTimeout("slow"), True),
+        (RuntimeError("429: insufficient_quota"), True),
+        (TimeoutError("the query is too slow"), False),
+        (FileNotFoundError(2, "No such file"), False),
+    ],
+)
+def test_which_errors_of_a_tool_are_not_the_models(error, is_the_services):
+    assert is_failure_of_a_service(error) == is_the_services

@@ -150,7 +150,7 @@ def test_what_the_tools_file_opens_is_not_shared_and_a_key_that_it_loads_is_neve
     tree = grow(prompter, in_turn(call("ask"), call("key")), *settings)
     asked, told = calls_to(tree, tree.final)
     assert asked.result == "True" and "$OWN_API_KEY, and is withheld" in told.result and tree.tool_use["calls"] == 10
-    assert len(tree.leaves()) == 1 and b"dotenv" not in records.dump(tree)
+    assert [leaf.verdict for leaf in tree.leaves()] == ["unscored"] and b"dotenv" not in records.dump(tree)
 
 
 def test_a_result_is_not_altered_where_a_password_is_a_word_in_it(prompter, monkeypatch):

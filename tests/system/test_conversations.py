@@ -87,8 +87,10 @@ def test_search_evaluation_and_the_served_model_all_see_the_conversation(crates,
             assert served._prompt(request) == run.prompter.prompt_text(problem.without_labels())
             assert served.predict(request)["choices"][0]["message"]["content"] == predicted.response.text
         loaded = mlflow.pyfunc.load_model(str(tmp_path))
-        assert len(loaded.predict(request | {"max_tokens": 2})["choices"][0]["message"]["content"]) == 2
-        assert len(loaded.predict([ASKED], params={"max_tokens": 2})[0]) == 2
+        whole, [plain] = predicted.response.text, loaded.predict([ASKED])
+        assert min(len(whole), len(plain)) > 1
+        assert loaded.predict(request | {"max_tokens": 1})["choices"][0]["message"]["content"] == whole[0]
+        assert loaded.predict([ASKED], params={"max_tokens": 1}) == [plain[0]]
         assert len({*loaded.predict([ASKED] * 4, params={"temperature": 9.0})}) > 1
         with pytest.raises(ValueError, match="does not take logit_bias"):
             served.predict(request | {"logit_bias": {"1": 5}})

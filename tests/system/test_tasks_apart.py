@@ -89,3 +89,53 @@ def test_a_long_instruction_does_not_make_all_questions_alike(prepared):
     )
     sets = prepared(train, test, "data.validation_size=0", environment="seed=0")
     assert len(sets["train"]) == 90
+
+
+def reach(targets, **columns):
+    return [{"prompt": f"Reach {n}.", "target": n} | columns for n in targets]
+
+
+SAME_TASKS = {
+    "many copies in training": (reach(TARGETS) * 10, reach(range(20))),
+    "many copies in the test": (reach(TARGETS), reach(range(5)) * 16),
+    "one row": (reach(TARGETS), reach([3])),
+    "a null column": (reach(TARGETS), reach(range(20), note=None)),
+    "floats": (reach(TARGETS), [row | {"target": float(row["target"])} for row in reach(range(20))]),
+    "text": (reach(TARGETS), [row | {"target": str(row["target"])} for row in reach(range(20))]),
+}
+
+
+def shared_targets(sets):
+    return set.intersection(*({float(row["target"]) for row in sets[name]} for name in ("train", "test")))
+
+
+@pytest.mark.parametrize("settings", [[], ["data.task_columns=[target]"]])
+@pytest.mark.parametrize("case", SAME_TASKS)
+def test_neither_copies_nor_spelling_get_a_test_task_into_training(prepared, case, settings):
+    sets = prepared(*SAME_TASKS[case], *settings)
+    assert not shared_targets(sets)
+    assert len(sets["test"]) == len(SAME_TASKS[case][1])
+
+
+@pytest.mark.parametrize("other", [{}, {"system": "Take your time."}])
+def test_nor_does_another_system_message(prepared, other):
+    train, test = reach(TARGETS, **other), reach(range(20), system="Be brief.")
+    with pytest.raises(UserError, match="Set data.task_columns"):
+        prepared(train, test)
+    assert not shared_targets(prepared(train, test, "data.task_columns=[target]"))
+
+
+def test_a_question_that_only_the_environment_reads_makes_a_task(prepared):
+    rows = [{"prompt": "Use the tools.", "question": f"What is item {n}?", "target": 1} for n in TARGETS]
+    sets = prepared(rows, rows[80:], "data.validation_size=0")
+    assert {row["question"] for row in sets["train"]} == {row["question"] for row in rows[:80]}
+
+
+def test_declared_tasks_are_never_taken_for_games(prepared):
+    sets = prepared([row | {"id": n} for n, row in enumerate(reach(range(8)) * 20)], (), "data.task_columns=[target]")
+    assert not shared_targets(sets)
+
+
+def test_a_game_may_fill_both_files(prepared):
+    sets = prepared([{"prompt": "Play."}] * 100, [{"prompt": "Play."}] * 20, "data.validation_size=0")
+    assert (len(sets["train"]), len(sets["test"])) == (100, 20)
