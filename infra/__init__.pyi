@@ -5,3 +5,5 @@ from .runs.results import RunResult as RunResult
 from .runs.results import open_run as open_run
 from .searching import OpenSearcher as OpenSearcher
 from .searching import open_searcher as open_searcher
+from .session import Session as Session
+from .session import open_session as open_session

@@ -1,6 +1,6 @@
 """Searching from a script or a notebook, with no run, store or server."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -73,7 +73,12 @@ def open_searcher(model: str | Path, *, trust: bool = False, **settings: Any) ->
     `settings` are those of `search`, such as `leaves=6`, or other sections, such as `prompt={"response_tokens": 64}`.
     A run's plug-ins are used only with `trust`.
     """
+    return OpenSearcher(config_with(model, settings, trust), resolve_model(str(model)))
+
+
+def config_with(model: str | Path, settings: Mapping[str, Any], trust: bool, also_uses: Sequence[str] = ()) -> Config:
+    """The config of a model or a run, with a caller's keywords. `also_uses` names further plug-ins that will run."""
     set_default_environment()
     changes = {name if name in Config.model_fields else f"search.{name}": value for name, value in settings.items()}
-    uses = ("search.strategy", "search.judge.kind", "pairs.rule", *GRADING, *SERVING)
-    return OpenSearcher(config_of(str(model), list(as_overrides(changes)), uses, trust), resolve_model(str(model)))
+    uses = ("search.strategy", "search.judge.kind", "pairs.rule", *GRADING, *SERVING, *also_uses)
+    return config_of(str(model), list(as_overrides(changes)), uses, trust)

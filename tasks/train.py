@@ -12,18 +12,17 @@ from typing import Any
 from infra import models
 from infra.behind import Offer
 from infra.engines import takes_adapters
-from infra.machine import processor
 from infra.machine.progress import progress
 from infra.run import Run
 from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS, Details, Manifest, stage_name
-from infra.runs.record import teacher_for
 from infra.runs.writing.writer import Draft
 from infra.tracking.live import LiveFeed
 from infra.trainer import launch
 from infra.trainer.job import ADAPTER, ADAPTER_FILE, CRITIC, MODEL_FILE, STATE, Goal, Job, Result
 from infra.trainer.memory_file import folder_in_memory
+from infra.trainer.planning import Start, placed, round_job, trainer_settings
 from mcts_core import records
-from mcts_core.config import TrainConfig, TrainerConfig
+from mcts_core.config import TrainConfig
 from mcts_core.engine import Probe
 from mcts_core.errors import UserError
 from mcts_core.learning.given import encode_solution
@@ -79,11 +78,6 @@ def warm_up_trainer(run: Run) -> None:
         launch.warm_up(config.trainer)
 
 
-def _trainer(run: Run) -> TrainerConfig:
-    trainer = run.placement.trainer
-    return trainer if trainer.hostfile else processor.with_cpu_precision(trainer, run.record.starting_model())
-
-
 def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int) -> Job:
     config, weights = run.config, run.record.weights(start)
     same_loss = weights.settings.get("train.objective") == config.train.objective
@@ -97,48 +91,39 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
     def shared(folder: Path) -> Path:
         return run.writer.scratch.shared(folder) if config.trainer.hostfile else folder
 
-    def model(number: int) -> Path:
-        return shared(run.record.model(number))
-
     state = None
     if config.train.keep_optimizer and weights.round:
-        if weights.details["layout"] == launch.state_layout(_trainer(run)):
+        if weights.details["layout"] == launch.state_layout(trainer_settings(run.placement)):
             state = carried(STATE)
         else:
             log.warning(
                 "The trainer's layout was %s and has changed, so AdamW's moments start afresh",
                 weights.details["layout"],
             )
-    reference = None
-    if teacher := config.train.teacher_model:
-        reference = shared(teacher_for(run.record.starting_model(), teacher))
-    elif config.train.needs_reference:
-        reference = model(0 if config.train.reference == "fixed" else start)
-    return Job(
-        train=config.train,
-        trainer=_trainer(run),
-        seed=derive_seed(config.seed, "train", draft.round),
-        work=draft.scratch,
-        model=model(0 if config.train.lora.rank else start),
-        examples=run.record.fetch(pairs, EXAMPLES),
-        reference=reference,
-        lessons=run.record.fetch(pairs, LESSONS) if LESSONS in pairs.files else None,
-        held_out=run.record.fetch(pairs, HELD_OUT) if pairs.summary["held_out"] else None,
+    taken_over = Start(
+        round=start,
         adapter=carried(ADAPTER),
         critic=carried(CRITIC),
         state=state,
         first_update=first_update,
         peak_rate=_steered_rate(run, draft.round, start),
-        own_samples=config.searches and not config.train.definition.makes_judge,
-        temperature=_temperature(run, draft.round),
     )
-
-
-def _temperature(run: Run, number: int) -> float:
-    """That at which the round's answers were sampled, if the objective must know it. Greedy ones count as at 1."""
-    if not (run.config.searches and run.config.train.definition.on_policy):
-        return 1.0
-    return float(run.record.require(number, "search").settings.get("search.temperature") or 1)
+    search = run.record.require(draft.round, "search").settings if config.searches else {}
+    job = round_job(
+        run.placement,
+        draft.round,
+        taken_over,
+        work=draft.scratch,
+        examples=run.record.fetch(pairs, EXAMPLES),
+        model_of=run.record.model,
+        sampling_temperature=search.get("search.temperature"),
+        shared=shared,
+    )
+    return replace(
+        job,
+        lessons=run.record.fetch(pairs, LESSONS) if LESSONS in pairs.files else None,
+        held_out=run.record.fetch(pairs, HELD_OUT) if pairs.summary["held_out"] else None,
+    )
 
 
 def _steered_rate(run: Run, number: int, start: int) -> float | None:
@@ -185,7 +170,9 @@ def _warm_start(run: Run) -> None:
             if config.trainer.hostfile
             else run.record.starting_model()
         )
-        job = Job(settings, _trainer(run), derive_seed(config.seed, "warm"), draft.scratch, model, examples)
+        job = Job(
+            settings, trainer_settings(run.placement), derive_seed(config.seed, "warm"), draft.scratch, model, examples
+        )
         stopping = warm.model_dump(include={"stop_loss", "stop_window", "average_updates"})
         _execute(run, draft, replace(job, goal=_goal(run), **stopping), {"taken": taken} if taken[-1] >= count else {})
 
@@ -218,9 +205,7 @@ def _goal(run: Run) -> Goal | None:
 def _execute(run: Run, draft: Draft, job: Job, details: Details, follows: str | None = None) -> None:
     """Learn, offer the weights to whatever runs meanwhile, save and commit."""
     placement, bench, name = run.placement, run.bench, stage_name(draft.round, "train")
-    gpus = placement.trainer_gpus if placement.side_by_side else []
-    yields = placement.take_turns and not placement.trainer_must_end
-    job = replace(job, gpus=gpus, yields_gpus=yields, beside_engine=placement.side_by_side)
+    job = placed(job, placement)
     with ExitStack() as stack:
         if bench.behind.is_running(name) and hands_over(run):
             file = ADAPTER_FILE if takes_adapters(placement) else MODEL_FILE

@@ -129,10 +129,15 @@ def _hub_rows(source: Source, use: Use) -> Iterator[Row]:
             yield columnar_row(f"{entry.repository} ({split}), row {number}", values, labels)
 
 
-def read_problems(source: str | Path, **settings: Any) -> list[Problem]:
-    """The problems of a file, a data set or a generator. `settings` are those of a data source, such as `count`."""
+def read_problems(source: str | Path, *, keep_rows: bool = False, **settings: Any) -> list[Problem]:
+    """The problems of a file, a data set or a generator. `settings` are those of a data source, such as `count`.
+
+    With `keep_rows`, they are read as for your own reward or environment: each has its row as `columns`, and its
+    prompt as it was written.
+    """
     given = validate(Source, settings | {"source": str(source)})
-    return [problem for member in expand([given]) for problem in islice(problems(member), given.count)]
+    members = (problems(member, own_grader=keep_rows) for member in expand([given]))
+    return [problem for member in members for problem in islice(member, given.count)]
 
 
 def problems(

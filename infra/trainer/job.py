@@ -12,8 +12,8 @@ from mcts_core.engine import Probe
 # Folders and files of a round's output.
 MODEL, STATE, ADAPTER, CRITIC = "model", "state", "adapter", "critic/weights.safetensors"
 MODEL_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
-ORDERS = "MCTS_DPO_ORDERS"  # names the pipe from which a rank reads, a line each: SAVE, a job's file, or END
-SAVE, END = "save", "end"
+ORDERS = "MCTS_DPO_ORDERS"  # names the pipe from which a rank reads, a line each: a job's file, or an order
+MEASURE, SAVE, END = "measure", "save", "end"
 
 
 @dataclass(frozen=True)

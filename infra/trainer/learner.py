@@ -3,14 +3,14 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from infra.trainer import launch
-from infra.trainer.job import SAVE, Job, Result
+from infra.trainer.job import MEASURE, SAVE, Job, Result
 from mcts_core import records
 from mcts_core.engine import Probe
 from mcts_core.errors import FinalError, UserError
@@ -33,7 +33,10 @@ def lighter(job: Job) -> Job:
 
 
 class Learner:
-    """Call `learn` and then `save`, once a round. Ranks that have lived on give the weights that new ones would."""
+    """The trainer's processes, or ranks. Call `learn` once a round, and then `measure`, `save` or both.
+
+    Ranks that have lived on from an earlier round give the weights that new ones would.
+    """
 
     def __init__(self, on_poll: Callable[[], None] = lambda: None) -> None:
         """`on_poll` is called many times a second while the ranks work, and may raise to stop them."""
@@ -49,8 +52,12 @@ class Learner:
         on_event: Callable[[Event], None] = lambda _: None,
         latest_checkpoint: Callable[[], Path | None] = lambda: None,
         follows: str | None = None,
+        unsaved: Sequence[Job] = (),
     ) -> Probe | None:
-        """Make the job's updates, and fill `job.handover`. `follows` is the name of `job.state`.
+        """Make the job's updates, and fill `job.handover`.
+
+        `follows` is the name of the state that the job goes on from. That is `job.state`, after the updates of the
+        `unsaved` jobs, which are made again if the ranks do not hold it.
 
         When a rank runs out of memory, all start again from the latest checkpoint, since the others are left waiting in
         the middle of a pass. Rows only split a sum, so smaller ones give the same result. Later jobs begin as small.
@@ -60,7 +67,10 @@ class Learner:
         while True:
             try:
                 with self._ending_on_failure():
-                    self._begin(job, follows)
+                    if not self._can_go_on_with(job, follows, bool(unsaved)):
+                        self.close()
+                        self._make_again(unsaved, like=job)
+                    self._begin(job)
                     probe = self._follow("learned", on_event)
                 return Probe(**probe) if probe else None
             except _OutOfMemoryError:
@@ -73,18 +83,39 @@ class Learner:
             self._lightened += 1
             log.warning("The trainer ran out of memory, and goes on with trainer.row_tokens=%d", job.row_tokens)
 
+    def measure(self) -> Result:
+        """The job's result. Its weights stay with the ranks alone, until `save` is called."""
+        return self._finish(MEASURE, "measured")
+
     def save(self) -> Result:
-        """The job's files are then in `job.output`."""
+        """The job's result. Its files are then in `job.output`."""
+        result = self._finish(SAVE, "saved")
+        if not (self._ranks and self._ranks.takes_orders and self._job.train.keep_optimizer):
+            self.close()
+        return result
+
+    def is_holding(self, name: str | None) -> bool:
+        """Whether living ranks hold the state of that name."""
+        if not (self._ranks and name and name == self.holds):
+            return False
+        try:
+            self._ranks.watch()
+        except launch.RankError:
+            log.warning("The trainer was lost while it waited, and starts again from the last saved round")
+            self._idle = False
+            return False
+        return True
+
+    def _finish(self, order: str, answer: str) -> Result:
         assert self._ranks is not None
+        self._idle = False
         try:
             with self._ending_on_failure():
-                self._ranks.order(SAVE)
-                self._follow("saved", lambda _: None)
+                self._ranks.order(order)
+                self._follow(answer, lambda _: None)
         except _OutOfMemoryError:
             raise FinalError("the trainer ran out of memory as it saved; raise trainer.zero") from None
         self._idle = True
-        if not (self._ranks.takes_orders and self._job.train.keep_optimizer):
-            self.close()
         result = records.load(Result, (self._job.work / "result.json").read_bytes())
         return replace(result, lightened=self._lightened)
 
@@ -101,20 +132,18 @@ class Learner:
             self.close()
             raise
 
-    def _can_go_on_with(self, job: Job, follows: str | None) -> bool:
-        if not (self._ranks and job.state and follows and follows == self.holds) or job.checkpoint:
-            return False
-        try:
-            self._ranks.watch()
-        except launch.RankError:
-            log.warning("The trainer was lost while it waited, and starts again from the last finished round")
-            self._idle = False
+    def _can_go_on_with(self, job: Job, follows: str | None, follows_unsaved: bool) -> bool:
+        if job.checkpoint or not (job.state or follows_unsaved) or not self.is_holding(follows):
             return False
         return (job.train, job.trainer) == (self._job.train, self._job.trainer)
 
-    def _begin(self, job: Job, follows: str | None) -> None:
-        if not self._can_go_on_with(job, follows):
-            self.close()
+    def _make_again(self, jobs: Sequence[Job], like: Job) -> None:
+        """Make these jobs' updates once more, in rows as small as those of `like`."""
+        for job in jobs:
+            self._begin(replace(job, trainer=like.trainer, split_trees=like.split_trees))
+            self._follow("learned", lambda _: None)
+
+    def _begin(self, job: Job) -> None:
         self._job, self._idle, self.holds = job, False, None
         shutil.rmtree(job.output, ignore_errors=True)
         job.output.mkdir()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from infra.machine import allocator, processor
 from infra.processes.children import python_module
 from infra.trainer import distributed, worker
-from infra.trainer.job import END, ORDERS, SAVE, Job
+from infra.trainer.job import END, MEASURE, ORDERS, SAVE, Job
 from mcts_core import records
 from mcts_core.errors import FinalError, UserError, is_out_of_memory, may_pass
 from mcts_core.plugins import finding, loading
@@ -37,13 +37,20 @@ def _orders() -> Iterator[str]:
         yield from (SAVE, END)
 
 
-def _train(job: Job, held: worker.Held, orders: Iterator[str]) -> None:
+def _train(job: Job, held: worker.Held, orders: Iterator[str]) -> str | None:
+    """Do a job and the orders that belong to it. If it was not saved, returns the order that has ended it."""
     try:
         with loading.blaming():
             trainer = worker.Trainer(job, held)
             trainer.learn()
-            next(orders)
+            order = next(orders)
+            if order == MEASURE:
+                trainer.report()
+                order = next(orders)
+            if order != SAVE:
+                return order
             trainer.save()
+            return None
     except Exception as error:
         if is_out_of_memory(error):
             job.emit(out_of_memory=True)
@@ -68,10 +75,11 @@ def main() -> None:
         finding.look_also_at(address, files)
     held, orders = worker.Held(distributed.join()), _orders()
     while True:
-        _train(job, held, orders)
+        order = _train(job, held, orders)
         gc.collect()
         allocator.return_freed_memory()
-        if (order := next(orders)) == END:
+        order = order or next(orders)
+        if order == END:
             break
         job = records.load(Job, Path(order).read_bytes())
     dist.barrier()

@@ -56,7 +56,7 @@ class Held:
 
 
 class Trainer:
-    """`learn`, and then `save`."""
+    """One round: `learn`, and then `report`, `save` or both."""
 
     def __init__(self, job: Job, held: Held) -> None:
         self.job, self.held, self.device, self.began = job, held, held.device, time.time()
@@ -68,6 +68,7 @@ class Trainer:
         self.average: dict[str, torch.Tensor] = {}
         self.positions, self.seconds, self.next_check = 0, 0.0, 0
         self.normaliser: dict[str, Any] | None = None
+        self.result: Result | None = None
         self.candidates = TEACHERS_TOKENS if job.train.teacher_model else 0
         self.peak = job.train.learning_rate or rounds_peak(job.peak_rate, models.width(job.model), job.train)
 
@@ -93,20 +94,30 @@ class Trainer:
         exact = models.dtype_of(job.trainer.precision) == torch.float32
         self.probe = None if scorer.is_reward_model else Probe(probe_tokens, after, before, exact)
         if job.yields_gpus:
-            self._measure()
+            self._measure()  # while the model is still on its device
             self._leave_the_gpu()
         dist.barrier()
         self._emit(learned=self.probe and asdict(self.probe))
 
+    def report(self) -> None:
+        """Write the round's result, and no weights."""
+        self._write_result()
+        self._emit(measured=True)
+
     def save(self) -> None:
-        if not self.job.yields_gpus:
-            self._measure()
+        """Write the round's result, its weights and its optimizer state."""
+        self._write_result()
         if self.job.train.keep_optimizer:
             self._save_state(self.held.engine, self.job.output / STATE)
         if self.trained:
             self.trained.save(self.normaliser)
-            (self.job.work / "result.json").write_bytes(records.dump(self.result))
         self._emit(saved=True)
+
+    def _write_result(self) -> None:
+        if self.result is None:
+            self._measure()
+        if self.rank == 0:
+            (self.job.work / "result.json").write_bytes(records.dump(self.result))
 
     def _leave_the_gpu(self) -> None:
         if self.held.engine and not self.held.is_away:

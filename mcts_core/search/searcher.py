@@ -69,6 +69,13 @@ class Searcher:
     def _settings(self) -> StepSettings:
         return settings_for_strategy(self.config)
 
+    @property
+    def temperature(self) -> float | None:
+        """That at which the strategy samples, if it reads `search.temperature`."""
+        strategy = loading.load(self.config.strategy, "search.strategy", STRATEGIES)
+        reads_it = not isinstance(strategy, Strategy) or "temperature" in strategy.settings.model_fields
+        return self._settings.temperature if reads_it else None
+
     def episodes_of(self, problem: Problem, seed: int) -> AbstractAsyncContextManager[Episodes | None]:
         """None without an environment. Training and evaluation both get their episodes here, and so get the same."""
         return Episodes.of(self.environment, self.prompter, problem, derive_seed(seed, problem.key, "environment"))

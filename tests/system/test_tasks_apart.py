@@ -120,7 +120,7 @@ def test_neither_copies_nor_spelling_get_a_test_task_into_training(prepared, cas
 @pytest.mark.parametrize("other", [{}, {"system": "Take your time."}])
 def test_nor_does_another_system_message(prepared, other):
     train, test = reach(TARGETS, **other), reach(range(20), system="Be brief.")
-    with pytest.raises(UserError, match="Set data.task_columns"):
+    with pytest.raises(UserError, match=r"Set data\.task_columns"):
         prepared(train, test)
     assert not shared_targets(prepared(train, test, "data.task_columns=[target]"))
 
