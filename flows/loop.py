@@ -34,13 +34,14 @@ def _run_name() -> str:
 
 
 def check_out(out: str) -> None:
+    """Raise `UserError` if a deployment was given a relative path for its run."""
     if runtime.deployment.id and not out.startswith(("/", "~", "s3://")):
         raise UserError(f"a worker runs in a temporary folder, so `out` must be absolute or s3://, not {out}")
 
 
 @contextmanager
 def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | None) -> Iterator[Run]:
-    """The run, leased. MLflow learns how it ended, however it ends."""
+    """Open a run, check its config, and hold its lease. MLflow learns how it ended, however it ends."""
     attach_logging()
     check_out(out)
     changes = [*(overrides or []), *([] if rounds is None else [f"rounds={rounds}"])]
@@ -55,7 +56,8 @@ def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | No
             warm_up_trainer(run)
             return run
 
-        run, ending = as_task(open_run, "open", "open the run", config.flow), "KILLED"
+        run = as_task(open_run, "open", "open the run", config.flow)
+        ending = "KILLED"  # unless the block ends, or raises an ordinary exception
         try:
             yield run
             ending = "FINISHED"

@@ -72,17 +72,23 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """What the trainer computed for `tokens[1:]`: with the weights it saved, and with those it started from."""
+    """A few tokens with the trainer's log-probabilities, which show whether an engine serves the trained weights."""
 
     tokens: Tokens
+    """The tokens. All but the first are scored."""
     logprobs: list[float]
+    """Their log-probabilities under the new weights."""
     previous: list[float] | None = None
+    """The same under the weights that the round began with."""
     exact: bool = True
-    """Whether that was in float32."""
+    """Whether the trainer computed them in float32."""
 
 
 class Engine(Protocol):
-    """Requests that share an `affinity` share prefixes, and go to the same cache."""
+    """What samples from a model, and scores tokens with it.
+
+    Requests that share an `affinity` share prefixes, and go to the same cache.
+    """
 
     usage: Usage
 
@@ -114,7 +120,7 @@ def shared_length(first: Tokens, second: Tokens) -> int:
 
 
 def check_tokens(prefix: Tokens, others: Tokens, vocabulary: int) -> None:
-    """An id outside the vocabulary would bring a whole SGLang server down."""
+    """Raise `ValueError` for an empty prefix or an unknown id, either of which would bring an SGLang server down."""
     if not prefix or min(prefix + others) < 0 or max(prefix + others) >= vocabulary:
         raise ValueError(f"a request needs at least one token, and ids from 0 to {vocabulary - 1}")
 
@@ -124,7 +130,10 @@ def _distance(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 def check_probe(probe: Probe, served: Sequence[float], folder: Path, *, exact: bool, tolerance: float | None) -> None:
-    """A server can report a reload that changed nothing; only its own log-probabilities tell."""
+    """Raise `EngineError` unless `served`, the engine's log-probabilities of the probe, agree with the trainer's.
+
+    A server can report a reload that changed nothing, and only this tells.
+    """
     tolerance = tolerance or (FLOAT32_TOLERANCE if exact and probe.exact else BFLOAT16_TOLERANCE)
     error = _distance(served, probe.logprobs)
     # An update can be smaller than the tolerance. Stale weights then still sit far closer to the old values.

@@ -33,19 +33,21 @@ Answerer = Callable[[Problem], Awaitable[Prediction]]
 
 
 def _wanted(run: Run, test: bool) -> list[tuple[str, EvalMode]]:
+    """The sets to evaluate on, each with a way of decoding."""
     modes: list[EvalMode] = ["greedy", *(mode for mode in run.config.eval.modes if mode != "greedy")]
     wanted: list[tuple[str, EvalMode]] = [(VALIDATION, "greedy")] if VALIDATION in run.record.sets else []
     return wanted + [(name, mode) for name in run.record.test_sets for mode in modes if test]
 
 
 def wanted_stages(run: Run, number: int, test: bool) -> list[str]:
+    """The names under which a round's evaluations are stored."""
     if run.record.get(number, "train") and run.record.weights(number).details.get("reward"):
         return []  # a reward model answers nothing
     return [_identify(run, name, mode)[0] for name, mode in _wanted(run, test)]
 
 
 def evaluate(run: Run, number: int, test: bool) -> None:
-    """Validation, and with `test` the test sets too."""
+    """Evaluate a round's model on the validation set, and with `test` on the test sets too."""
     if wanted_stages(run, number, test):
         for name, mode in _wanted(run, test):
             evaluate_set(run, number, name, mode)
@@ -72,7 +74,7 @@ def _identify(
 def evaluate_set(
     run: Run, number: int, name: str, mode: EvalMode, problems: Sequence[Problem] | None = None, exactly: bool = False
 ) -> Manifest:
-    """One of the run's frozen sets, or the given problems.
+    """Evaluate a round's model on one of the run's frozen sets, or on the given problems, unless that is done.
 
     With `exactly`, a stored result stands only if it was made in the same precision and by the same engine.
     """
@@ -140,7 +142,10 @@ def _grade_all(
     problems: Sequence[Problem],
     answerer: Callable[[], Answerer],
 ) -> Manifest:
-    """`answerer` is asked for only if there is something left to answer, since it may load a model."""
+    """Get a graded prediction for each problem that has none yet, and commit them all as the stage.
+
+    `answerer` is called only if there is something left to answer, since it may load a model.
+    """
     label = f"Round {number}: {details['set']}" + (f" ({details['mode']})" if details["mode"] != "greedy" else "")
     started, settings = time.time(), run.writer.plugins.stamp(settings)
 
@@ -176,6 +181,7 @@ def _grade_all(
 
 
 async def _graded(problem: Problem, decoded: Decoded, grader: Grader) -> Prediction:
+    """The prediction that a problem's responses make, with their grades."""
     responses = [] if problem.kind == "open" else decoded.responses
     grades = await grader.grade_group(problem, [response.written for response in responses])
     asked, verdicts = with_choices(problem.without_labels()), [grade.verdict for grade in grades]
@@ -188,7 +194,7 @@ async def _graded(problem: Problem, decoded: Decoded, grader: Grader) -> Predict
 
 
 def _change(run: Run, number: int, predictions: Sequence[Prediction]) -> dict[str, Any]:
-    """Against the best of the earlier rounds, problem by problem, so that a slow decline shows too."""
+    """The change on validation since the best earlier round, problem by problem, so that a slow decline shows too."""
     scores = {earlier: score for earlier, score in run.record.validation_scores().items() if earlier < number}
     if not scores:
         return {}
@@ -198,12 +204,14 @@ def _change(run: Run, number: int, predictions: Sequence[Prediction]) -> dict[st
 
 
 def _judge_for(judge: JudgeConfig, problems: Sequence[Problem]) -> JudgeConfig:
+    """The judge, or its stand-in for prompts that have no right answer."""
     stand_in = judge.definition.on_open_prompts
     open_ended = all(problem.kind == "open" for problem in problems)
     return judge.model_copy(update={"kind": stand_in}) if stand_in and open_ended else judge
 
 
 def describe_score(summary: dict[str, Any]) -> str:
+    """An evaluation's summary in one line: its score, its parts, and what got no score."""
     notes = [f"{name} {part['mean']:.3f}" for name, part in summary.get("parts", {}).items()]
     verdicts = summary.get("verdicts", {})
     # The means of parts leave out what is ungraded. Where all is, a score of 0 says nothing of the answers.

@@ -29,6 +29,7 @@ log = logging.getLogger("mcts_dpo")
 
 
 def make_pairs(run: Run, number: int) -> None:
+    """Write and commit the examples that the round `number` trains on, unless that is done."""
     if run.record.get(number, "pairs"):
         return
     config, objective, dropped = run.config, run.config.train.definition, Counter[str]()
@@ -77,7 +78,7 @@ def make_pairs(run: Run, number: int) -> None:
 
 
 def check_given_files(run: Run) -> None:
-    """Given data is read anew in every round, so an edit would change the run unseen."""
+    """Raise `UserError` if a file of given data has changed. It is read in every round, so an edit would go unseen."""
     first = run.record.header["fork"]["round"] if "fork" in run.record.header else 0
     for manifest in run.record.manifests.values():
         if (
@@ -92,6 +93,7 @@ def check_given_files(run: Run) -> None:
 
 
 def from_sources(run: Run, wanted: Sequence[Source], pairs: bool, dropped: Counter[str]) -> Iterator[Bundle]:
+    """Examples from given files or other runs, without held-out problems. `dropped` counts what is left out."""
     gate = Gate(run.record.held_out(), run.prompter, run.config.data.near_match)
     for source in sources.expand(wanted):
         found = find_run(source.source)
@@ -112,6 +114,7 @@ def from_sources(run: Run, wanted: Sequence[Source], pairs: bool, dropped: Count
 
 
 def _encoded(run: Run, source: Source, pairs: bool, dropped: Counter[str]) -> Iterator[Bundle]:
+    """The examples of one file or generator, as token ids: preference pairs, or else supervised traces."""
     if source.source in GENERATORS:
         if pairs:
             raise UserError(f"{source.source} makes problems, not pairs; give it as data.train")
@@ -134,7 +137,7 @@ def _encoded(run: Run, source: Source, pairs: bool, dropped: Counter[str]) -> It
 
 
 def _of_another_run(run: Run, other: RunRecord, number: int | None, own_view: bool) -> Iterator[Bundle]:
-    """Its trees, as this run's objective sees them, or else their best answers."""
+    """Another run's trees as examples: this run's objective's with `own_view`, or else their best answers."""
     if models.load_tokenizer(other.starting_model()).get_vocab() != run.prompter.tokenizer.get_vocab():
         raise UserError(f"{other.address} has another tokenizer; export its pairs as text, and train on that file")
     imitating = run.config.train.model_copy(update={"objective": "sft"})

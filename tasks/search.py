@@ -29,6 +29,7 @@ log = logging.getLogger("mcts_dpo")
 
 
 def _inputs(run: Run, number: int) -> list[Manifest]:
+    """The stages that a round's search depends on."""
     inputs, last = (
         [run.record.require(0, "prepare"), run.record.require(run.plan(number).sampled_by, "train")],
         run.record.get(number - 1, "search"),
@@ -37,7 +38,7 @@ def _inputs(run: Run, number: int) -> list[Manifest]:
 
 
 def _journals(run: Run, number: int) -> tuple[Journal, Journal]:
-    """One for trees, and one for what each attempt and shard spent."""
+    """Two journals of an unfinished search: one of its trees, and one of what each attempt and shard spent."""
     inputs = {manifest.name: manifest.fingerprint for manifest in _inputs(run, number)}
     folder = run.writer.partial_folder(number, "search", run.writer.settings(number, "search"), inputs)
     return Journal(run.record.store, f"{folder}/trees"), Journal(run.record.store, f"{folder}/costs")
@@ -52,12 +53,16 @@ def _finished(run: Run, trees: Journal) -> dict[int, int]:
 
 
 def _planned(run: Run, number: int, finished: dict[int, int]) -> int:
+    """How many problems the round is to have searched when its current wave ends."""
     budget, most = run.config.search.tokens, run.plan(number).size
     return problems_within(budget, run.config.prompt.response_tokens, most, finished) if budget else most
 
 
 def needs_another_wave(run: Run, number: int) -> bool:
-    """Under a budget, shards search one wave and return, since the next is sized from all their trees."""
+    """Whether a token budget pays for more problems than the shards have searched.
+
+    Shards search one wave of problems and return, since the next wave is sized from all their trees.
+    """
     if not run.config.search.tokens or run.record.get(number, "search"):
         return False
     finished = _finished(run, _journals(run, number)[0])
@@ -65,6 +70,7 @@ def needs_another_wave(run: Run, number: int) -> bool:
 
 
 def search(run: Run, number: int) -> None:
+    """Search all of a round's problems in this process, and commit the trees, unless that is done."""
     if not run.record.get(number, "search"):
         search_shard(run, number)
         collect_trees(run, number)

@@ -36,6 +36,7 @@ LAST_SHARE = 0.25  # the part of a round's updates that its closing figures are 
 
 
 def train(run: Run, number: int) -> None:
+    """Train the round `number` and commit its weights, unless that is done. Without examples, none change."""
     if run.record.get(number, "train"):
         return
     if number == 0:
@@ -79,6 +80,7 @@ def warm_up_trainer(run: Run) -> None:
 
 
 def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int) -> Job:
+    """The trainer's job for a round, with whatever it can take over from the stored round `start`."""
     config, weights = run.config, run.record.weights(start)
     same_loss = weights.settings.get("train.objective") == config.train.objective
 
@@ -127,7 +129,10 @@ def _job(run: Run, draft: Draft, pairs: Manifest, start: int, first_update: int)
 
 
 def _steered_rate(run: Run, number: int, start: int) -> float | None:
-    """What the movement of the round `start` calls for, or less if a later round has done harm. None at the outset."""
+    """The peak learning rate for a round that builds on the round `start`, or None if no round has set one yet.
+
+    It follows from how far `start` moved the model, and is lower if a later round has done harm.
+    """
     train, rates = run.config.train, []
 
     def figures(each: int) -> dict[str, Any]:
@@ -142,6 +147,7 @@ def _steered_rate(run: Run, number: int, start: int) -> float | None:
 
 
 def _warm_start(run: Run) -> None:
+    """Fine-tune on worked solutions if the config asks for that, and commit the result as round 0."""
     config, warm = run.config, run.config.warm_start
     with run.writer.draft(0, "train", [run.record.require(0, "prepare")]) as draft:
         if not warm.problems:
@@ -178,7 +184,7 @@ def _warm_start(run: Run) -> None:
 
 
 def _write_solutions(run: Run, file: Path) -> list[int]:
-    """Those of the first problems that have one. Returns their places."""
+    """Write the warm start's examples: the first problems that have a worked solution. Returns their places."""
     taken: list[int] = []
     with file.open("wb") as lines:
         for place, problem in enumerate(run.record.problems(TRAIN) if TRAIN in run.record.sets else ()):
@@ -193,6 +199,7 @@ def _write_solutions(run: Run, file: Path) -> list[int]:
 
 
 def _goal(run: Run) -> Goal | None:
+    """The validation accuracy at which the warm start stops, if one is set."""
     config, warm = run.config, run.config.warm_start
     if warm.stop_accuracy is None:
         return None
@@ -234,6 +241,7 @@ def _label(number: int) -> str:
 
 
 def _learn(run: Run, draft: Draft, job: Job, follows: str | None) -> Probe | None:
+    """Have the trainer make the job's updates, from the last checkpoint if there is one, and show its progress."""
     checkpoints, label = Checkpoints(run, draft, launch.state_layout(job.trainer)), _label(draft.round)
     job = replace(job, checkpoint=checkpoints.latest(), plugins=run.writer.plugins.restore())
     if job.checkpoint:
@@ -253,6 +261,7 @@ def _learn(run: Run, draft: Draft, job: Job, follows: str | None) -> Probe | Non
 
 
 def _commit(run: Run, draft: Draft, job: Job, result: Result, details: Details) -> None:
+    """Store the trainer's files and figures as the finished stage, and log them."""
     layout, label = launch.state_layout(job.trainer), _label(draft.round)
     if result.obstacle and draft.round <= 1:
         log.info("The trainer took the slow path, with one row an example: %s", result.obstacle)

@@ -25,6 +25,7 @@ LAG = 2  # under overlap, a round is searched with the weights of this many roun
 
 
 def stages_of(run: Run, number: int) -> list[Stage]:
+    """The stages of a round, in their order. It is evaluated only if that is due."""
     config = run.config
     if number == 0:
         return [Stage("prepare"), Stage("train"), Stage("evaluate", test=True)]
@@ -65,13 +66,16 @@ class _Rounds:
                 log.info("Stopping before round %d: %s", number, reason)
                 break
             self._begin(number, stages)
-            advanced += number > 0 and number >= run.record.rounds[-1]
+            # Neither round 0 nor a lost evaluation of an earlier round counts as a new round.
+            if number > 0 and number >= run.record.rounds[-1]:
+                advanced += 1
             if one_round and advanced:
                 break
         self._wind_up(self.config.rounds)
         return advanced
 
     def _begin(self, number: int, stages: dict[StageName, Stage]) -> None:
+        """Run a round's stages up to its training, and whatever of earlier rounds must come before them."""
         run, overlaps = self.run, self.config.overlaps
         if number == 0:
             run_stage(run, stages["prepare"])
@@ -95,6 +99,7 @@ class _Rounds:
             self._wind_up(number)
 
     def _train(self, stage: Stage) -> None:
+        """Run a round's training: on another thread wherever the next stage need not wait until it is saved."""
         run, config = self.run, self.config
         if not stage.round or stage.is_done(run):
             run_stage(run, stage)
@@ -107,12 +112,13 @@ class _Rounds:
             run_stage(run, stage)
 
     def _evaluates_beside_search(self) -> bool:
-        """It does where it has workers of its own, and nothing waits for its score."""
+        """Whether evaluation runs during the next search: it has its own workers, and nothing waits for its score."""
         flow = self.config.flow
         decides = flow.patience or self.config.leaves_setbacks
         return flow.pools.evaluate not in (None, flow.pools.search) and not decides
 
     def _wind_up(self, last: int) -> None:
+        """Finish the open rounds up to `last`: evaluate each, wait for its commit, remove old models, and report it."""
         run = self.run
         while self.open and self.open[0][0] <= last:
             number, evaluation = self.open.popleft()
@@ -128,6 +134,7 @@ class _Rounds:
 
 
 def reason_to_stop(run: Run, number: int, one_round: bool) -> str | None:
+    """Why the round `number` should not begin, or None if it should."""
     if run.record.get(number, "train") or (run.config.overlaps and run.record.get(number, "search")):
         return None
     if has_stalled(run.record.validation_scores(), run.record.best() or 0, run.config.flow.patience):

@@ -20,12 +20,19 @@ Result = TypeVar("Result")
 
 
 def as_task(
-    work: Callable[[], Result], name: str, title: str, config: FlowConfig, hopeless: Callable[[], bool] = bool
+    work: Callable[[], Result],
+    name: str,
+    title: str,
+    config: FlowConfig,
+    is_hopeless: Callable[[], bool] = lambda: False,
 ) -> Result:
-    """Run `work` as a task, on this thread so that signals reach it. Only what may pass is retried."""
+    """Run `work` as a Prefect task, on this thread so that signals reach it.
+
+    A failure that may pass is retried, unless `is_hopeless` says that the run has already failed elsewhere.
+    """
 
     def worth_retrying(_task: Any, _task_run: Any, state: Any) -> bool:
-        if not may_pass(state.data) or hopeless():
+        if not may_pass(state.data) or is_hopeless():
             return False
         log.warning("%s failed, and will be tried again: %s", title.capitalize(), state.data)
         return True

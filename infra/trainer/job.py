@@ -30,33 +30,49 @@ class Goal:
 
 @dataclass(frozen=True)
 class Job:
+    """All that the trainer's processes, or ranks, need to know for one round."""
+
     train: TrainConfig
+    """The objective and the optimizer."""
     trainer: TrainerConfig
+    """How the work is spread over the machine."""
     seed: int
+    """Seeds the order of the examples, and any new weights."""
     work: Path
+    """A folder for the job's events, checkpoints and output."""
     model: Path
     """The weights to start from; under LoRA, those that the adapter sits on."""
     examples: Path
+    """A file with one `Bundle` a line."""
     reference: Path | None = None
+    """The reference model or the teacher, if the loss has one."""
     lessons: Path | None = None
+    """A file of supervised examples to mix in (PTX)."""
     held_out: Path | None = None
+    """A file of pairs on which a reward model is measured."""
     adapter: Path | None = None
+    """The LoRA adapter to go on with."""
     critic: Path | None = None
+    """PPO's value head, to go on with."""
     state: Path | None = None
     """The previous round's DeepSpeed checkpoint."""
     checkpoint: Path | None = None
-    """One from within this round."""
+    """A checkpoint from within this round, to resume from."""
     first_update: int = 0
+    """How many updates earlier rounds have made."""
     peak_rate: float | None = None
     """Without `train.learning_rate`: the rate that the last round's movement calls for."""
     own_samples: bool = False
     """Whether the model wrote the examples. Only then is its movement watched: given text may be far from it."""
     temperature: float = 1.0
-    """That at which the examples' answers are scored."""
+    """The temperature at which the examples' answers are scored."""
     stop_loss: float | None = None
+    """Stop once the mean loss of the last `stop_window` updates is below this."""
     stop_window: int = 1
     goal: Goal | None = None
+    """Stop once this is met."""
     average_updates: int = 1
+    """Above 1, the result is a moving average of the weights, over about this many updates."""
     split_trees: bool = False
     """Spread a problem's examples over several rows, if together they are more than a row's budget."""
     plugins: dict[str, list[Path]] = field(default_factory=dict)
@@ -64,9 +80,9 @@ class Job:
     handover: Path | None = None
     """A folder in memory, to fill with the new weights before anything is saved."""
     gpus: list[str] = field(default_factory=list)
-    """The ranks' own. By default, all."""
+    """The GPUs that the ranks may use. By default, all."""
     yields_gpus: bool = False
-    """Move out of them once the weights are ready."""
+    """Whether to move out of the GPUs once the weights are ready, for an engine to use them."""
     beside_engine: bool = False
     """Leave half of the cores to an engine that runs meanwhile."""
 
@@ -83,20 +99,27 @@ class Job:
         return self.work / "events.jsonl"
 
     def emit(self, **event: Any) -> None:
+        """Append an event to the file that the `Learner` follows."""
         with self.events.open("a") as events:
             events.write(json.dumps(event) + "\n")
 
 
 @dataclass(frozen=True)
 class Result:
+    """What a job did."""
+
     curve: list[dict[str, float]]
     """Each update's figures."""
     probe: Probe | None
+    """What an engine must reproduce with the new weights. A reward model has none."""
     packed: bool
+    """Whether each tree's examples were packed into one row."""
     positions: int
+    """How many token positions went through the model."""
     seconds: float
-    """From the first reference pass to the last update."""
+    """The time of the reference passes and the updates."""
     held_out: dict[str, float] = field(default_factory=dict)
+    """A reward model's accuracy on held-out pairs, with its interval."""
     obstacle: str | None = None
     """Why trees were not packed."""
     movement: float | None = None
@@ -104,9 +127,10 @@ class Result:
     peak_rate: float | None = None
     """The peak rate that the round ended with."""
     entropy: float | None = None
-    """The trained model's, in nats a token of those samples."""
+    """The trained model's entropy, in nats a token of those samples."""
     began: float = 0
+    """When the ranks took the job up."""
     ended: float = 0
-    """When the ranks took the job up, and when its last update ended."""
+    """When its last update ended."""
     lightened: int = 0
     """How often the job ran out of memory, and was started again in smaller pieces."""

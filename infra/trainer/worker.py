@@ -125,7 +125,7 @@ class Trainer:
             self.held.is_away = True
 
     def _measure(self) -> None:
-        """The round's last work on the device."""
+        """Set `result`. This is the round's last work on the device."""
         scorer, engine = self.held.scorer, self.held.engine
         moved, entropy = self.watch.finish(engine, scorer.head) if self.watch else (None, None)
         held_out, self.normaliser = self._measure_rewards(engine, scorer) if scorer.is_reward_model else ({}, None)
@@ -134,6 +134,7 @@ class Trainer:
         self.result = replace(result, began=self.began, ended=self.ended)
 
     def _make_updates(self, scorer: Scorer, engine: Any) -> None:
+        """Make the updates that are left after any checkpoint, unless a goal is met sooner."""
         job, watch = self.job, self.watch
         if job.checkpoint:
             saved = distributed.restore(engine, job, job.checkpoint, TAG)
@@ -194,6 +195,7 @@ class Trainer:
         return scorer, engine
 
     def _score_with_reference(self) -> None:
+        """Load the reference model, note its scores of all examples, and let it go."""
         scorer = policy.build_scorer(self.job, self.device, self.job.reference)
         with distributed.for_scoring(self.job, scorer, self.device) as model:
             if self.job.trainer.zero == 3:
@@ -202,11 +204,13 @@ class Trainer:
         self.positions = scorer.positions_run
 
     def _note_reference(self, model: Any, packed: bool) -> None:
+        """Keep the model's scores of each row, as the reference that the loss compares with."""
         for baseline, _, scores in self._pass(model, packed, self.job.temperature):
             baseline.reference = scores.scores
             baseline.candidates, baseline.candidate_scores = scores.candidates, scores.candidate_scores
 
     def _note_tempering(self, model: Any, packed: bool) -> None:
+        """Keep what the sampling temperature adds to each token's log-probability, since trees store them at 1."""
         for baseline, _, scores in self._pass(model, packed, self.job.temperature):
             baseline.tempering = scores.scores
         for baseline, _, scores in self._pass(model, packed, 1):
@@ -214,6 +218,7 @@ class Trainer:
 
     @torch.no_grad()
     def _pass(self, model: Any, packed: bool, temperature: float) -> Any:
+        """Score all of this rank's rows, without gradients. Yields each row's baseline, the row and its scores."""
         started = time.perf_counter()
         for number in range(len(self.batches)):
             for place, row in enumerate(self.batches.load(number, packed).rows):
@@ -228,7 +233,7 @@ class Trainer:
         self.seconds += time.perf_counter() - started
 
     def _estimate_advantages(self, model: Any, packed: bool) -> None:
-        """PPO's advantages, whitened over all the tokens of the round."""
+        """Work out PPO's advantages, whitened over all the tokens of the round."""
         mine = Moments()
         for baseline, row, scores in self._pass(model, packed, self.job.temperature):
             ppo.estimate_advantages(row, scores, baseline, cast(ppo.Settings, self.job.train))
@@ -239,6 +244,7 @@ class Trainer:
             baseline.advantages = (baseline.advantages - moments.mean) / (moments.deviation + 1e-8)
 
     def _update(self, engine: Any, number: int, batch: Batch, rate: float) -> dict[str, float]:
+        """Make one optimizer step on a batch, and return the means of the loss's figures."""
         train, sums, gradients = self.job.train, Counter[str](), distributed.Float32Sums(engine, len(batch.rows))
         for place, row in enumerate(batch.rows):
             baseline = self.baselines.get((number, place), Baseline())
@@ -268,7 +274,10 @@ class Trainer:
         return means | ({"ptx_loss": ptx_loss / batch.lessons} if batch.lessons else {})
 
     def _candidates(self, row: list[Bundle], baseline: Baseline) -> torch.Tensor | int:
-        """A row that the teacher has not scored gets stand-ins, since every rank must call the same modules."""
+        """The teacher's likeliest tokens at each position of a row, or 0 without a teacher.
+
+        A row that the teacher has not scored gets stand-ins, since every rank must call the same modules.
+        """
         if not self.candidates:
             return 0
         items = completions(row) or [FILLER]
@@ -293,11 +302,12 @@ class Trainer:
         )
 
     def _good_enough(self) -> bool:
+        """Whether the recent loss is below the job's `stop_loss`."""
         recent = [figures["loss"] for figures in self.curve[-self.job.stop_window :]]
         return len(recent) == self.job.stop_window and sum(recent) / len(recent) < (self.job.stop_loss or -math.inf)
 
     def _weights(self, engine: Any) -> dict[str, torch.Tensor]:
-        """As they are saved."""
+        """The weights to serve and save: the latest, or their moving average."""
         if self.job.average_updates == 1:
             return distributed.whole_state(engine, bool(self.job.train.lora.rank))
         if not engine.bfloat16_enabled():
@@ -305,6 +315,7 @@ class Trainer:
         return {name: mean.bfloat16() if mean.is_floating_point() else mean for name, mean in self.average.items()}
 
     def _meets_goal(self, engine: Any, scorer: Scorer) -> bool:
+        """Whether the model has reached the job's accuracy. It is measured only when a check is due."""
         job, reached = self.job, 0.0
         if not job.goal or len(self.curve) < (self.next_check or job.goal.check_every):
             return False
@@ -319,6 +330,7 @@ class Trainer:
 
     @torch.no_grad()
     def _probe(self, model: Any, tokens: list[int]) -> list[float]:
+        """The log-probability of each of the tokens after the first."""
         return list(model([Completion(tokens, 1)]).scores[0].tolist())
 
     @torch.no_grad()

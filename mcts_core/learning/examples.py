@@ -16,21 +16,27 @@ _STORED_IF_ANY = {"exclude_if": lambda places: not places}  # pydantic reads thi
 
 
 def joined(steps: Sequence["Node"]) -> tuple[Tokens, list[int]]:
-    """Their tokens, and the places of the observed ones."""
+    """The steps' tokens in one list, and the places in it of those that tools answered."""
     flags = [step.observed for step in steps for _ in step.tokens]
     return [token for step in steps for token in step.tokens], [place for place, flag in enumerate(flags) if flag]
 
 
 @dataclass(frozen=True, slots=True)
 class Pair:
-    """Two continuations of the prompt and `prefix`. `smoothing` is the chance that the preference is wrong."""
+    """A preference between two continuations of the same beginning."""
 
     prefix: Tokens
+    """The tokens after the prompt that both sides follow. They are read and not scored."""
     chosen: Tokens
+    """The better continuation."""
     rejected: Tokens
+    """The worse one."""
     smoothing: float = 0.0
+    """The chance that the preference is wrong."""
     chosen_observed: Observed = field(default_factory=list, metadata=_STORED_IF_ANY)
+    """The places in `chosen` of what tools answered."""
     rejected_observed: Observed = field(default_factory=list, metadata=_STORED_IF_ANY)
+    """The same for `rejected`."""
 
     @property
     def shared(self) -> int:
@@ -41,24 +47,31 @@ class Pair:
 
 @dataclass(frozen=True, slots=True)
 class Trace:
-    """One continuation. `weight` is its advantage or reward; `count` is how often it was sampled."""
+    """One continuation to train on, with the weight of its loss."""
 
     prefix: Tokens
+    """The tokens after the prompt that it follows. They are read and not scored."""
     tokens: Tokens
+    """The continuation."""
     weight: float = 1.0
+    """Its advantage or reward."""
     count: int = 1
+    """How often it was sampled."""
     logprobs: list[float] = field(default_factory=list)
-    """Of its scored tokens, under the policy that sampled them."""
+    """The log-probabilities of its scored tokens, under the policy that sampled them."""
     forced: list[int] = field(default_factory=list)
-    """Which of those the search chose. They are not samples, so no importance ratio applies to them."""
+    """The places among those of the tokens that the search chose. No importance ratio applies to them."""
     observed: Observed = field(default_factory=list, metadata=_STORED_IF_ANY)
+    """The places in `tokens` of what tools answered."""
 
     @property
     def scored(self) -> int:
+        """How many of its tokens the loss covers."""
         return len(self.tokens) - len(self.observed)
 
     @classmethod
     def sampled(cls, prefix: Tokens, steps: Sequence["Node"], weight: float, count: int) -> "Trace":
+        """The trace of steps that the model sampled, with what a policy gradient needs to know of them."""
         own = [step for step in steps if not step.observed]
         starts = accumulate((len(step.tokens) for step in own), initial=0)
         forced = [start for start, step in zip(starts, own, strict=False) if step.forced]
@@ -68,18 +81,20 @@ class Trace:
 
 @dataclass(frozen=True, slots=True)
 class Bundle:
-    """One problem's examples, which share prefixes and so train together.
-
-    `traces` are for the round's objective; `lessons` are the supervised traces that are mixed into it (PTX). Pairs that
-    come with traces are contrasts at their forks, and do not count as examples of their own.
-    """
+    """One problem's examples, which share prefixes and so train together."""
 
     problem: str
+    """The problem's key."""
     prompt: Tokens
+    """The tokens that all its examples follow."""
     pairs: list[Pair] = field(default_factory=list)
+    """The preferences. Beside traces, they are contrasts at those traces' forks, and no examples of their own."""
     traces: list[Trace] = field(default_factory=list)
+    """The continuations for the round's objective."""
     lessons: list[Trace] = field(default_factory=list)
+    """Supervised continuations that are mixed into that objective (PTX)."""
 
     @property
     def size(self) -> int:
+        """How many examples it counts for in a batch."""
         return len(self.traces) or len(self.pairs)

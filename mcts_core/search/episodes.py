@@ -51,7 +51,10 @@ class _Seat:
 
 
 class Episodes:
-    """Every rollout has an episode to itself, and makes its own calls. It is handed the row, and shows it to no one."""
+    """Runs the tool calls of one problem's rollouts. Each rollout has an episode to itself, and makes its own calls.
+
+    The problem's row goes to the environment alone.
+    """
 
     def __init__(self, environment: Environment, prompter: Prompter, problem: Problem, kit: Kit, seed: int) -> None:
         self.environment, self.prompter, self.kit, self.config = environment, prompter, kit, environment.config
@@ -72,7 +75,11 @@ class Episodes:
     async def of(
         cls, environment: Environment | None, prompter: Prompter, problem: Problem, seed: int, tried: bool = True
     ) -> AsyncIterator["Episodes | None"]:
-        """Its `question` then has the tools, and what the environment adds. For that alone it need not be `tried`."""
+        """A context with a problem's episodes, or with None if there is no environment. Leaving it erases them.
+
+        The `question` of the episodes has the tools, and whatever `reset` adds. Whoever needs only that can pass
+        `tried=False`, and so skip the environment's trial.
+        """
         if environment is None:
             yield None
             return
@@ -83,7 +90,7 @@ class Episodes:
             await together(episode.erase() for episode in episodes._opened)
 
     async def apart(self, number: int) -> "Episodes":
-        """For one rollout in an environment that does not repeat: a start, and a question, of its own."""
+        """Episodes with a start and a question of their own, for one rollout in an environment that does not repeat."""
         if not number:
             return self
         other = Episodes(self.environment, self.prompter, self._problem, self.kit, derive_seed(self._seed, number))
@@ -120,14 +127,14 @@ class Episodes:
         return self.kit.branching != "never" or not self._root.next_in(response)
 
     def is_waiting(self, response: Tokens) -> bool:
-        """Whether it ends with a turn that calls tools."""
+        """Whether the response ends with a turn whose calls have no results yet."""
         return self._calls_tools(self._root.last_in(response)[1])
 
     def _calls_tools(self, turn: Tokens) -> bool:
         return self.prompter.is_finished(turn) and bool(self._turns.read(turn, self._offered)[1])
 
     def settle_ending(self, before: Tokens, node: Node, room: int) -> Node:
-        """A turn that calls tools ends no episode, unless there is no room or no turn left for what follows."""
+        """The node with its ending corrected: a turn that calls tools ends an episode only at a limit."""
         return self._settled(node, *self._root.last_in(before + node.tokens), room - len(before) - len(node.tokens))
 
     def _settled(self, node: Node, last: Exchange, turn: Tokens, room_left: int) -> Node:
@@ -143,9 +150,10 @@ class Episodes:
             return (await self._answer(seat, *self._root.last_in(response), room - len(response)))[0]
 
     async def carry_on(self, response: Tokens, write: Write, room: int, scored: bool) -> list[Node]:
-        """The turns and results from there to the episode's end. With `scored`, it is asked for its reward at once.
+        """The turns and results from `response` to the episode's end. `write` samples each turn.
 
-        So is one that could not be reached again. Only `written` shows that reward.
+        The environment is asked for its reward at once if the episode is to be `scored`, or if its state could not
+        be reached again later. Only `written` shows that reward.
         """
         nodes, (last, turn), response = list[Node](), self._root.last_in(response), list(response)
         async with self._seated(response) as seat:
@@ -190,7 +198,10 @@ class Episodes:
             seat.leave()
 
     async def _reach(self, seat: _Seat, goal: Exchange) -> Episode:
-        """From the last copy on the way there, or from the start, with the calls after that made again."""
+        """An episode in the state that follows the exchange `goal`.
+
+        It starts from the last copy on the way there, or from `reset`, and makes the calls after that again.
+        """
         if not seat.episode and self._spare.episode:
             seat.episode, seat.at, self._spare = self._spare.episode, self._spare.at, _Seat()
         seat.episode = episode = seat.episode or await self._open()
@@ -216,11 +227,14 @@ class Episodes:
         return episode
 
     def _is_built_in(self, call: Call) -> bool:
-        """That tool runs the model's own program, in a process of its own, and leaves nothing behind."""
+        """Whether the call is to our `python` tool, which runs in a process of its own and leaves nothing behind."""
         return call.name == PYTHON and PYTHON in self.config.tools
 
     def _changed_the_state(self, call: Call) -> bool:
-        """Or may have: even a plain function can keep some, unless `copy` says that all of it is in the class."""
+        """Whether a call may have changed the environment, and so must be replayed.
+
+        Even a plain function can keep state, unless `branching=copy` says that all of it is in the class.
+        """
         has_state = self.config.factory or self.kit.branching != "copy"
         return bool(has_state) and call.failure in (None, "exception", "oversized") and not self._is_built_in(call)
 
@@ -250,6 +264,7 @@ class Episodes:
         return node, known
 
     async def _call(self, seat: _Seat, so_far: Exchange, call: Call) -> Call:
+        """The call with its result: an error for the model if it is faulty, and else what the tool returns."""
         if len(so_far.calls) == MOST_CALLS:
             return replace(call, result=tools.error(f"A turn may make {MOST_CALLS} calls."), failure="malformed")
         if call.failure:
@@ -267,7 +282,7 @@ class Episodes:
         return made
 
     def _node(self, calls: list[Call], room: int) -> tuple[Node, bool]:
-        """Their results, and whether those were too long."""
+        """The node that holds the calls' results, in at most `room` tokens, and whether they had to be cut for that."""
         whole = self._turns.results(calls)
         tokens = whole[:room]
         node = Node(tokens, [0.0] * len(tokens), self.prompter.decode(tokens), observed=True, calls=calls)
@@ -276,10 +291,11 @@ class Episodes:
 
     @staticmethod
     def _without_cut_results(response: Tokens, last: Exchange) -> Tokens:
-        """As in TRL, a reward is not shown results that did not fit."""
+        """The response without last results that did not fit. As in TRL, a reward is not shown those."""
         return response[: len(response) - len(last.tokens) + last.written] if last.is_cut else response
 
     async def _end(self, seat: _Seat, response: Tokens) -> None:
+        """Ask the environment for the reward of a finished response, and keep that with its messages for `written`."""
         last, turn = self._root.last_in(response)
         messages, results = list[Message](), list[str | None]()
         for exchange in last.path()[1:]:
@@ -303,6 +319,7 @@ class Episodes:
 
 
 def offered(problem: Problem, kit: Kit) -> list[Message]:
+    """The schemas of the tools that this problem is offered. Raises `UserError` if its row lists an unknown one."""
     schemas = tools.offered_of(problem.tools, kit.schemas)
     if missing := {s["function"]["name"] for s in schemas} - {s["function"]["name"] for s in kit.schemas}:
         raise UserError(f"the row `{problem.question:.60}` lists the tool {min(missing)}; add it to environment.tools")

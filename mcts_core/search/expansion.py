@@ -25,29 +25,41 @@ class Expander:
     """What a strategy grows one problem's tree with. Whatever it samples, it counts and keeps in the tree."""
 
     engine: Engine
+    """What samples."""
     prompter: Prompter
+    """What turns text into tokens and back."""
     judge: Judge
+    """What values a step before the answer is known."""
     merger: Merger
+    """What merges sibling steps that say the same."""
     config: StepSettings
+    """The settings of `search`."""
     question: Question
+    """What the model is asked."""
     labels: Labels | None
+    """The answer and the grader. A search for evaluation has none."""
     prompt: Tokens
+    """The question's token ids."""
     seed: int
+    """This tree's seed, from which each sample's is derived."""
     episodes: Episodes | None = None
+    """What runs the model's tool calls, if it has tools."""
 
     def __post_init__(self) -> None:
         self.splitter = Splitter(self.prompter, self.config, self.question.kind)
         self.room = self.prompter.room(self.prompt)
-        self.places = {0: self.seed}  # each node's seed, derived from its path
+        self._seeds = {0: self.seed}  # by node
         self._has_rewards = False
         self._finished = Counter[int]()  # how often each beginning has been finished
 
     @functools.cached_property
     def reference(self) -> Tokens:
+        """The tokens of the worked solution, or none."""
         return self.prompter.reply(self.labels.reference) if self.labels and self.labels.reference else []
 
     @functools.cached_property
     def allowance(self) -> int:
+        """The most tokens that one step may have."""
         return self.splitter.allowance(self.reference)
 
     async def expand(self, tree: Tree, node: Node) -> list[Node]:
@@ -123,6 +135,7 @@ class Expander:
         return leaves
 
     async def _played(self, tree: Tree, response: Tokens, draw: Sampling) -> list[Node]:
+        """The turns and tool results that follow `response`, up to the end of its episode."""
         assert self.episodes is not None
         player = Player(self.engine, self.prompter, self.episodes, self.prompt)
         nodes = await player.to_the_end(response, draw, scored=self.labels is not None)
@@ -130,7 +143,11 @@ class Expander:
         return nodes
 
     def _attach(self, tree: Tree, node: Node, steps: list[Node]) -> Node | None:
-        """The new leaf. Steps that the tree has are followed, and only counted."""
+        """Attach a chain of steps below `node`, and return its leaf.
+
+        Steps that the tree already has are followed. If it has the whole answer, that is counted again, and None is
+        returned.
+        """
         for step in steps:
             alike = (n for n in tree.children(node) if n.tokens == step.tokens and bool(n.ending) == bool(step.ending))
             twin = next((n for n in alike if n.observed == step.observed), None)
@@ -141,7 +158,7 @@ class Expander:
         return node
 
     def can_branch_after(self, response: Tokens) -> bool:
-        """An environment with effects outside may forbid it, once a tool has been called."""
+        """Whether a branch may begin there. An environment with effects outside forbids it once a tool was called."""
         return self.episodes is None or self.episodes.can_branch_after(response)
 
     def is_done(self, tree: Tree) -> bool:
@@ -179,7 +196,10 @@ class Expander:
         self._lower_ungraded(tree, node, children)
 
     def _lower_ungraded(self, tree: Tree, parent: Node, children: list[Node]) -> None:
-        """An answer that was not graded earns no more than any that was, or the model would learn never to finish."""
+        """Lower the reward of each ungraded answer, such as a cut-off one, to the lowest reward in the tree.
+
+        Otherwise, where rewards can be negative, the model would learn never to finish.
+        """
         self._has_rewards |= any(a.reward is not None for child in children for a in (child, *child.offshoots))
         if not self._has_rewards:
             return
@@ -200,13 +220,14 @@ class Expander:
             answer.reward = floor
 
     def _seed(self, tree: Tree, node: Node) -> int:
+        """The seed for expanding `node`. It follows from the node's path, and not from the order of the work."""
         if node.parent is not None:
-            self.places[node.id] = derive_seed(
-                self.places[node.parent], tree.nodes[node.parent].children.index(node.id)
-            )
-        return self.places[node.id]
+            place = tree.nodes[node.parent].children.index(node.id)
+            self._seeds[node.id] = derive_seed(self._seeds[node.parent], place)
+        return self._seeds[node.id]
 
     def _draws(self, node: Node, breadth: int, seed: int, room: int, to_the_end: bool) -> list[Sampling]:
+        """How to sample each of `breadth` candidates for the step after `node`."""
         config, rng = self.config, random.Random(seed)
         stop = tuple(self.prompter.config.stop)
         if not to_the_end:
@@ -237,6 +258,7 @@ class Expander:
         return sample
 
     async def _step(self, before: Tokens, sample: Sample, draw: Sampling, to_the_end: bool) -> Node:
+        """The node that a sample makes: cut before any new question, and to one step unless it runs `to_the_end`."""
         cut = self._before_new_question(before, sample)
         if cut and not cut.tokens:  # nothing but a new question: the response is over
             return await self._given(before, [self.prompter.eos])
@@ -251,7 +273,7 @@ class Expander:
         return node
 
     def _before_new_question(self, before: Tokens, sample: Sample) -> Sample | None:
-        """A stop string can begin in the previous step, as when that ended with its newline."""
+        """The sample cut before a stop string, or None if it has none. The string may begin in the previous step."""
         if not before:
             return cut_at_new_question(sample, self.prompter)
         longer = Sample(before[-1:] + sample.tokens, [0.0, *sample.logprobs], "stop")
@@ -259,6 +281,7 @@ class Expander:
         return cut and Sample(cut.tokens[1:], cut.logprobs[1:], "stop")
 
     async def _injected(self, before: Tokens, to_the_end: bool) -> Node:
+        """The step of the reference solution that follows `before`, or all its rest."""
         rest = self.reference[len(before) : self.room]
         length = (
             len(rest) if to_the_end else self.splitter.reference_length(self.reference, len(before), self.allowance)
@@ -268,10 +291,12 @@ class Expander:
         return node
 
     async def _given(self, before: Tokens, tokens: Tokens) -> Node:
+        """A node for tokens that the model did not sample, with the log-probabilities that it gives them."""
         logprobs = await self.engine.score(self.prompt + before, tokens, affinity=self.question.key)
         return self._node(before, tokens, logprobs)
 
     def _node(self, before: Tokens, tokens: Tokens, logprobs: list[float]) -> Node:
+        """A node for the tokens that follow `before`, with its ending if the response ends there."""
         ending: Ending | None = None
         if self.prompter.is_finished(tokens):
             ending = "eos"
@@ -281,7 +306,10 @@ class Expander:
         return self.episodes.settle_ending(before, node, self.room) if self.episodes else node
 
     async def _assess(self, tree: Tree, parent: Node, child: Node, response: Tokens, seed: int) -> None:
-        """value = confidence / max(parent's depth - 3, 1) + outcome, of which a finished answer's is added later"""
+        """Set the child's value from the judge: its confidence, divided by the depth past `judge.discount_after`.
+
+        The outcome of a finished answer is added later, once it is graded.
+        """
         if child.observed and not child.ending:  # the turn before it has been judged, and the model has added nothing
             child.value = parent.value
             return
@@ -300,7 +328,7 @@ class Expander:
             child.ending = "settled"
 
     def _outcome(self, reward: float, response: Tokens, depth: int) -> float:
-        """From `wrong` at a reward of 0, to `right` or `novel` at 1."""
+        """What a finished answer adds to its step's value: `wrong` at a reward of 0, up to `right` or `novel` at 1."""
         values = self.config.outcome
         if not reward:
             return values.wrong

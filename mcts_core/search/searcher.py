@@ -52,7 +52,7 @@ def _gave_nothing(tree: Tree) -> bool:
 
 @dataclass(frozen=True)
 class Searcher:
-    """Run many of these coroutines at once, so that the engine sees large batches."""
+    """Grows one tree for a problem. Run many of its searches at once, so that the engine sees large batches."""
 
     engine: Engine
     prompter: Prompter
@@ -77,7 +77,10 @@ class Searcher:
         return self._settings.temperature if reads_it else None
 
     def episodes_of(self, problem: Problem, seed: int) -> AbstractAsyncContextManager[Episodes | None]:
-        """None without an environment. Training and evaluation both get their episodes here, and so get the same."""
+        """A context with what runs this problem's tool calls, or with None if there are no tools.
+
+        Training and evaluation both get their episodes here, and so get the same.
+        """
         return Episodes.of(self.environment, self.prompter, problem, derive_seed(seed, problem.key, "environment"))
 
     async def for_training(self, problem: Problem, grader: Grader, seed: int) -> Tree:
@@ -106,6 +109,7 @@ class Searcher:
     async def _search(
         self, question: Question, labels: Labels | None, seed: int, episodes: Episodes | None, hint: str = ""
     ) -> Tree:
+        """A finished tree, with values backed up from its answers."""
         if episodes and not episodes.kit.repeats:
             tree = await self._whole_episodes(labels, seed, episodes, hint)
         else:
@@ -132,7 +136,7 @@ class Searcher:
         return tree, Expander(*tools, question, labels, prompt, derive_seed(seed, question.key), episodes)
 
     async def _whole_episodes(self, labels: Labels | None, seed: int, shared: Episodes, hint: str) -> Tree:
-        """In place of any strategy, where no two episodes have the same task: `search.leaves` sampled ones."""
+        """A tree of `search.leaves` sampled episodes with no branches, for an environment that cannot be repeated."""
         count: int = cast(Any, self.config).leaves
 
         async def play(number: int) -> Tree:

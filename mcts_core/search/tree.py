@@ -18,35 +18,52 @@ _IF_ANY = Field(exclude_if=lambda value: not value)
 
 @dataclass(slots=True)
 class Node:
-    """One step, or the tokens between two forks. `visits`, `q` and `v` are N, Q and V when the search ended."""
+    """A stretch of a response: one reasoning step, the tokens between two forks, or what tools answered."""
 
     tokens: Tokens = field(default_factory=list)
+    """Its token ids, exactly as they were sampled. The root has none."""
     logprobs: list[float] = field(default_factory=list)
+    """The log-probability of each token, under the model that searched and at a temperature of 1."""
     text: str = ""
+    """The tokens decoded, for people."""
     ending: Ending | None = None
+    """How the response ends here, or None if it goes on."""
     temperature: float | None = None
+    """The temperature that it was sampled at; 0 is greedy."""
     injected: bool = False
+    """Whether it was copied from the reference solution."""
     count: int = 1
     """How many candidates this node stands for, merged duplicates included."""
     score: float | None = None
     """The judge's score; None if it has none to give."""
     unjudged: bool = False
-    """The judge should have scored this step and could not."""
+    """Whether the judge should have scored this step and could not."""
     verdict: Verdict | None = None
+    """The grader's verdict on the answer that ends here."""
     rollouts: list[bool] = field(default_factory=list)
+    """Right or wrong, for each time that the `rollout` judge finished the answer from here."""
     value: float = 0.0
+    """What the step is worth by itself: the judge's confidence, plus the outcome if it ends an answer."""
     prior: float = 1.0
+    """P in PUCT: how likely the model was to take this step."""
     visits: int = 0
+    """N in PUCT: how often the search passed through it, or how many answers do."""
     q: float = 0.0
+    """Q in PUCT: what taking this step gains over its parent. Pairs are ranked by it."""
     v: float = 0.0
+    """V in PUCT: the value backed up from the nodes below it."""
     id: int = 0
+    """Its place in `Tree.nodes`."""
     parent: int | None = None
+    """The parent's id. It is None for the root, and for a node that is not yet attached."""
     depth: int = 0
+    """How many nodes lie between the root and its end, itself included."""
     children: list[int] = field(default_factory=list)
+    """The children's ids, in the order that they were attached."""
     forced: bool = False
-    """Its first token was chosen by the search, and not drawn from the model."""
+    """Whether its first token was chosen by the search, and not drawn from the model."""
     promise: float | None = None
-    """Why it was: the estimated likelihood of the answer that it would begin, as a share of the first answer's."""
+    """For a forced node: the expected likelihood of its answer, as a share of the first answer's."""
     reward: float | None = None
     """The number that a user's grader gave the answer that ends here."""
     offshoots: list["Node"] = field(default_factory=list)
@@ -56,9 +73,9 @@ class Node:
     parts: Annotated[dict[str, float], Field(exclude_if=lambda parts: not parts)] = field(default_factory=dict)
     """The parts of its reward, by name."""
     observed: Annotated[bool, _IF_ANY] = False
-    """It holds what tools answered. The model did not write it, and is never trained on it."""
+    """Whether it holds what tools answered. The model did not write that, and is never trained on it."""
     calls: Annotated[list[Call], _IF_ANY] = field(default_factory=list)
-    """Those of the turn before it, each with its result."""
+    """For an observed node: the calls of the turn before it, each with its result."""
     lead: Annotated[list["Node"], _IF_ANY] = field(default_factory=list)
     """For a rollout that calls tools: its turns and results before this last one."""
 
@@ -74,37 +91,53 @@ class Node:
 
     @property
     def is_broken_off(self) -> bool:
-        """Whether that was in the middle of what the model wrote. Such an answer is never imitated."""
+        """Whether the token limit fell in the middle of what the model wrote. Such an answer is never imitated."""
         return self.ending == "length" and not self.observed
 
     @property
     def earned(self) -> float:
+        """The reward of the answer that ends here. Where the grader gave only a verdict, it is 1 or 0."""
         return float(self.verdict == "correct") if self.reward is None else self.reward
 
 
 @dataclass(frozen=True, slots=True)
 class Commit:
-    """A node's children as they stood when one of them was committed."""
+    """One decision of a search: the child that it chose to go on from, and how all children stood then."""
 
     node: int
+    """The id of the node whose children were compared."""
     child: int
+    """The id of the chosen child."""
     visits: list[int]
+    """Each child's N."""
     q: list[float]
+    """Each child's Q."""
     v: list[float]
+    """Each child's V."""
     probabilities: list[float]
+    """The chance that each child had of being chosen."""
 
 
 @dataclass(slots=True)
 class Tree:
+    """All that was sampled for one problem. Each path from the root to a leaf is one answer."""
+
     problem: str
+    """The problem's key."""
     prompt: Tokens
+    """The token ids that every response follows."""
     question: str = ""
+    """The question as text, for people."""
     answer: str = ""
+    """The right answer, for people. A search for evaluation has none."""
     hint: str = ""
+    """The beginning of the reference solution, if the prompt holds it."""
     sampled_tokens: int = 0
-    """All that was sampled for this tree, rollouts and discarded text included."""
+    """How many tokens were sampled for this tree, rollouts and discarded text included."""
     nodes: list[Node] = field(default_factory=lambda: [Node()])
+    """All nodes, by id. The first is the root."""
     commits: list[Commit] = field(default_factory=list)
+    """The decisions that lead from the root to the answer that the search settled on."""
     unhinted: "Tree | None" = None
     """The search that failed before this one was given its hint."""
     tool_use: Annotated[dict[str, int], _IF_ANY] = field(default_factory=dict)
@@ -131,13 +164,17 @@ class Tree:
         return [each.earned for node in self.nodes for each in (node, *node.offshoots) if each.verdict == "scored"]
 
     def attach(self, parent: Node, child: Node) -> Node:
+        """Add `child` to the tree below `parent`, and return it."""
         child.id, child.parent, child.depth = len(self.nodes), parent.id, parent.depth + 1
         parent.children.append(child.id)
         self.nodes.append(child)
         return child
 
     def split(self, node: Node, length: int, decode: Callable[[Tokens], str]) -> Node:
-        """The node that ends after `length` tokens of the response through `node`, made by a cut if there is none."""
+        """The node that ends `length` tokens into the response through `node`.
+
+        If that place lies inside a node, the node is cut in two there, so that a branch can be attached.
+        """
         steps = [self.root, *self.path(node)]
         while length > len(steps[0].tokens):
             length -= len(steps.pop(0).tokens)
@@ -173,6 +210,7 @@ class Tree:
         return steps[::-1]
 
     def response(self, node: Node) -> Tokens:
+        """The tokens from the root to the end of `node`, without the prompt."""
         return [token for step in self.path(node) for token in step.tokens]
 
     def copied(self, node: Node) -> bool:
@@ -180,6 +218,7 @@ class Tree:
         return any(step.injected and step.count == 1 for step in self.path(node))
 
     def subtree(self, node: Node) -> Iterator[Node]:
+        """`node` and all nodes below it, each before its children."""
         stack = [node]
         while stack:
             node = stack.pop()
@@ -194,7 +233,7 @@ class Tree:
         return results
 
     def rewards(self, node: Node) -> list[float]:
-        """The reward of each of those answers. Where the grader gives only a verdict, it is 1 or 0."""
+        """The reward of every answer reached through `node`. Where the grader gives only a verdict, it is 1 or 0."""
         results: list[float] = []
         for step in self.subtree(node):
             if step.is_scored:
