@@ -136,7 +136,10 @@ def load_model(folder: Path, precision: Precision, *, reward: bool = False) -> A
         family = transformers.AutoModelForImageTextToText
     new_head = reward and not is_reward_model(folder)
     extra = {"num_labels": 1} if new_head else {}
-    model, report = family.from_pretrained(folder, dtype=dtype_of(precision), output_loading_info=True, **extra)
+    # On a GPU, Transformers would else fetch kernels from its hub and run them, and fail where it has no network.
+    model, report = family.from_pretrained(
+        folder, dtype=dtype_of(precision), output_loading_info=True, use_kernels=False, **extra
+    )
     missing = [name for name in report["missing_keys"] if not new_head or name.startswith(model.base_model_prefix)]
     if missing:
         raise UserError(

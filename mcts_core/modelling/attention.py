@@ -37,7 +37,7 @@ def blocks_of(scores: int) -> Iterator[None]:
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """All are [1, heads, tokens, width], with perhaps fewer heads of keys and values."""
+    """All are [rows, heads, tokens, width], with perhaps fewer heads of keys and values."""
     groups = query.shape[1] // key.shape[1]
     if query.is_cuda and groups > 1:  # CUDA's fused kernel for masks takes no grouped heads, and the other is dense
         key, value = (states.repeat_interleave(groups, 1) for states in (key, value))

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from infra.engines.embedded.last_token import PaddedAttention, SparseAttention, position_mask
+from infra.engines.embedded.last_token import PaddedAttention, SparseAttention
+from infra.engines.embedded.prompt_attention import Prompt, PromptAttention, of_like_size
 from mcts_core.engine import Tokens
 from mcts_core.errors import UserError
 from mcts_core.modelling import onednn
-from mcts_core.modelling.attention import avoid_cudnn, masked_attention
+from mcts_core.modelling.attention import avoid_cudnn
 from mcts_core.modelling.families import obstacle, rounding_tolerance, trial_tokens
 
 NAME = "mcts_dpo_slots"
@@ -47,22 +48,22 @@ class _Step:
         ends = counts.cumsum(0).tolist()
         self.outputs = [i for feed, end in zip(feeds, ends, strict=True) for i in range(end - feed.outputs, end)]
         self.prompts = [
-            (slot, slice(end - len(feed.tokens), end), feed.start + len(feed.tokens))
+            Prompt(slot, range(end - len(feed.tokens), end), feed.start + len(feed.tokens))
             for slot, (feed, end) in enumerate(zip(feeds, ends, strict=True))
             if len(feed.tokens) > 1
         ]
         self.decoding = {slot: feed.start for slot, feed in enumerate(feeds) if len(feed.tokens) == 1}
         self.last = torch.tensor([ends[slot] - 1 for slot in self.decoding], device=device, dtype=torch.long)
-        self._plans: dict[tuple[int | None, int], tuple[Any, list[Tensor]]] = {}
+        self._plans: dict[tuple[int | None, int], tuple[Any, list[PromptAttention]]] = {}
 
-    def plan(self, window: int | None, heads: int) -> tuple[Any, list[Tensor]]:
-        """The attention of the decoding sequences, if any, and the prompts' masks. Layers share them."""
+    def plan(self, window: int | None, heads: int) -> tuple[Any, list[PromptAttention]]:
+        """The attention of the decoding sequences, if any, and that of the prompts. Layers share them."""
         if (window, heads) not in self._plans:
             keys, slots, positions = self.states[0, 0], list(self.decoding), list(self.decoding.values())
             kind = SparseAttention if keys.is_cpu else PaddedAttention
             self._plans[window, heads] = (
                 kind(slots, positions, window, heads, keys) if slots else None,
-                [position_mask(self.positions[span], reach, window, keys.dtype) for _, span, reach in self.prompts],
+                [PromptAttention(group, self.positions, window, keys.dtype) for group in of_like_size(self.prompts)],
             )
         return self._plans[window, heads]
 
@@ -83,18 +84,15 @@ def _attend(
     step, (keys, values) = slot_step, slot_step.states[module.layer_idx]
     keys[step.slots, :, step.positions] = key[0].transpose(0, 1).to(keys.dtype)
     values[step.slots, :, step.positions] = value[0].transpose(0, 1).to(keys.dtype)
-    attend_last, prompt_masks = step.plan(sliding_window, query.shape[1])
-    queries, scale = query.to(keys.dtype), scaling or query.shape[-1] ** -0.5
-    flat = queries[0].transpose(0, 1)
+    attend_last, prompt_groups = step.plan(sliding_window, query.shape[1])
+    flat, scale = query[0].transpose(0, 1).to(keys.dtype), scaling or query.shape[-1] ** -0.5
     if not step.prompts:
         return attend_last(flat, keys, values, scale).to(query.dtype)[None], None
     output = torch.empty_like(flat, memory_format=torch.contiguous_format)
     if attend_last:
         output[step.last] = attend_last(flat[step.last], keys, values, scale)
-    for (slot, span, reach), mask in zip(step.prompts, prompt_masks, strict=True):
-        known_keys, known_values = keys[slot, None, :, :reach], values[slot, None, :, :reach]
-        attended = masked_attention(queries[:, :, span], known_keys, known_values, mask, scale)
-        output[span] = attended[0].transpose(0, 1)
+    for attend in prompt_groups:
+        output[attend.places] = attend(flat, keys, values, scale)
     return output.to(query.dtype)[None], None
 
 
