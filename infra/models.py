@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from infra.machine.devices import driver_version, gpu_count
 from mcts_core.config import PromptConfig, TinyModelConfig
 from mcts_core.config.operations import Precision
 from mcts_core.config.section import as_list
@@ -114,9 +115,19 @@ def has_vision_tower(folder: Path) -> bool:
 
 
 def default_device() -> "torch.device":
+    """The GPU if the machine shows one. Raises `UserError` if torch cannot use it, since a CPU would take days."""
     import torch
 
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if not gpu_count():
+        return torch.device("cpu")
+    if torch.version.cuda:
+        cause = f"torch is built for CUDA {torch.version.cuda}, which the driver ({driver_version()}) does not offer"
+        remedy = "Update the driver, or install a torch that is built for it"
+    else:
+        cause, remedy = f"torch {torch.__version__} is built for CPUs alone", "Install a CUDA build of torch"
+    raise UserError(f"this machine has a GPU, but {cause}. {remedy}, or set CUDA_VISIBLE_DEVICES= to use the CPU")
 
 
 def dtype_of(precision: Precision) -> "torch.dtype":

@@ -16,6 +16,8 @@ Item = TypeVar("Item")
 # The mean difference in log-probability that rounding alone can cause.
 FLOAT32_TOLERANCE = 2e-3
 BFLOAT16_TOLERANCE = 0.15
+CLEAR_UPDATE = 1e-3  # nats a token. Weights that moved less may score a short text as they did before.
+FIXED_TEXT = list(range(2, 34))  # ids that every vocabulary has
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,20 +131,38 @@ def _distance(first: Sequence[float], second: Sequence[float]) -> float:
     return sum(abs(a - b) for a, b in zip(first, second, strict=True)) / len(first)
 
 
-def check_probe(probe: Probe, served: Sequence[float], folder: Path, *, exact: bool, tolerance: float | None) -> None:
-    """Raise `EngineError` unless `served`, the engine's log-probabilities of the probe, agree with the trainer's.
+class Prover:
+    """Proves, after each load, that one copy of a model serves the trainer's weights.
 
-    A server can report a reload that changed nothing, and only this tells.
+    A server can report a reload that changed nothing. In bfloat16, the trainer's kernels and the engine's differ by
+    more than a round changes, so the engine is also compared with itself: new weights must score a fixed text anew.
     """
-    tolerance = tolerance or (FLOAT32_TOLERANCE if exact and probe.exact else BFLOAT16_TOLERANCE)
-    error = _distance(served, probe.logprobs)
-    # An update can be smaller than the tolerance. Stale weights then still sit far closer to the old values.
-    stale = probe.previous is not None and _distance(served, probe.previous) < (error - 1e-5) / 4
-    if stale or not error <= tolerance:
-        raise EngineError(
-            f"the engine does not serve the weights in {folder}: its probe log-probabilities differ from the "
-            f"trainer's by {error:.2g} on average" + (" and match the previous weights" if stale else "")
-        )
+
+    def __init__(self, tolerance: float | None) -> None:
+        self._tolerance = tolerance
+        self._loaded: dict[tuple[float, ...], Probe | None] = {}
+        """For each way that the engine has scored the fixed text: the probe of the weights that it then had."""
+
+    async def check(
+        self, score: Callable[[Tokens, Tokens], Awaitable[list[float]]], probe: Probe | None, folder: Path, exact: bool
+    ) -> None:
+        """Raise `EngineError` unless `score`, which is the engine's, fits the probe. `exact` is for float32."""
+        scores = tuple(await score(FIXED_TEXT[:1], FIXED_TEXT[1:]))
+        earlier = self._loaded.setdefault(scores, probe)
+        if not probe:
+            return
+        served = await score(probe.tokens[:1], probe.tokens[1:])
+        error, stale = _distance(served, probe.logprobs), False
+        if probe.previous is not None:
+            is_unchanged = earlier != probe and _distance(probe.previous, probe.logprobs) >= CLEAR_UPDATE
+            # This needs no earlier load, but only float32 is exact enough for it.
+            stale = is_unchanged or _distance(served, probe.previous) < (error - 1e-5) / 4
+        tolerance = self._tolerance or (FLOAT32_TOLERANCE if exact and probe.exact else BFLOAT16_TOLERANCE)
+        if stale or not error <= tolerance:
+            raise EngineError(
+                f"the engine does not serve the weights in {folder}: its probe log-probabilities differ from the "
+                f"trainer's by {error:.2g} on average" + (" and match the previous weights" if stale else "")
+            )
 
 
 async def for_each(items: Iterable[Item], handle: Callable[[Item], Awaitable[None]], in_flight: int) -> None:

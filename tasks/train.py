@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,17 +17,13 @@ from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS, Details, Manifest, 
 from infra.runs.writing.writer import Draft
 from infra.tracking.live import LiveFeed
 from infra.trainer import launch
-from infra.trainer.job import ADAPTER, ADAPTER_FILE, CRITIC, MODEL_FILE, STATE, Goal, Job, Result
+from infra.trainer.job import ADAPTER, ADAPTER_FILE, CRITIC, MODEL_FILE, STATE, Job, Result
 from infra.trainer.memory_file import folder_in_memory
 from infra.trainer.planning import Start, placed, round_job, trainer_settings
-from mcts_core import records
-from mcts_core.config import TrainConfig
 from mcts_core.engine import Probe
 from mcts_core.errors import UserError
-from mcts_core.learning.given import encode_solution
 from mcts_core.learning.schedule import SHRINKAGE_AFTER_HARM, next_peak
-from mcts_core.problems.splits import TRAIN, VALIDATION
-from mcts_core.seeds import derive_seed
+from tasks import warm_start
 from tasks.checkpoints import Checkpoints
 
 log = logging.getLogger("mcts_dpo")
@@ -148,65 +143,13 @@ def _steered_rate(run: Run, number: int, start: int) -> float | None:
 
 def _warm_start(run: Run) -> None:
     """Fine-tune on worked solutions if the config asks for that, and commit the result as round 0."""
-    config, warm = run.config, run.config.warm_start
     with run.writer.draft(0, "train", [run.record.require(0, "prepare")]) as draft:
-        if not warm.problems:
+        if not run.config.warm_start.problems:
             run.writer.commit(draft, {"updates": 0})
             return
-        examples = draft.scratch / EXAMPLES
-        taken = _write_solutions(run, examples)
-        if not (count := len(taken)):
-            raise UserError(
-                "the warm start needs reference solutions, and none fits or exists; set warm_start.problems=0"
-            )
-        if count < min(warm.problems, run.record.sets[TRAIN]):
-            log.warning("Only %d training problems have a solution that fits, so the warm start takes those", count)
-        updates = math.ceil(count / warm.batch_size) * warm.epochs
-        settings = TrainConfig(
-            objective="sft",
-            warmup_updates=round(updates * warm.warmup_share),
-            schedule="cosine",
-            schedule_updates=updates,
-            keep_optimizer=False,
-            **warm.model_dump(include={"epochs", "batch_size", "learning_rate"}),
-            **config.train.model_dump(include={"adam_betas", "weight_decay", "max_grad_norm"}),
-        )
-        model = (
-            run.writer.scratch.shared(run.record.starting_model())
-            if config.trainer.hostfile
-            else run.record.starting_model()
-        )
-        job = Job(
-            settings, trainer_settings(run.placement), derive_seed(config.seed, "warm"), draft.scratch, model, examples
-        )
-        stopping = warm.model_dump(include={"stop_loss", "stop_window", "average_updates"})
-        _execute(run, draft, replace(job, goal=_goal(run), **stopping), {"taken": taken} if taken[-1] >= count else {})
-
-
-def _write_solutions(run: Run, file: Path) -> list[int]:
-    """Write the warm start's examples: the first problems that have a worked solution. Returns their places."""
-    taken: list[int] = []
-    with file.open("wb") as lines:
-        for place, problem in enumerate(run.record.problems(TRAIN) if TRAIN in run.record.sets else ()):
-            asked = run.bench.asked(problem, run.prompter) if problem.worked or problem.solution else None
-            bundle = encode_solution(problem, run.prompter, Counter(), asked)
-            if bundle.size:
-                lines.write(records.dump(bundle) + b"\n")
-                taken.append(place)
-            if len(taken) == run.config.warm_start.problems:
-                break
-    return taken
-
-
-def _goal(run: Run) -> Goal | None:
-    """The validation accuracy at which the warm start stops, if one is set."""
-    config, warm = run.config, run.config.warm_start
-    if warm.stop_accuracy is None:
-        return None
-    if VALIDATION not in run.record.sets or "open" in run.record.summary(0, "prepare")["kinds"][VALIDATION]:
-        raise UserError("warm_start.stop_accuracy needs validation problems that have answers")
-    problems = run.record.fetch(run.record.require(0, "prepare"), f"data/{VALIDATION}.jsonl")
-    return Goal(warm.stop_accuracy, warm.check_every, problems, config.prompt, config.grading, config.engine)
+        job, taken = warm_start.plan(run, draft.scratch)
+        is_first_problems = taken[-1] < len(taken)
+        _execute(run, draft, job, {} if is_first_problems else {"taken": taken})
 
 
 def _execute(run: Run, draft: Draft, job: Job, details: Details, follows: str | None = None) -> None:
@@ -275,6 +218,8 @@ def _commit(run: Run, draft: Draft, job: Job, result: Result, details: Details) 
     } | ({"held_out": result.held_out} if result.held_out else {})
     if result.movement is not None:
         summary |= {"movement": result.movement, "peak_rate": result.peak_rate}
+    if result.best_update is not None:
+        summary["best_update"] = result.best_update
     if result.entropy is not None:
         summary["entropy"] = result.entropy
     details = details | {"layout": layout, "packed": result.packed, "reward": job.train.definition.makes_judge}
@@ -283,6 +228,8 @@ def _commit(run: Run, draft: Draft, job: Job, result: Result, details: Details) 
     details["next_update"] = job.first_update + len(result.curve) if draft.round else 0
     run.writer.commit(draft, summary, details)
     log.info("%s: trained for %d updates, to a loss of %.3f", label, len(result.curve), summary["last"]["loss"])  # type: ignore[index]
+    if result.best_update is not None:
+        log.info("%s: kept the weights after %d updates, which did best on validation", label, result.best_update)
     if result.movement is not None:
         log.info("%s: a rate of %.2g moved the model by %.3f nats a token", label, result.peak_rate, result.movement)
     if held := result.held_out:

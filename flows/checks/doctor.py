@@ -139,6 +139,8 @@ class Doctor:
         ranks = rank_count(trainer)
         if self.config.flow.pools.train or trainer.hostfile:
             return "training runs elsewhere; run doctor there too"
+        if gpus:
+            models.default_device()
         if gpus and ranks > gpus:
             raise UserError(f"trainer.ranks is {ranks}, and this machine has {gpus} GPUs")
         if not gpus and self.parameters > 1e9:

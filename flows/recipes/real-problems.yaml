@@ -5,7 +5,9 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 rounds: 10
 prompt: {template: "Question: {question}\nAnswer:\n", instruction: "", response_tokens: 48}
 warm_start: {problems: 150, batch_size: 8, learning_rate: 1.0e-4}
-search: {problems: 400}
+search: {problems: 420}
+# Both were chosen on validation; see docs/results.md.
+train: {epochs: 2, average_rounds: 2}
 eval: {every: 10, test: always}
 engine: {cache_mb: 1024}
 flow: {keep_models: 1}

@@ -32,6 +32,10 @@ def gpu_count() -> int:
     return len(visible_gpus())
 
 
+def driver_version() -> str:
+    return next((version for [version] in _ask_driver("driver_version")), "none is found")
+
+
 def memory_bytes(kind: Literal["total", "free"] = "total") -> int:
     """The least of any visible GPU; with none, the main memory that this process may use."""
     if visible := visible_gpus():

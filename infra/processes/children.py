@@ -49,6 +49,10 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+# Else gloo and NCCL, which connect the ranks of one machine, listen on its outward interface.
+RANKS_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
 def python_module(name: str) -> list[str]:
     """`-P` keeps the working folder off the import path, where a user's `tasks.py` would hide ours."""
     return [sys.executable, "-P", "-m", name]

@@ -14,18 +14,20 @@ from infra.store.files import Files
 from infra.store.sealed import REMEDY, read_sealed, seal
 from mcts_core import records
 from mcts_core.config import Config, flatten, validate
-from mcts_core.config.history import ADDED_SETTINGS, FORMER_DEFAULTS, fill_in
+from mcts_core.config.history import ADDED_SETTINGS, FORMER_DEFAULTS, fill_in, without_removed
 from mcts_core.config.secrets import without_secrets
 from mcts_core.errors import DamagedFileError, UserError
 
 Record = TypeVar("Record")
 
 
-def _with_added_settings(header: Header) -> Header:
-    stored = flatten(header.get("config", {}))
+def _with_todays_settings(header: Header) -> Header:
+    """The header with the settings that were added since it was written, and without those that were removed."""
+    config = without_removed(header.get("config", {}))
+    stored = flatten(config)
     newer = {key: value for key, value in ADDED_SETTINGS.items() if key not in stored}
-    implied = FORMER_DEFAULTS | header.get("implied", {}) | newer
-    return header | {"config": fill_in(header.get("config", {}), newer), "implied": implied}
+    implied = FORMER_DEFAULTS | without_removed(header.get("implied", {})) | newer
+    return header | {"config": fill_in(config, newer), "implied": implied}
 
 
 def write_header(store: Store, header: Header) -> None:
@@ -63,7 +65,7 @@ class Ledger:
             return
         if header.get("redone") != self.header.get("redone"):
             self.manifests = {}
-        self.header = _with_added_settings(header)
+        self.header = _with_todays_settings(header)
         if self.header["format"] > FORMAT:
             raise UserError(f"{self.address} has format {self.header['format']}, and needs a newer mcts-dpo")
         found = {

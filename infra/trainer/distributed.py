@@ -30,8 +30,8 @@ def join() -> torch.device:
     # Else the first start on a CPU compiles a shared-memory operator for minutes, and needs a compiler for it.
     # The table is replaced, not changed, because its first reading probes every operator, which takes a second.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
+    device = models.default_device()
+    if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -175,9 +175,9 @@ def whole_state(engine: Any, without_frozen: bool = False) -> dict[str, Tensor]:
     return dict(engine.module_state_dict(exclude_frozen_parameters=without_frozen))
 
 
-def unrounded_state(engine: Any) -> dict[str, Tensor]:
+def unrounded_state(engine: Any, without_frozen: bool = False) -> dict[str, Tensor]:
     """The whole state, with the optimizer's float32 copy of each trained tensor."""
-    state = whole_state(engine)
+    state = whole_state(engine, without_frozen)
     if not engine.bfloat16_enabled():
         return state
     names = defaultdict(list)  # tied weights have several

@@ -1,8 +1,10 @@
-"""Stopping a warm start on validation accuracy, with averaged weights."""
+"""Deciding on validation problems when a warm start has learned enough."""
 
 import math
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -15,22 +17,37 @@ from mcts_core.engine import Sampling, together
 from mcts_core.errors import UserError
 from mcts_core.evaluation.statistics import proportion
 from mcts_core.grading.grader import Grader
-from mcts_core.grading.verdict import Written
+from mcts_core.grading.verdict import Grade, Written
 from mcts_core.problems.types import Problem
 from mcts_core.search.steps import cut_at_new_question, sample_response
 from mcts_core.text.prompts import Prompter
 
 FIRST_LOOK = 32  # problems; each further look takes four times as many
+MOST_PROBLEMS = 256  # of a check that compares one pass with another
+PATIENCE = 2  # checks without a gain
 
 
-def fold_in(average: dict[str, torch.Tensor], state: dict[str, torch.Tensor], weight: float) -> None:
-    """One step of an exponential moving average, kept in float32 on the CPU."""
-    for name, tensor in state.items():
-        tensor = tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
-        if name in average and tensor.is_floating_point():
-            average[name].lerp_(tensor, weight)
-        else:
-            average[name] = tensor.clone()
+@dataclass
+class Best:
+    """The best weights that any check has seen."""
+
+    score: float = -math.inf
+    """Their accuracy or mean reward."""
+    update: int | None = None
+    """How many updates they have had."""
+    checks_since_gain: int = 0
+    weights: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def note(self, score: float, update: int, weights: dict[str, torch.Tensor]) -> None:
+        """Of weights that score alike, the later are kept, since they have seen more."""
+        self.checks_since_gain = 0 if score > self.score else self.checks_since_gain + 1
+        if score >= self.score:
+            self.score, self.update = score, update
+            self.weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+
+    @property
+    def is_behind_us(self) -> bool:
+        return self.checks_since_gain >= PATIENCE
 
 
 def updates_to_next_check(goal: Goal, reached: float) -> int:
@@ -38,30 +55,46 @@ def updates_to_next_check(goal: Goal, reached: float) -> int:
     return max(0, math.ceil(goal.check_every * (1 - reached / goal.accuracy))) if goal.accuracy else 0
 
 
-async def accuracy(goal: Goal, model: Path) -> float:
-    """That of greedy decoding. It is taken from few problems if the model clearly falls short."""
+async def score(goal: Goal, model: Path) -> float:
+    """How well greedy decoding does: its accuracy if the goal is one, and else its mean reward."""
     engine, prompter = EmbeddedEngine(goal.engine), models.load_prompter(model, goal.prompt)
     await engine.load_weights(model)
-    problems, verdicts = records.read_lines(Problem, goal.problems), list[bool]()
+    problems = records.read_lines(Problem, goal.problems)
     with open_grader(goal.grading) as grader:
-        while proportion(verdicts).high >= goal.accuracy and (
-            look := list(islice(problems, 3 * len(verdicts) or FIRST_LOOK))
-        ):
-            verdicts += await together(_is_right(problem, engine, prompter, grader) for problem in look)
+
+        async def grades(count: int) -> list[Grade]:
+            return await together(_grade(problem, engine, prompter, grader) for problem in islice(problems, count))
+
+        if goal.accuracy is None:
+            rewards = [_earned(grade) for grade in await grades(MOST_PROBLEMS) if grade.verdict != "unscored"]
+            found = fmean(rewards) if rewards else -math.inf
+        else:
+            right = list[bool]()
+            # Few problems will do if the model clearly falls short.
+            while proportion(right).high >= goal.accuracy and (look := await grades(3 * len(right) or FIRST_LOOK)):
+                right += map(_is_right, look)
+            found = proportion(right).mean
     await engine.close()
-    return proportion(verdicts).mean
+    return found
 
 
-async def _is_right(problem: Problem, engine: EmbeddedEngine, prompter: Prompter, grader: Grader) -> bool:
-    prompt = prompter.prompt(problem.without_labels())
-    if (room := prompter.room(prompt)) <= 0:
-        return False
-    greedy = Sampling(0, room, 0, stop=tuple(prompter.config.stop))
-    [sample] = await sample_response(engine, prompter, prompt, [], [greedy])
-    sample = cut_at_new_question(sample, prompter) or sample
-    [grade] = await grader.grade_group(
-        problem, [Written(prompter.text(sample.tokens), sample.finish == "length", sample.tokens)]
-    )
+def _earned(grade: Grade) -> float:
+    return float(grade.verdict == "correct") if grade.reward is None else grade.reward
+
+
+def _is_right(grade: Grade) -> bool:
     if grade.verdict == "scored":
         raise UserError("warm_start.stop_accuracy needs grading.threshold, to tell which rewards count as right")
     return grade.verdict == "correct"
+
+
+async def _grade(problem: Problem, engine: EmbeddedEngine, prompter: Prompter, grader: Grader) -> Grade:
+    prompt = prompter.prompt(problem.without_labels())
+    if (room := prompter.room(prompt)) <= 0:
+        return Grade("unscored")
+    greedy = Sampling(0, room, 0, stop=tuple(prompter.config.stop))
+    [sample] = await sample_response(engine, prompter, prompt, [], [greedy])
+    sample = cut_at_new_question(sample, prompter) or sample
+    written = Written(prompter.text(sample.tokens), sample.finish == "length", sample.tokens)
+    [grade] = await grader.grade_group(problem, [written])
+    return grade

@@ -18,11 +18,14 @@ MEASURE, SAVE, END = "measure", "save", "end"
 
 @dataclass(frozen=True)
 class Goal:
-    """Training stops when greedy decoding answers `accuracy` of `problems`."""
+    """When a warm start has learned enough, as greedy decoding shows on validation problems."""
 
-    accuracy: float
+    accuracy: float | None
+    """The accuracy to stop at. With None, it stops once the score no longer rises, and keeps its best weights."""
     check_every: int
+    """The most updates between two checks."""
     problems: Path
+    """A file with one `Problem` a line."""
     prompt: PromptConfig
     grading: GradingConfig
     engine: EngineConfig
@@ -73,6 +76,10 @@ class Job:
     """Stop once this is met."""
     average_updates: int = 1
     """Above 1, the result is a moving average of the weights, over about this many updates."""
+    average_every: int = 1
+    """The weights join that average after every so many updates."""
+    round_share: float | None = None
+    """The result is a moving average over rounds, in which this round's weights have this share."""
     split_trees: bool = False
     """Spread a problem's examples over several rows, if together they are more than a row's budget."""
     plugins: dict[str, list[Path]] = field(default_factory=dict)
@@ -89,6 +96,11 @@ class Job:
     @property
     def row_tokens(self) -> int:
         return self.trainer.row_tokens or CPU_ROW_TOKENS
+
+    @property
+    def averages(self) -> bool:
+        """Whether the result is an average, and not the latest weights."""
+        return self.average_updates > 1 or self.round_share is not None
 
     @property
     def output(self) -> Path:
@@ -128,6 +140,8 @@ class Result:
     """The peak rate that the round ended with."""
     entropy: float | None = None
     """The trained model's entropy, in nats a token of those samples."""
+    best_update: int | None = None
+    """Where validation has chosen the weights: how many updates they have had."""
     began: float = 0
     """When the ranks took the job up."""
     ended: float = 0

@@ -13,7 +13,7 @@ from typing import Any
 
 from infra.machine.devices import gpu_count
 from infra.machine.home import home
-from infra.processes.children import Child, Command, child_environment, free_port, python_module
+from infra.processes.children import RANKS_ON_LOOPBACK, Child, Command, child_environment, free_port, python_module
 from infra.processes.fork_server import ForkServer
 from infra.trainer.job import END, ORDERS, Job
 from infra.trainer.memory_file import address_of
@@ -107,7 +107,7 @@ class LocalRanks:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
             "MCTS_DPO_RENDEZVOUS": self._rendezvous.as_uri(),
-            "GLOO_SOCKET_IFNAME": "lo",
+            **RANKS_ON_LOOPBACK,
         } | ({"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)} if job.gpus else {})
         self._pipes, self._commands = [os.pipe() for _ in range(ranks)], []
         for rank, (orders, _) in enumerate(self._pipes):

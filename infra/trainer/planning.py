@@ -73,6 +73,7 @@ def round_job(
         first_update=start.first_update,
         peak_rate=start.peak_rate,
         own_samples=config.searches and not train.definition.makes_judge,
+        round_share=1 / min(number, train.average_rounds) if train.average_rounds > 1 else None,
         temperature=float(temperature or 1),
     )
 

@@ -96,6 +96,7 @@ class Trained:
     def _part(self, name: str) -> dict[str, torch.Tensor]:
         return {key.removeprefix(name): value for key, value in self.state.items() if key.startswith(name)}
 
+    @functools.cached_property
     def model(self) -> Any:
         """A copy on the CPU, with any adapter merged into it."""
         model = _adapted(self.job, _load(self.job, self.job.model))
@@ -105,9 +106,8 @@ class Trained:
     @functools.cached_property
     def _whole(self) -> tuple[Any, dict[str, torch.Tensor]]:
         """A model that knows its tensors' names on disk, which servers go by, and those tensors."""
-        if self.job.train.lora.rank or self.job.average_updates > 1:
-            model = self.model()
-            return model, model.state_dict()
+        if self.job.train.lora.rank or self.job.averages:
+            return self.model, self.model.state_dict()
         sharded = self.job.trainer.zero == 3
         return _load(self.job, self.job.model) if sharded else self.scorer.model, self._part("model.")
 

@@ -73,7 +73,11 @@ def main() -> None:
     torch.set_num_threads(processor.thread_count(job.model, processes))
     for address, files in job.plugins.items():
         finding.look_also_at(address, files)
-    held, orders = worker.Held(distributed.join()), _orders()
+    try:
+        held, orders = worker.Held(distributed.join()), _orders()
+    except UserError as error:
+        job.emit(error=str(error), mistake=True)
+        raise
     while True:
         order = _train(job, held, orders)
         gc.collect()

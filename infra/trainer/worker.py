@@ -5,7 +5,7 @@ import gc
 import math
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from infra import models
 from infra.machine import allocator
-from infra.trainer import distributed, examiner, policy
+from infra.trainer import averaging, distributed, examiner, policy
 from infra.trainer.batches import Batch, Batches
 from infra.trainer.job import MODEL, STATE, Job, Result
 from infra.trainer.watch import Watch
@@ -53,6 +53,8 @@ class Held:
     engine: Any = None
     is_away: bool = False
     """Whether it has left the GPU."""
+    average: averaging.Weights = field(default_factory=dict)
+    """The moving average of the weights, if the job has one."""
 
 
 class Trainer:
@@ -65,7 +67,7 @@ class Trainer:
         self.loss = RowLoss(job.train)
         self.baselines: dict[tuple[int, int], Baseline] = {}
         self.curve: list[dict[str, float]] = []
-        self.average: dict[str, torch.Tensor] = {}
+        self.best = examiner.Best()
         self.positions, self.seconds, self.next_check = 0, 0.0, 0
         self.normaliser: dict[str, Any] | None = None
         self.result: Result | None = None
@@ -79,16 +81,23 @@ class Trainer:
         probe_tokens = completions(list(self.batches.file.read([0])))[0].tokens[-PROBE_TOKENS:]
         before = self._probe(engine, probe_tokens)
         self.watch = Watch(self.batches.file, job.seed, job.row_tokens, engine) if job.own_samples else None
+        if job.round_share is None:
+            self.held.average = {}
+        elif not distributed.gather(bool(self.held.average))[0]:  # under ZeRO-3 only the first rank has it
+            self._fold_in(engine, 1)
         self._make_updates(scorer, engine)
+        if job.round_share is not None:
+            self._fold_in(engine, job.round_share)
         self.ended = time.time()
         after = self._probe(engine, probe_tokens)
         if not all(map(math.isfinite, after)):
             raise self._diverged("the weights")
-        state = self._weights(engine)
+        latest = self._weights(engine)
+        state = self.best.weights or latest
         self.trained = policy.Trained(job, scorer, state) if self.rank == 0 else None
-        del state
-        if self.trained and job.average_updates > 1:
-            after = self._probe(Scorer(self.trained.model(), packing=False), probe_tokens)
+        del state, latest
+        if self.trained and (job.averages or self.best.weights):
+            after = self._probe(Scorer(self.trained.model, packing=False), probe_tokens)
         if self.trained and job.handover:
             self.trained.hand_over(job.handover)
         exact = models.dtype_of(job.trainer.precision) == torch.float32
@@ -130,7 +139,7 @@ class Trainer:
         moved, entropy = self.watch.finish(engine, scorer.head) if self.watch else (None, None)
         held_out, self.normaliser = self._measure_rewards(engine, scorer) if scorer.is_reward_model else ({}, None)
         result = Result(self.curve, self.probe, scorer.packed, self.positions, self.seconds, held_out, scorer.obstacle)
-        result = replace(result, movement=moved, entropy=entropy, peak_rate=self.peak)
+        result = replace(result, movement=moved, entropy=entropy, peak_rate=self.peak, best_update=self.best.update)
         self.result = replace(result, began=self.began, ended=self.ended)
 
     def _make_updates(self, scorer: Scorer, engine: Any) -> None:
@@ -138,19 +147,19 @@ class Trainer:
         job, watch = self.job, self.watch
         if job.checkpoint:
             saved = distributed.restore(engine, job, job.checkpoint, TAG)
-            self.curve, self.average = saved["curve"], saved.get("average", {})
+            self.curve, self.held.average = saved["curve"], saved.get("average", {})
+            self.best = examiner.Best(**saved.get("best", {}))
             self.next_check, self.peak = saved.get("next_check", 0), saved.get("peak", self.peak)
         order = self.batches.order()
-        while len(self.curve) < len(order) and not self._good_enough() and not self._meets_goal(engine, scorer):
+        while not self._is_done(engine, scorer, len(order)):
             started, positions = time.perf_counter(), scorer.positions_run
             number = order[len(self.curve)]
             rate = learning_rate(self.peak, job.train, job.first_update, len(self.curve), len(order))
             self.curve.append(self._update(engine, number, self.batches.load(number, scorer.packed), rate))
             if watch and job.train.learning_rate is None and len(self.curve) < len(order):
                 self._brake(watch, engine)
-            if job.average_updates > 1:
-                weight = 1 / min(len(self.curve), job.average_updates)
-                examiner.fold_in(self.average, distributed.unrounded_state(engine), weight)
+            if job.average_updates > 1 and len(self.curve) % job.average_every == 0:
+                self._fold_in(engine, job.average_every / min(len(self.curve), job.average_updates))
             self.seconds += time.perf_counter() - started
             speed = {
                 "tokens_per_second": self.ranks * (scorer.positions_run - positions) / (time.perf_counter() - started)
@@ -181,7 +190,7 @@ class Trainer:
             if job.trainer.zero == 3:
                 held.scorer.choose_path()
             if job.state:  # before any scoring, so that the scores are those of a rank that has lived on
-                distributed.restore(held.engine, job, job.state, TAG)
+                held.average = distributed.restore(held.engine, job, job.state, TAG).get("average", {})
         elif held.is_away:
             distributed.move(held.engine, self.device, away=False)
         scorer, engine = held.scorer, held.engine
@@ -301,32 +310,54 @@ class Trainer:
             "Set trainer.precision=float32, or lower train.learning_rate (after round 1, with `mcts-dpo fork`)"
         )
 
+    def _is_done(self, engine: Any, scorer: Scorer, updates: int) -> bool:
+        """Whether to stop, since all `updates` are made or a goal is met."""
+        goal, is_over = self.job.goal, len(self.curve) >= updates or self._good_enough()
+        if goal and goal.accuracy is None:
+            return self._is_past_its_best(engine, scorer, is_over) or is_over
+        return is_over or self._meets_goal(engine, scorer)
+
     def _good_enough(self) -> bool:
         """Whether the recent loss is below the job's `stop_loss`."""
         recent = [figures["loss"] for figures in self.curve[-self.job.stop_window :]]
         return len(recent) == self.job.stop_window and sum(recent) / len(recent) < (self.job.stop_loss or -math.inf)
 
+    def _fold_in(self, engine: Any, share: float) -> None:
+        averaging.fold_in(self.held.average, engine, share, adapter_only=bool(self.job.train.lora.rank))
+
     def _weights(self, engine: Any) -> dict[str, torch.Tensor]:
-        """The weights to serve and save: the latest, or their moving average."""
-        if self.job.average_updates == 1:
-            return distributed.whole_state(engine, bool(self.job.train.lora.rank))
-        if not engine.bfloat16_enabled():
-            return self.average
-        return {name: mean.bfloat16() if mean.is_floating_point() else mean for name, mean in self.average.items()}
+        """The latest weights, or their moving average."""
+        if self.job.averages:
+            return averaging.as_served(self.held.average, engine)
+        return distributed.whole_state(engine, bool(self.job.train.lora.rank))
 
     def _meets_goal(self, engine: Any, scorer: Scorer) -> bool:
         """Whether the model has reached the job's accuracy. It is measured only when a check is due."""
-        job, reached = self.job, 0.0
-        if not job.goal or len(self.curve) < (self.next_check or job.goal.check_every):
+        goal = self.job.goal
+        if not goal or len(self.curve) < (self.next_check or goal.check_every):
             return False
-        state = self._weights(engine)
-        if self.rank == 0:
-            policy.Trained(job, scorer, state).save()
-            threads = torch.get_num_threads()
-            reached = asyncio.run(examiner.accuracy(job.goal, job.output / MODEL))
-            torch.set_num_threads(threads)  # the engine took the other ranks' share
-        self.next_check = len(self.curve) + examiner.updates_to_next_check(job.goal, distributed.gather(reached)[0])
+        reached = self._examine(scorer, self._weights(engine))
+        self.next_check = len(self.curve) + examiner.updates_to_next_check(goal, reached)
         return self.next_check == len(self.curve)
+
+    def _is_past_its_best(self, engine: Any, scorer: Scorer, is_last: bool) -> bool:
+        """Whether validation has stopped improving. It is measured when a check is due, and at the end."""
+        assert self.job.goal is not None
+        if is_last or (self.curve and len(self.curve) % self.job.goal.check_every == 0):
+            weights = self._weights(engine)
+            self.best.note(self._examine(scorer, weights), len(self.curve), weights if self.rank == 0 else {})
+        return self.best.is_behind_us
+
+    def _examine(self, scorer: Scorer, weights: dict[str, torch.Tensor]) -> float:
+        """The weights' score on the goal's problems. The first rank measures it, and all get it."""
+        job, score = self.job, 0.0
+        assert job.goal is not None
+        if self.rank == 0:
+            policy.Trained(job, scorer, weights).save()
+            threads = torch.get_num_threads()
+            score = asyncio.run(examiner.score(job.goal, job.output / MODEL))
+            torch.set_num_threads(threads)  # the engine took the other ranks' share
+        return float(distributed.gather(score)[0])
 
     @torch.no_grad()
     def _probe(self, model: Any, tokens: list[int]) -> list[float]:
@@ -350,7 +381,8 @@ class Trainer:
         return asdict(proportion(wins)) if self.job.held_out else {}, saved
 
     def _save_state(self, engine: Any, folder: Path) -> None:
-        progress = {"curve": self.curve, "average": self.average, "next_check": self.next_check, "peak": self.peak}
+        progress = {"curve": self.curve, "next_check": self.next_check, "peak": self.peak}
+        progress |= {"average": self.held.average, "best": vars(self.best)}
         adapter_only = bool(self.job.train.lora.rank)
         engine.save_checkpoint(str(folder), TAG, progress, save_latest=False, exclude_frozen_parameters=adapter_only)
         dist.barrier()

@@ -45,7 +45,10 @@ class Changes:
 AS_ITS_SECTION = Changes()  # for a section that stands in two places, each of which has its own mark
 WITH_WARM_START = When("with a warm start", lambda config: config.warm_start.problems)
 _WITH_GOAL = When(
-    "with a goal", lambda config: config.warm_start.problems and config.warm_start.stop_accuracy is not None
+    "with a goal",
+    lambda config: (
+        config.warm_start.problems and (config.warm_start.stop_accuracy is not None or config.warm_start.seeks_best)
+    ),
 )
 
 Free = Annotated[Value, Changes()]

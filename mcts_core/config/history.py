@@ -15,7 +15,6 @@ ADDED_SETTINGS: dict[str, Any] = {
     "search.leaves": 4,
     "search.until_right": False,
     "search.alternatives": 3,
-    "search.min_promise": 0.0,
     "search.fork": "likeliest",
     **dict.fromkeys(("search.options", "search.judge.options", "eval.judge.options", "pairs.options"), NO_OPTIONS),
     **dict.fromkeys(("train.options", "grading.options"), NO_OPTIONS),
@@ -56,7 +55,13 @@ ADDED_SETTINGS: dict[str, Any] = {
     "grading.completions": None,
     "grading.cut_off": "lowest",
     "grading.processes": 1,
+    "search.long_answer": None,
+    "search.repair_temperature": 0.0,
+    "search.restart_temperature": 0.6,
+    "train.average_rounds": 1,
 }
+# Settings that stored runs hold, and that nothing reads any longer.
+REMOVED_SETTINGS = ("search.min_promise",)
 # A run records the defaults that it began with. These are the ones that have changed since runs that did not.
 FORMER_DEFAULTS: dict[str, Any] = {
     "search.strategy": "puct",
@@ -77,6 +82,7 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "engine.batch_mb": 2048,
     "engine.cache_mb": 2048,
     "trainer.row_tokens": 1024,
+    "warm_start.epochs": 1,
 }
 
 
@@ -90,6 +96,15 @@ def fill_in(values: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str, 
         elif isinstance(filled.setdefault(name, {}), Mapping):
             filled[name] = fill_in(filled[name], {rest: value})
     return filled
+
+
+def without_removed(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested or dotted `values`, less the settings that no longer exist."""
+    return {
+        name: without_removed(value, f"{prefix}{name}.") if isinstance(value, Mapping) else value
+        for name, value in values.items()
+        if prefix + name not in REMOVED_SETTINGS
+    }
 
 
 def as_first_released(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class LeafSettings(SearchSettings):
     """Of the strategies that add one whole answer after another."""
 
     leaves: Grows[PositiveInt] = 6
-    """The most answers to one problem."""
+    """The most answers to one problem. Under `repair`, the repair of a long answer counts as half of one."""
 
 
 class SamplingSettings(SearchSettings):

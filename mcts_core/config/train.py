@@ -132,6 +132,9 @@ class TrainSettings(Section):
     """AdamW's decay, on matrices only."""
     max_grad_norm: Optimizes[NonNegativeFloat] = 1
     """Gradient clipping; 0 turns it off."""
+    average_rounds: Trains[PositiveInt] = 1
+    """Above 1, a round's model is a moving average of the trained weights, over about this many rounds. Training goes
+    on from the latest weights, which are stored with AdamW's state."""
     keep_optimizer: Trains[bool] = True
     """Carry AdamW's state from round to round."""
     promotion: Annotated[Literal["latest", "best_if_worse"] | None, Changes("search", "train")] = None
@@ -146,12 +149,13 @@ class TrainSettings(Section):
 class WarmStartConfig(Section):
     problems: Annotated[NonNegativeInt, Changes("warm_start", for_good=True)] = 0
     """Fine-tune on this many reference solutions before round 0. Rounds search the other problems first."""
-    epochs: WarmStarts[PositiveInt] = 1
-    """Passes over them."""
+    epochs: WarmStarts[PositiveInt | None] = None
+    """Passes over them. By default they go on while validation improves, and the best is kept. That takes validation
+    problems that can be graded, no tools and no other rule to stop by; without, the default is one pass."""
     batch_size: WarmStarts[PositiveInt] = 32
     """Solutions an update."""
     learning_rate: WarmStarts[PositiveFloat] = 2e-5
-    """The peak rate, which falls along a cosine."""
+    """The peak rate. Over a fixed number of passes, it falls along a cosine."""
     warmup_share: WarmStarts[Fraction] = 0.05
     """The share of updates over which the rate rises."""
     stop_loss: WarmStarts[PositiveFloat | None] = None
@@ -164,3 +168,8 @@ class WarmStartConfig(Section):
     """The most updates between those checks. They come closer together as accuracy nears the goal."""
     average_updates: WarmStarts[PositiveInt] = 1
     """Above 1, check and keep a moving average of the weights, over about this many updates."""
+
+    @property
+    def seeks_best(self) -> bool:
+        """Whether it is left to validation how long the warm start goes on."""
+        return self.epochs is None and self.stop_loss is None and self.stop_accuracy is None

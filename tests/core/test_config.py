@@ -59,7 +59,8 @@ def test_a_repeated_key_is_refused(tmp_path):
 
 
 def test_recipes_are_listed_and_a_config_shows_only_what_its_methods_read(cli):
-    assert all(name in cli("recipes").out for name in ("real-problems", "paper-maths", "puct, cdpo"))
+    first, _, rest = cli("recipes").out.partition("for experiments")
+    assert "real-problems" in first and "paper-maths" not in first and "paper-maths" in rest and "puct, cdpo" in rest
     shown = cli("config", "grpo", "train.beta=5", "search.temperature=0.5").out.splitlines()
     assert {"* search.temperature=0.5", "  train.ratio_clip=0.2"} <= {*shown}
     assert not any("search.iterations" in line for line in shown)

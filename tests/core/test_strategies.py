@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -25,6 +26,7 @@ RIGHT, GREEDY, LATE_SLIP = "3+4=7\n7+1=8\n####8", "3+4=6\n6+1=7\n####7", "3+4=6\
 ANSWERS = {GREEDY: 0.35, LATE_SLIP: 0.25, RIGHT: 0.4}
 STRATEGIES = {
     "repair": {"strategy": "repair"},
+    "repair with restarts": {"strategy": "repair", "long_answer": 5},
     "repair at random": {"strategy": "repair", "fork": "random"},
     "sample": {"strategy": "sample", "leaves": 6},
     "sample until right": {"strategy": "sample", "until_right": True},
@@ -68,13 +70,71 @@ def test_repair_tries_the_closest_call_first_and_pays_only_for_what_follows_it(r
     [
         ({RIGHT: 0.6, GREEDY: 0.4}, {}, [RIGHT]),
         (ANSWERS, {"leaves": 2}, [GREEDY, LATE_SLIP]),
-        (ANSWERS, {"min_promise": 0.7}, [GREEDY, LATE_SLIP]),
         ({GREEDY: 1}, {}, [GREEDY]),
         ({GREEDY: 1}, {"inject_reference": True}, [GREEDY, RIGHT]),
     ],
 )
 def test_when_repair_stops(prompter, weights, settings, expected):
     assert texts(search(engine_for(prompter, weights), SUM, strategy="repair", **settings)) == expected
+
+
+def wordy(ending, weight=1.0):
+    """Wrong answers that differ only in words, whose closest calls come after the one choice that matters."""
+    return {f"{ending[0]} {a}{b}{c}\n####{ending[1]}": weight / 8 for a in "ab" for b in "cd" for c in "ef"}
+
+
+WORDY = wordy("x7", 0.6) | wordy("y9", 0.4)
+
+
+def kinds_of_tries(tree):
+    """For each answer, in the order that they were found: `g`reedy, `r`epaired or `f`resh."""
+    last = sorted(tree.leaves(), key=lambda leaf: leaf.id)
+    return "".join("r" if leaf.forced else "gf"[bool(leaf.temperature)] for leaf in last)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 8))
+def test_a_long_answer_is_repaired_once_and_then_begun_afresh_within_its_leaves(prompter, seed, leaves):
+    weights = {f"{a}{b}{c}{d}\n####7": 1 for a in "abcdefgh" for b in "ijklmnop" for c in "qrst" for d in "uvwx"}
+    engine = engine_for(prompter, dict(random.Random(seed).sample(sorted(weights.items()), 200)))
+    tries = kinds_of_tries(search(engine, SUM, seed, strategy="repair", leaves=leaves, long_answer=5))
+    assert tries[0] == "g" and "rr" not in tries and len(tries) - tries.count("r") / 2 <= leaves
+    assert len(engine.written) >= leaves
+
+
+def test_fresh_answers_find_what_repairs_of_the_wording_never_reach(prompter):
+    weights = wordy("x7", 0.6) | wordy("y8", 0.4)
+
+    def solved(**settings):
+        trees = (search(engine_for(prompter, weights), SUM, seed, strategy="repair", **settings) for seed in range(20))
+        return sum(tree.solved for tree in trees)
+
+    assert solved(long_answer=None) == solved(long_answer=100) == 0 and solved(long_answer=5) >= 12
+
+
+def test_a_long_answer_that_was_cut_off_is_not_followed(prompter):
+    tight = Prompter(prompter.tokenizer, prompter.config.model_copy(update={"response_tokens": 20}))
+    weights = {"la" * 30: 0.3, "la" * 4 + "lo" * 30: 0.25} | wordy("x7", 0.45)
+    tree = search(engine_for(tight, weights), SUM, strategy="repair", long_answer=20, leaves=20)
+    repairs = [leaf for leaf in tree.leaves() if leaf.forced]
+    assert kinds_of_tries(tree).startswith("gf") and repairs and all(leaf.temperature for leaf in repairs)
+
+
+def test_code_is_only_sampled_afresh(prompter):
+    code = Problem("f", "code", "Write f.", tests=("assert f()",))
+    engine = WeightedEngine(prompter, prompter.prompt(code.without_labels()), WORDY)
+    tree = asyncio.run(searcher_for(engine, strategy="repair").blind(code.without_labels(), 0))
+    assert len(engine.written) == 6 and set(kinds_of_tries(tree)[1:]) == {"f"}
+
+
+def test_repair_can_do_without_greedy_decoding(prompter):
+    tree = search(engine_for(prompter, WORDY), SUM, strategy="repair", repair_temperature=0.7)
+    assert len(tree.leaves()) > 2 and {leaf.temperature for leaf in tree.leaves()} == {0.7}
+
+
+def test_equally_close_calls_are_taken_equally_often(prompter):
+    trees = [search(engine_for(prompter, wordy("x7")), SUM, seed, strategy="repair", leaves=2) for seed in range(90)]
+    places = Counter(len(tree.response(tree.nodes[n.parent])) for tree in trees for n in tree.nodes if n.forced)
+    assert len(places) == 3 and min(places.values()) >= 15
 
 
 def test_a_branch_may_be_the_end_alone_or_begin_a_new_question(prompter):

@@ -27,7 +27,7 @@ def test_sglang_does_not_get_the_trainers_allocator_settings(monkeypatch, tmp_pa
     with Server.start(EngineConfig(command=SHOW), tmp_path).child as child:
         child.process.wait()
         names = json.loads(child.log.read_text())
-    assert "SGLANG_ADMIN_API_KEY" in names and "PYTORCH_CUDA_ALLOC_CONF" not in names
+    assert "SGLANG_HOST_IP" in names and "PYTORCH_CUDA_ALLOC_CONF" not in names
 
 
 def test_deepspeeds_launcher_gets_no_password_to_put_on_a_command_line(monkeypatch, tmp_path):

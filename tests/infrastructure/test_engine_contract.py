@@ -122,6 +122,20 @@ def test_an_update_smaller_than_the_tolerance_is_still_proved(served, tiny):
         wait(engine.load_weights(tiny, Probe(PREFIX, [logprob + 5e-4 for logprob in before], before)))
 
 
+def test_a_lost_update_is_seen_though_the_trainers_rounding_is_far_larger(served, tiny, other_tiny):
+    """As in bfloat16, where the trainer and the engine differ by 0.04 on the same weights."""
+    engine, wait = served
+
+    def after_a_small_update(folder):
+        rounded = [logprob + 0.04 * (-1) ** place for place, logprob in enumerate(probe_of(folder).logprobs)]
+        return Probe(PREFIX, [logprob + 0.002 for logprob in rounded], rounded, exact=False)
+
+    with pytest.raises(EngineError, match="match the previous weights"):
+        wait(engine.load_weights(tiny, after_a_small_update(tiny)))
+    for folder, probe in [(other_tiny, after_a_small_update(other_tiny)), (tiny, None)] * 2:
+        wait(engine.load_weights(folder, probe))
+
+
 def test_an_id_outside_the_vocabulary_is_refused_and_the_engine_lives(served, tiny):
     engine, wait = served
     with pytest.raises(ValueError, match="ids from 0 to 257"):

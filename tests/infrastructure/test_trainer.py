@@ -1,5 +1,6 @@
 """Real DeepSpeed processes."""
 
+import asyncio
 import math
 import shutil
 from dataclasses import replace
@@ -11,12 +12,14 @@ import torch
 from safetensors.torch import load_file
 
 from infra import models
+from infra.engines.embedded.engine import EmbeddedEngine
 from infra.trainer import launch
+from infra.trainer.examiner import Best
 from infra.trainer.job import Job
 from infra.trainer.learner import train_once
 from mcts_core import records
-from mcts_core.config import TrainConfig, TrainerConfig
-from mcts_core.errors import FinalError, TrainerError
+from mcts_core.config import EngineConfig, TrainConfig, TrainerConfig
+from mcts_core.errors import FinalError, TrainerError, UserError
 from mcts_core.learning.examples import Bundle, Pair, Trace
 from mcts_core.learning.schedule import movement
 from tests.support.families import as_published, with_vision_tower
@@ -313,3 +316,46 @@ def test_a_policy_gradient_is_that_of_the_temperature_that_sampled(train, model,
         ((means[1] - means[0]) / 2).backward()
         norm = torch.cat([weight.grad.flatten() for weight in plain.parameters()]).norm()
         assert first["gradient_norm"] == pytest.approx(float(norm), rel=1e-3)
+
+
+@pytest.mark.parametrize("layout", [{}, {"zero": 3, "ranks": 2}], ids=["alone", "ZeRO-3"])
+def test_an_average_over_rounds_is_served_while_training_goes_on_from_the_latest_weights(train, layout):
+    def two_rounds(*shares):
+        first, _ = train(TRACES, layout, {"reference": None, "round_share": shares[0]}, objective="sft")
+        later = {"model": first / "model", "state": first / "state", "reference": None, "round_share": shares[1]}
+        second, result = train(TRACES, layout, later, objective="sft")
+        tokens = result.probe.tokens
+        assert plain_logprobs(second / "model", tokens[:1], tokens[1:]) == pytest.approx(
+            result.probe.logprobs, abs=1e-4
+        )
+        return [load_file(output / "model/model.safetensors") for output in (first, second)]
+
+    (one, two), (_, averaged) = two_rounds(None, None), two_rounds(1, 0.25)
+    assert max(float((two[name] - one[name]).abs().max()) for name in one) > 1e-3
+    for name, mean in averaged.items():
+        assert torch.allclose(mean, 0.75 * one[name] + 0.25 * two[name], atol=1e-6)
+
+
+def test_of_all_checks_the_best_is_kept_and_two_without_a_gain_end_the_search():
+    best, weights = Best(), {"w": torch.zeros(1)}
+    ended = []
+    for update, score in enumerate([0.1, 0.05, 0.3, 0.3, 0.2]):
+        best.note(score, update, weights)
+        weights["w"] += 1  # as training does, in place
+        ended.append(best.is_behind_us)
+    assert (best.update, float(best.weights["w"]), ended) == (3, 3, [False] * 4 + [True])
+
+
+def test_a_model_is_loaded_without_kernels_from_the_hub(model):
+    """On a GPU they would be fetched, and a machine with no network would fail."""
+    assert not models.load_model(model, "float32").use_kernels
+
+
+def test_a_gpu_that_torch_cannot_use_stops_the_trainer_and_the_engine(train, model, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("torch can use this machine's GPU")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with pytest.raises(UserError, match=r"has a GPU, but torch .* CUDA_VISIBLE_DEVICES= to use the CPU"):
+        train()
+    with pytest.raises(UserError, match="has a GPU, but torch"):
+        asyncio.run(EmbeddedEngine(EngineConfig()).load_weights(model))

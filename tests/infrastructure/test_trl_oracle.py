@@ -109,9 +109,8 @@ def test_prompts_arguments_and_rewards_are_trls(sides, asked, columns, calls, sa
 
     our_ids, our_reward, tree = by_us(bench, tokenizer, row, turns, *limits)
     our_arguments, [last] = pickle.loads(log.read_bytes()), tree.leaves()
-    assume(
-        not (last.is_broken_off and len(our_ids) < len(turns) and re.search("</(?!think)|}\\s*$", last.text))
-    )  # a call
+    is_cut_in_a_call = len(our_ids) < len(turns) and re.search("<tool_call>|</(?!think)|}\\s*$", last.text)
+    assume(not (last.is_broken_off and is_cut_in_a_call))
     their_ids, their_reward = by_trl(trainer, row, turns, *limits)
     assert list(map(tokenizer.decode, our_ids)) == list(map(tokenizer.decode, their_ids[: len(our_ids)]))
     assert our_ids == their_ids[: len(our_ids)] and len(their_ids) - len(our_ids) <= last.is_cut_off

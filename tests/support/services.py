@@ -10,6 +10,7 @@ import boto3
 import psutil
 import pytest
 
+from infra.engines.sglang.server import on_loopback
 from infra.machine.home import home
 from infra.processes import services
 from infra.processes.children import Child, answers, free_port
@@ -49,7 +50,7 @@ def sglang_url(tiny):
     port = free_port()
     command = [*sglang_command(), "--model-path", str(tiny), "--host", "127.0.0.1", "--port", str(port)]
     command += ["--chat-template", "chatml", "--admin-api-key", ADMIN_KEY]
-    environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1"}
+    environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1"} | on_loopback(home() / "servers/sglang.rendezvous")
     with Child(command, home() / "servers/sglang.log", environment) as server, pytest.MonkeyPatch.context() as patch:
         server.wait_until_answers(f"http://127.0.0.1:{port}/ready", "SGLang", 600)
         patch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
@@ -120,8 +121,9 @@ class Seaweed:
         kill(self.server)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def s3(tmp_path_factory):
+    """It ends with its module, since a SeaweedFS that has been restarted can spin a core for as long as it lives."""
     server = Seaweed(tmp_path_factory.mktemp("seaweedfs"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", server.url)

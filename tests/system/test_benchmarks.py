@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.finding.curves import Point, lead
 from benchmarks.learning import contest
 from benchmarks.learning.contest import Contest, share_of_time
 from benchmarks.learning.entries import TREE, Bed
@@ -54,3 +55,31 @@ def test_a_contest_tunes_on_validation_keeps_only_the_starts_and_resumes(tmp_pat
             assert Contest(Bed("smoke", (TREE,)), tmp_path, [0, 1, 2], [], workers).hold([TREE], {}) == {"gain": 5}
     assert len(asked) == 3 + 2 * len(validation) + 3
     assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == ["start-0", "start-1", "start-2"]
+
+
+def figures_of(benchmark, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{benchmark}", *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-5000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_finding_counts_what_the_greedy_answer_missed_and_samples_nothing_twice(smoke, tmp_path):
+    arguments = ["small-sums", "--model", f"{smoke.address}@0", "--count", 40, "--out", tmp_path]
+    first = figures_of("finding", *arguments)
+    assert 0 < first["default: solved"] <= first["missed"] < first["problems"] == 40 and first["newly_sampled"] > 0
+    assert figures_of("finding", *arguments) == first | {"newly_sampled": 0}
+
+
+def test_curves_are_compared_at_equal_tokens():
+    ours = [Point(2, 50, 10), Point(3, 150, 18), Point(4, 500, 30)]
+    rivals = [[Point(2, 100, 8), Point(3, 200, 16)], [Point(2, 150, 9)]]
+    assert lead(ours, rivals) == pytest.approx(18 / 12 - 1) and lead(ours[2:], rivals) is None
+
+
+def test_a_rival_keeps_to_its_tokens(smoke):
+    figures = figures_of(
+        "rivals", f"{smoke.address}@0", "search.strategy=repair", "train.objective=tree", "--rounds=2", "--tokens=6000"
+    )
+    assert figures["sampled_tokens"] == pytest.approx(6000, rel=0.15) and figures["updates"] > 0
+    assert figures["pass_at_8"] > figures["test"] > 0

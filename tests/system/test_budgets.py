@@ -85,3 +85,20 @@ def test_a_warm_start_stops_at_the_first_check_that_its_averaged_weights_pass(tm
     assert early < updates and weak < 0.5
     same, _, raw = warm("raw", "warm_start.stop_accuracy=0.01", f"warm_start.check_every={updates}")
     assert same == updates and weight_gap(averaged, raw) > 1e-3
+
+
+@pytest.mark.slow
+def test_by_default_a_warm_start_goes_on_while_validation_improves_and_keeps_its_best(tmp_path):
+    (file := tmp_path / "copy.csv").write_text(
+        "question,answer,solution\n" + "".join(f"{n},{n % 10},####{n % 10}\n" for n in range(100, 1000))
+    )
+    task = [f"data.train={file}", "warm_start={problems: 640, epochs: null, stop_loss: null, learning_rate: 3e-3}"]
+
+    def warm(name, *settings):
+        with opened(tmp_path / name, *task, *settings) as run:
+            do(run, 0, "prepare", "train", "evaluate")
+            return run.record.summary(0, "train"), run.record.validation_scores().get(0)
+
+    (best, accuracy), (one_pass, weak) = warm("best"), warm("one pass", "warm_start.epochs=1")
+    assert one_pass["updates"] == 20 < best["best_update"] <= best["updates"] < 200 and weak < 0.5 and accuracy > 0.9
+    assert warm("unchecked", "data.validation_size=0")[0]["updates"] == 20

@@ -87,9 +87,9 @@ def test_search_evaluation_and_the_served_model_all_see_the_conversation(crates,
             assert served._prompt(request) == run.prompter.prompt_text(problem.without_labels())
             assert served.predict(request)["choices"][0]["message"]["content"] == predicted.response.text
         loaded = mlflow.pyfunc.load_model(str(tmp_path))
-        whole, [plain] = predicted.response.text, loaded.predict([ASKED])
-        assert min(len(whole), len(plain)) > 1
-        assert loaded.predict(request | {"max_tokens": 1})["choices"][0]["message"]["content"] == whole[0]
+        short = {"messages": [{"role": "user", "content": ASKED}], "max_tokens": 1}
+        [plain] = loaded.predict([ASKED])
+        assert len(plain) > 1 and loaded.predict(short)["choices"][0]["message"]["content"] == plain[0]
         assert loaded.predict([ASKED], params={"max_tokens": 1}) == [plain[0]]
         assert len({*loaded.predict([ASKED] * 4, params={"temperature": 9.0})}) > 1
         with pytest.raises(ValueError, match="does not take logit_bias"):

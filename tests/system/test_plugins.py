@@ -177,7 +177,7 @@ def test_a_reward_that_never_reaches_the_threshold_is_learned_from_and_shown_by_
         do(run, 1, "search", "pairs", "train", "evaluate")
     record = run.record
     trees = {tree.problem: tree for tree in record.trees(1)}
-    assert record.summary(1, "search")["solved"] == 0 and -0.1 < record.summary(1, "search")["reward"] < 0.8
+    assert "solved" not in record.summary(1, "search") and -0.1 < record.summary(1, "search")["reward"] < 0.8
     assert len(examples(record, 1)) > 5
     for bundle in examples(record, 1):
         for trace in bundle.traces:

@@ -151,6 +151,7 @@ def scripted_training(job):
         job.stop_loss,
         job.stop_window,
         job.average_updates,
+        job.round_share,
         job.goal and (job.goal.accuracy, job.goal.check_every),
     )
     asked = (

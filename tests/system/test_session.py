@@ -13,9 +13,11 @@ from tests.support.runs import do, opened
 from tests.system.test_schedules import ranks
 
 pytestmark = pytest.mark.slow
-STEERED = {"train.learning_rate": "null", "train.movement": 0.02, "train.batch_size": 4}
+STEERED = {"train.learning_rate": "null", "train.movement": 0.02, "train.batch_size": 4, "train.epochs": 4}
 METHODS = {
     "the default": {"search.strategy": "repair", "search.judge.kind": "outcome", "train.objective": "tree"} | STEERED,
+    "averaged over rounds": {"search.strategy": "repair", "train.objective": "tree", "train.average_rounds": 2}
+    | STEERED,
     "grpo with an adapter": {
         "search.strategy": "sample",
         "search.judge.kind": "outcome",

@@ -73,6 +73,8 @@ def test_two_rounds_on_two_servers_with_weights_in_memory_kept_and_killed(warmed
             run.bench.worker = worker.process.pid
             advance(run)
             urls = run.engine(2).urls
+            sockets = [c for p in marked_processes(warmed) for c in p.net_connections() if c.status == "LISTEN"]
+            assert len(sockets) >= 2 and {c.laddr.ip for c in sockets} <= {"127.0.0.1", "::1"}
         record = run.record
         in_memory = [url for url, route, file in routes if file and "memfd" in file]
         assert sorted(in_memory) == sorted(2 * urls) and len(set(urls)) == 2

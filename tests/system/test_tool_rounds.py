@@ -67,6 +67,7 @@ def start(tmp_path_factory):
         "engine.problems_in_flight=2",
     ]
     settings += ["search={strategy: repair, problems: 12, judge: {kind: outcome}}", "train.objective=tree"]
+    settings += ["train.epochs=6"]  # the warm start already fits its examples well
     with opened(folder / "run", *settings) as run:
         do(run, 0, "prepare", "train", "evaluate")
     return folder / "run", settings
@@ -140,6 +141,7 @@ def test_trl_and_we_call_an_environment_alike(tiny, tmp_path, monkeypatch):
     tokenizer.chat_template = (files("trl") / "chat_templates/qwen3_instruct_2507.jinja").read_text()
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     settings = ["search.strategy=sample", "search.leaves=2", f"grading.function={SHOP}:tidy", "prompt.max_tokens=3000"]
+    settings.append("environment.branching=never")  # so that no trial adds calls of its own
     config, row = config_with(*settings), {"prompt": [{"role": "user", "content": "Reach 5."}], "target": 5}
     prompter = Prompter(tokenizer, config.prompt)
     made = [[Call("add", {"amount": 2}), Call("subtract")], [Call("add", {"amount": 3})], []]

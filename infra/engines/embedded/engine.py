@@ -20,7 +20,7 @@ from infra.machine import allocator, processor
 from infra.machine.devices import memory_bytes
 from infra.machine.placement import with_cpu_budgets
 from mcts_core.config import EngineConfig
-from mcts_core.engine import Finish, Probe, Sample, Sampling, Tokens, Usage, check_probe, check_tokens
+from mcts_core.engine import Finish, Probe, Prover, Sample, Sampling, Tokens, Usage, check_tokens
 from mcts_core.errors import EngineError, UserError
 from mcts_core.modelling.families import obstacle
 from mcts_core.modelling.rounding import merged
@@ -32,7 +32,7 @@ SETTLE_TURNS = 8  # turns of the event loop in which a finished request's follow
 class EmbeddedEngine:
     def __init__(self, config: EngineConfig, core_sharers: int = 1) -> None:
         self.config, self.usage = with_cpu_budgets(config, memory_bytes()), Usage()
-        self._core_sharers = core_sharers
+        self._core_sharers, self._prover = core_sharers, Prover(config.probe_tolerance)
         self.batcher: Batcher | Cohorts | None = None
         self._thread = ThreadPoolExecutor(1, "engine")
         self._futures: dict[Request, asyncio.Future[None]] = {}
@@ -63,10 +63,8 @@ class EmbeddedEngine:
             await asyncio.wrap_future(self._thread.submit(self._load, folder, adapter))
         except (UserError, OSError) as error:
             raise (EngineError(str(error)) if probe else error) from None
-        if probe:
-            exact = self.batcher is not None and self.batcher.model.dtype == torch.float32
-            served = await self.score(probe.tokens[:1], probe.tokens[1:])
-            check_probe(probe, served, adapter or folder, exact=exact, tolerance=self.config.probe_tolerance)
+        exact = self.batcher is not None and self.batcher.model.dtype == torch.float32
+        await self._prover.check(self.score, probe, adapter or folder, exact)
 
     def _load(self, folder: Path, adapter: Path | None) -> None:
         allocator.keep_freed_memory()

@@ -1,6 +1,7 @@
 """The SGLang engine, over its native HTTP API."""
 
 import asyncio
+import functools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,11 +18,11 @@ from mcts_core.engine import (
     Alternative,
     Finish,
     Probe,
+    Prover,
     Sample,
     Sampling,
     Tokens,
     Usage,
-    check_probe,
     check_tokens,
     shared_length,
     together,
@@ -59,6 +60,7 @@ class SGLangEngine:
         self._connection = Connection(config.request_seconds, self.fleet)
         self._replicas: list[_Replica] = []
         self._scoring: dict[str, list[tuple[Tokens, asyncio.Event]]] = {}
+        self._provers: dict[tuple[str, int | None], Prover] = {}
         self._version: str | None = None
         self._adapter: str | None = None
         self._vocabulary = 0
@@ -138,11 +140,13 @@ class SGLangEngine:
             await together(self._update(url, folder, version, adapter) for url in self.urls)
         self._version = version
         await self._find_replicas()
-        if probe:
-            for served in await together(self._score(r, probe.tokens[:1], probe.tokens[1:]) for r in self._replicas):
-                check_probe(probe, served, adapter or folder, exact=self._exact, tolerance=self.config.probe_tolerance)
+        await together(self._prove(replica, probe, adapter or folder) for replica in self._replicas)
         if self.config.urls:
             await self._check_logprobs_are_untempered()
+
+    async def _prove(self, replica: _Replica, probe: Probe | None, folder: Path) -> None:
+        prover = self._provers.setdefault((replica.url, replica.rank), Prover(self.config.probe_tolerance))
+        await prover.check(functools.partial(self._score, replica), probe, folder, self._exact)
 
     async def _update(self, url: str, folder: Path, version: str, adapter: Path | None) -> None:
         ours = self.fleet and self.fleet.at(url)

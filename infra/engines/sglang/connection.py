@@ -29,7 +29,7 @@ class Connection:
             timeout = aiohttp.ClientTimeout(total=self._seconds, sock_connect=30)
             self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
         variable, ours = "SGLANG_ADMIN_API_KEY" if admin else "SGLANG_API_KEY", self._fleet and self._fleet.at(url)
-        key = ours.admin_key if ours and admin else os.environ.get(variable)
+        key = os.environ.get(variable)
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         method, data = ("GET", None) if body is None else ("POST", pydantic_core.to_json(body))
         cause = ""

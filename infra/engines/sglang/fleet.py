@@ -44,7 +44,8 @@ class Fleet:
             self._take_over(json.loads(self._note.text))
 
     def _take_over(self, kept: dict[str, Any]) -> None:
-        self.servers, self.resting = dict(enumerate(Server(*each) for each in kept["servers"])), set(kept["resting"])
+        self.servers = dict(enumerate(Server(url, file, pid) for url, *_, file, pid in kept["servers"]))
+        self.resting = set(kept["resting"])
         if kept["kind"] == self._kind:
             log.info("Taking over the SGLang servers that this worker has kept")
         else:
@@ -81,7 +82,7 @@ class Fleet:
 
     def keep(self) -> None:
         assert self._note is not None
-        servers = [(each.url, each.admin_key, each.log, each.pid) for _, each in sorted(self.servers.items())]
+        servers = [(each.url, each.log, each.pid) for _, each in sorted(self.servers.items())]
         text = json.dumps({"kind": self._kind, "servers": servers, "resting": sorted(self.resting)})
         self._note.leave(text, [server.child for server in self.servers.values() if server.child])
         self.servers = {}

@@ -1,18 +1,19 @@
 """An SGLang server that we start, from its own environment, and stop."""
 
 import os
-import secrets
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import psutil
 
+from infra.machine.footprint import flag
 from infra.machine.home import home
-from infra.processes.children import Child, Command, free_port
+from infra.machine.placement import OWN_REPLICAS
+from infra.processes.children import RANKS_ON_LOOPBACK, Child, Command, free_port
 from mcts_core.config import EngineConfig
 from mcts_core.errors import UserError
 
@@ -26,6 +27,18 @@ def launch_command(config: EngineConfig) -> list[str]:
         "SGLang needs an environment of its own. Set SGLANG_PYTHON to that environment's python, "
         "or engine.urls to a running server"
     )
+
+
+def on_loopback(rendezvous: Path | None) -> dict[str, str]:
+    """The variables that keep a server's inner sockets on loopback. `--host` covers only its HTTP port.
+
+    Its ranks meet in the file `rendezvous`. Without one they meet over TCP, for which torch listens on every interface.
+    """
+    variables = RANKS_ON_LOOPBACK | {"SGLANG_HOST_IP": "127.0.0.1"}
+    if rendezvous:
+        rendezvous.unlink(missing_ok=True)
+        variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = rendezvous.as_uri()
+    return variables
 
 
 def _environment(program: str, gpus: Sequence[str]) -> dict[str, str | None]:
@@ -44,7 +57,6 @@ class Server:
     """`child` is None where another process has started it."""
 
     url: str
-    admin_key: str = field(repr=False)
     log: str
     pid: int
     child: Child | None = None
@@ -52,15 +64,17 @@ class Server:
     @classmethod
     def start(cls, config: EngineConfig, model: Path, gpus: Sequence[str] = (), flags: Sequence[str] = ()) -> Self:
         """It is not ready yet. The user's own flags come last, and so overrule the others."""
-        port, key, command = free_port(), secrets.token_urlsafe(24), launch_command(config)
+        port, command = free_port(), launch_command(config)
         words = [*command, "--model-path", str(model), "--host", "127.0.0.1", "--port", str(port), *flags]
         if config.precision != "auto":
             words += ["--dtype", config.precision]
         if config.deterministic:
             words.append("--enable-deterministic-inference")
-        log, environment = home() / "logs" / f"sglang-{port}.log", _environment(command[0], gpus)
-        child = Child([*words, *config.arguments], log, environment | {"SGLANG_ADMIN_API_KEY": key})
-        return cls(f"http://127.0.0.1:{port}", key, str(log), child.process.pid, child)
+        log = home() / "logs" / f"sglang-{port}.log"
+        # Replicas inside one server would take each other for their own ranks, if they met in one file.
+        rendezvous = None if flag(config, *OWN_REPLICAS) else log.with_suffix(".rendezvous")
+        child = Child([*words, *config.arguments], log, _environment(command[0], gpus) | on_loopback(rendezvous))
+        return cls(f"http://127.0.0.1:{port}", str(log), child.process.pid, child)
 
     @property
     def is_alive(self) -> bool:
@@ -69,7 +83,7 @@ class Server:
         return False
 
     def tail(self) -> str:
-        return Command((), Path(self.log), os.environ | {"SGLANG_ADMIN_API_KEY": self.admin_key}).tail()
+        return Command((), Path(self.log), os.environ).tail()
 
     def stop(self) -> None:
         with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):

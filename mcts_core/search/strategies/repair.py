@@ -1,30 +1,40 @@
-"""Repair: decode greedily, and while the answer is wrong, change the one token that was the closest call."""
+"""Repair: decode greedily, and while the answer is wrong, change the one token that was the closest call.
+
+That works well on short answers. In a long one, most close calls are about wording, so the search repairs it once and
+then starts afresh. In code, where they are about names, it only starts afresh.
+"""
 
 import heapq
 import math
 import random
 from itertools import count
-from operator import itemgetter
 from typing import Literal, NamedTuple, cast
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from mcts_core.config.effects import Grows
 from mcts_core.config.search import LeafSettings
-from mcts_core.config.section import Fraction
 from mcts_core.engine import Alternative
 from mcts_core.search.expansion import Expander
 from mcts_core.search.strategies.strategy import Strategy
 from mcts_core.search.tree import Node, Tree
 
+LONG_REPAIR_COST = 0.5  # of a whole answer, since a fork lies about halfway
+
 
 class Settings(LeafSettings):
     alternatives: Grows[PositiveInt] = 3
     """How many other tokens may be tried at one position."""
-    min_promise: Grows[Fraction] = 0
-    """Give up when the best untried branch is less likely than this share of the first answer."""
     fork: Grows[Literal["likeliest", "random"]] = "likeliest"
     """Where to branch. `random` is a control for experiments."""
+    repair_temperature: Grows[NonNegativeFloat] = 0
+    """The temperature of the first answer, and of what follows a fork. Raise it for a model whose makers advise
+    against greedy decoding."""
+    long_answer: Grows[PositiveInt | None] = 100
+    """If the first answer has this many tokens, or is code, the search also samples fresh answers. With null, it
+    never does."""
+    restart_temperature: Grows[PositiveFloat] = 0.6
+    """The temperature of those."""
 
 
 class _Fork(NamedTuple):
@@ -32,52 +42,105 @@ class _Fork(NamedTuple):
 
     logprob: float
     """Of that answer with this one token changed: a guess at the answer that the fork would lead to."""
+    lot: float
+    """A random number that settles ties, which are common in bfloat16."""
     leaf: Node
     position: int
     alternative: Alternative
 
+    def rank(self) -> tuple[float, float]:
+        return self.logprob, self.lot
+
+
+class _Repair:
+    """The search of one tree."""
+
+    def __init__(self, tree: Tree, expander: Expander) -> None:
+        self.tree, self.expander = tree, expander
+        self.config = cast(Settings, expander.config)
+        self.rng = random.Random(expander.seed)
+        self.wanted = self.config.alternatives + 1  # the token that was taken is one of the likeliest
+        self.temperature = self.config.repair_temperature
+
+    async def run(self) -> None:
+        [first] = await self._afresh(self.temperature)
+        written = sum(len(step.tokens) for step in self.tree.path(first) if not step.observed)
+        limit = self.config.long_answer
+        if limit and self.expander.splitter.is_code:
+            await self._only_restart()
+        elif limit and written >= limit:
+            await self._repair_and_restart(first)
+        else:
+            await self._only_repair(first)
+
+    async def _only_repair(self, first: Node) -> None:
+        """Take the best fork of any answer so far, again and again."""
+        forks = self._forks(first, since=0)
+        for _ in range(self.config.leaves - 1):
+            if self.expander.is_done(self.tree) or not forks:
+                return
+            fork = self._choose(forks)
+            forks = [other for other in forks if other is not fork]
+            for leaf in await self._branch(fork, first):
+                forks += self._forks(leaf, since=fork.position)
+
+    async def _repair_and_restart(self, first: Node) -> None:
+        """Repair each answer once, and then sample a fresh one, until `leaves` whole answers are paid for."""
+        if first.is_broken_off:  # most likely it looped, and decoding in the same way after a fork would too
+            self.temperature = max(self.temperature, self.config.restart_temperature)
+        left, latest = self.config.leaves - 1.0, [first]
+        while not self.expander.is_done(self.tree):
+            forks = [fork for leaf in latest if not leaf.is_broken_off for fork in self._forks(leaf, since=0)]
+            if forks and left >= LONG_REPAIR_COST:
+                await self._branch(self._choose(forks), first)
+                left, latest = left - LONG_REPAIR_COST, []
+            elif left >= 1:
+                left, latest = left - 1, await self._afresh(self.config.restart_temperature)
+            else:
+                return
+
+    async def _only_restart(self) -> None:
+        for _ in range(self.config.leaves - 1):
+            if not self.expander.is_done(self.tree):
+                await self._afresh(self.config.restart_temperature)
+
+    async def _afresh(self, temperature: float) -> list[Node]:
+        """The leaf of an answer from the start, or nothing if the tree already has that answer."""
+        return await self.expander.finish(self.tree, self.tree.root, [temperature], alternatives=self.wanted)
+
+    async def _branch(self, fork: _Fork, first: Node) -> list[Node]:
+        """The leaf of the answer that goes on from a fork, or nothing if the tree already has that answer."""
+        node = self.tree.split(fork.leaf, fork.position, self.expander.prompter.decode)
+        leaves = await self.expander.finish(self.tree, node, [self.temperature], fork.alternative, self.wanted)
+        for leaf in leaves:
+            leaf.promise = math.exp(min(fork.logprob - self._logprob(first), 0))
+        return leaves
+
+    def _choose(self, forks: list[_Fork]) -> _Fork:
+        if self.config.fork == "likeliest":
+            return max(forks, key=_Fork.rank)
+        place = self.rng.choice(forks)
+        return next(fork for fork in forks if fork.leaf is place.leaf and fork.position == place.position)
+
+    def _forks(self, leaf: Node, since: int) -> list[_Fork]:
+        """The answer's forks from the position `since` on. Earlier ones belong to the answer that it branched from."""
+        whole, before, found = self._logprob(leaf), list[int](), list[_Fork]()
+        for step in self.tree.path(leaf):
+            if len(before) >= since and self.expander.can_branch_after(before):
+                for place, token, own, row in zip(count(len(before)), step.tokens, step.logprobs, step.alternatives):
+                    for other in (other for other in row if other[0] != token):
+                        found.append(_Fork(whole + (other[1] - own), self.rng.random(), leaf, place, other))
+            before += step.tokens
+        if self.config.fork == "random":
+            return found
+        return heapq.nlargest(self.config.leaves, found, key=_Fork.rank)  # the rest could never be tried
+
+    def _logprob(self, leaf: Node) -> float:
+        return sum(sum(step.logprobs) for step in self.tree.path(leaf))
+
 
 async def search(tree: Tree, expander: Expander) -> None:
-    config, rng = cast(Settings, expander.config), random.Random(expander.seed)
-    wanted = config.alternatives + 1  # the greedy token is one of the likeliest
-    [leaf] = await expander.finish(tree, tree.root, alternatives=wanted)
-    first, forks = _logprob(tree, leaf), _forks(tree, leaf, 0, expander)
-    for _ in range(config.leaves - 1):
-        if expander.is_done(tree) or not forks:
-            break
-        fork = max(forks, key=lambda fork: fork.logprob)
-        if _promise(fork, first) < config.min_promise:
-            break
-        if config.fork == "random":
-            place = rng.choice(forks)
-            fork = next(other for other in forks if other.leaf is place.leaf and other.position == place.position)
-        forks = [other for other in forks if other is not fork]
-        node = tree.split(fork.leaf, fork.position, expander.prompter.decode)
-        for leaf in await expander.finish(tree, node, forced=fork.alternative, alternatives=wanted):
-            leaf.promise = _promise(fork, first)
-            forks += _forks(tree, leaf, fork.position, expander)
-
-
-def _promise(fork: _Fork, first: float) -> float:
-    return math.exp(min(fork.logprob - first, 0))
-
-
-def _logprob(tree: Tree, leaf: Node) -> float:
-    return sum(sum(step.logprobs) for step in tree.path(leaf))
-
-
-def _forks(tree: Tree, leaf: Node, since: int, expander: Expander) -> list[_Fork]:
-    """Those from where a new leaf has branched off. The ones before were listed with the leaf that it branched from."""
-    config, whole, before = cast(Settings, expander.config), _logprob(tree, leaf), list[int]()
-    found: list[tuple[float, int, Alternative]] = []
-    for step in tree.path(leaf):
-        if len(before) >= since and expander.can_branch_after(before):
-            rows = zip(count(len(before)), step.tokens, step.logprobs, step.alternatives)
-            found += [(whole - own + a[1], place, a) for place, token, own, row in rows for a in row if a[0] != token]
-        before += step.tokens
-    if config.fork == "likeliest":  # the rest could never be tried
-        found = heapq.nlargest(config.leaves, found, key=itemgetter(0))
-    return [_Fork(logprob, leaf, place, alternative) for logprob, place, alternative in found]
+    await _Repair(tree, expander).run()
 
 
 repair = Strategy(search, Settings)
