@@ -114,9 +114,13 @@ def test_fresh_answers_find_what_repairs_of_the_wording_never_reach(prompter):
 def test_a_long_answer_that_was_cut_off_is_not_followed(prompter):
     tight = Prompter(prompter.tokenizer, prompter.config.model_copy(update={"response_tokens": 20}))
     weights = {"la" * 30: 0.3, "la" * 4 + "lo" * 30: 0.25} | wordy("x7", 0.45)
-    tree = search(engine_for(tight, weights), SUM, strategy="repair", long_answer=20, leaves=20)
-    repairs = [leaf for leaf in tree.leaves() if leaf.forced]
-    assert kinds_of_tries(tree).startswith("gf") and repairs and all(leaf.temperature for leaf in repairs)
+    engine, asked = engine_for(tight, weights), []
+    draw = engine._draw
+    engine._draw = lambda before, how: asked.append((tight.decode(before), how.temperature)) or draw(before, how)
+    search(engine, SUM, strategy="repair", long_answer=20, leaves=20)
+    forks = [(before, temperature) for before, temperature in asked if before]
+    assert asked[:2] == [("", 0), ("", 0.6)] and forks
+    assert all(temperature == 0.6 and not before.startswith("la") for before, temperature in forks)
 
 
 def test_code_is_only_sampled_afresh(prompter):

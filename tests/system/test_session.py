@@ -13,7 +13,8 @@ from tests.support.runs import do, opened
 from tests.system.test_schedules import ranks
 
 pytestmark = pytest.mark.slow
-STEERED = {"train.learning_rate": "null", "train.movement": 0.02, "train.batch_size": 4, "train.epochs": 4}
+STEERED = {"train.learning_rate": "null", "train.movement": 0.02, "train.batch_size": 4, "train.epochs": 2}
+STEERED["train.warmup_updates"] = 80  # the whole rate would wreck so small a model in a round of 16 problems
 METHODS = {
     "the default": {"search.strategy": "repair", "search.judge.kind": "outcome", "train.objective": "tree"} | STEERED,
     "averaged over rounds": {"search.strategy": "repair", "train.objective": "tree", "train.average_rounds": 2}
