@@ -343,7 +343,9 @@ class Trainer:
     def _is_past_its_best(self, engine: Any, scorer: Scorer, is_last: bool) -> bool:
         """Whether validation has stopped improving. It is measured when a check is due, and at the end."""
         assert self.job.goal is not None
-        if is_last or (self.curve and len(self.curve) % self.job.goal.check_every == 0):
+        checks, updates_since = divmod(len(self.curve), self.job.goal.check_every)
+        # The first average still holds the untrained weights, and could win only by chance.
+        if is_last or (checks >= 2 and not updates_since):
             weights = self._weights(engine)
             self.best.note(self._examine(scorer, weights), len(self.curve), weights if self.rank == 0 else {})
         return self.best.is_behind_us
