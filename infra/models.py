@@ -120,7 +120,7 @@ def default_device() -> "torch.device":
 
     if torch.cuda.is_available():
         return torch.device("cuda")
-    if not gpu_count():
+    if not (gpu_count() and driver_version()):
         return torch.device("cpu")
     if torch.version.cuda:
         cause = f"torch is built for CUDA {torch.version.cuda}, which the driver ({driver_version()}) does not offer"

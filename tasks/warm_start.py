@@ -1,13 +1,14 @@
 """The warm start's job: fine-tuning on worked solutions before round 0, and when that stops."""
 
 import logging
-import math
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from infra.machine.footprint import Shape
 from infra.run import Run
 from infra.runs.manifest import EXAMPLES
+from infra.trainer.batches import BundleFile
 from infra.trainer.job import Goal, Job
 from infra.trainer.planning import trainer_settings
 from mcts_core import records
@@ -19,6 +20,8 @@ from mcts_core.seeds import derive_seed
 
 log = logging.getLogger("mcts_dpo")
 MOST_PASSES = 10  # where validation decides
+UNCHECKED_PASSES = 4  # where it cannot; on word problems, four did as well as it
+LARGEST_CHECKED = 2e9  # parameters. A check puts a whole second copy of the model beside the first rank's.
 FOLDS_A_PASS = 8  # each copies the whole model to main memory
 
 
@@ -31,9 +34,11 @@ def plan(run: Run, work: Path) -> tuple[Job, list[int]]:
     if len(taken) < min(warm.problems, run.record.sets[TRAIN]):
         log.warning("Only %d training problems have a solution that fits, so the warm start takes those", len(taken))
 
-    seeks_best = warm.seeks_best and _can_validate(run) and not config.environment.is_set
-    passes = MOST_PASSES if seeks_best else warm.epochs or 1
-    updates_a_pass = math.ceil(len(taken) / warm.batch_size)
+    model, seed = run.record.starting_model(), derive_seed(config.seed, "warm")
+    can_check = _can_validate(run) and not config.environment.is_set
+    seeks_best = warm.seeks_best and can_check and Shape.of(model).parameters <= LARGEST_CHECKED
+    passes = MOST_PASSES if seeks_best else warm.epochs or UNCHECKED_PASSES
+    updates_a_pass = len(BundleFile(work / EXAMPLES).batches(warm.batch_size, seed))
     settings = TrainConfig(
         objective="sft",
         epochs=passes,
@@ -44,10 +49,9 @@ def plan(run: Run, work: Path) -> tuple[Job, list[int]]:
         **warm.model_dump(include={"batch_size", "learning_rate"}),
         **config.train.model_dump(include={"adam_betas", "weight_decay", "max_grad_norm"}),
     )
-    model = run.record.starting_model()
     if config.trainer.hostfile:
         model = run.writer.scratch.shared(model)
-    job = Job(settings, trainer_settings(run.placement), derive_seed(config.seed, "warm"), work, model, work / EXAMPLES)
+    job = Job(settings, trainer_settings(run.placement), seed, work, model, work / EXAMPLES)
     job = replace(job, **warm.model_dump(include={"stop_loss", "stop_window", "average_updates"}))
     if seeks_best:
         return _until_its_best(run, job, updates_a_pass), taken

@@ -33,14 +33,18 @@ class Searches:
             self.engine, models.load_prompter(folder, bench.config.prompt), bench.config.search.judge
         )
 
+    def _search_settings(self, settings: dict[str, Any]) -> Any:
+        shared = apply_overrides({}, self.options.set).get("search", {})
+        return config_with(self.options.model, shared | settings, trust=False).search
+
     async def trees(self, settings: dict[str, Any]) -> list[Tree]:
-        searcher = replace(self.searcher, config=config_with(self.options.model, settings, trust=False).search)
+        searcher = replace(self.searcher, config=self._search_settings(settings))
         grader, seed = self.bench.grader, self.options.seed
         return await together(searcher.for_training(problem, grader, seed) for problem in self.problems)
 
     async def curve(self, settings: dict[str, Any], greedy: Sequence[Tree]) -> list[Point]:
         """The largest limit comes first, since its batches are fullest, and the others then find all on disk."""
-        most = config_with(self.options.model, settings, trust=False).search.model_dump()["leaves"]
+        most = self._search_settings(settings).model_dump()["leaves"]
         points = [point_of(n, await self.trees(settings | {"leaves": n}), greedy) for n in range(most, 1, -1)]
         return points[::-1]
 
@@ -48,7 +52,9 @@ class Searches:
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=finding.__doc__)
     parser.add_argument("problems", help="a file or a data set")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="or RUN@ROUND, with its prompt")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="or RUN@ROUND, with its settings"
+    )
     parser.add_argument("--count", type=int, default=300, help="the first so many problems")
     parser.add_argument(
         "--set", nargs="+", default=[], metavar="KEY=VALUE", help="for every method, such as prompt.response_tokens=384"

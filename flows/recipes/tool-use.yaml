@@ -9,7 +9,7 @@ data:
 environment: {factory: "mcts_core.problems.bank:Bank", max_turns: 3}
 grading: {threshold: 1}
 prompt: {response_tokens: 96, stop: []}
-warm_start: {problems: 48, batch_size: 4, learning_rate: 2.0e-4}
+warm_start: {problems: 48, epochs: 1, batch_size: 4, learning_rate: 2.0e-4}
 search: {problems: 400, tokens: 4000}
 train: {updates: 8, epochs: 2, movement: 0.02}
 eval: {every: 2, test: always}

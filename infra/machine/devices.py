@@ -32,8 +32,9 @@ def gpu_count() -> int:
     return len(visible_gpus())
 
 
-def driver_version() -> str:
-    return next((version for [version] in _ask_driver("driver_version")), "none is found")
+def driver_version() -> str | None:
+    """None on a machine with no GPU, whatever `CUDA_VISIBLE_DEVICES` names. DeepSpeed's launcher sets that anywhere."""
+    return next((version for [version] in _ask_driver("driver_version")), None)
 
 
 def memory_bytes(kind: Literal["total", "free"] = "total") -> int:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from infra.trainer import distributed
 
@@ -12,9 +13,13 @@ Weights = dict[str, torch.Tensor]
 def fold_in(average: Weights, engine: Any, share: float, adapter_only: bool) -> None:
     """Move the average this share of the way to the engine's weights. It is kept in float32, in main memory.
 
-    Every rank must call this. An empty average becomes a copy of the weights.
+    Every rank must call this, and only the first keeps an average. An empty one becomes a copy of the weights.
     """
-    for name, tensor in distributed.unrounded_state(engine, adapter_only).items():
+    state = distributed.unrounded_state(engine, adapter_only)
+    if dist.get_rank():
+        average.clear()
+        return
+    for name, tensor in state.items():
         tensor = tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
         if name in average and tensor.is_floating_point():
             average[name].lerp_(tensor, share)

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from mcts_core.modelling.rounding import dithered
 from mcts_core.modelling.scoring import Scorer
 
 RENDEZVOUS = "MCTS_DPO_RENDEZVOUS"
+LONGEST_WAIT = timedelta(hours=2)  # the other ranks wait while the first saves a model, or tries it on validation
 GATHERED = {"cpu": 10_000_000, "cuda": 200_000_000}
 CPU_BUCKET = 20_000_000  # DeepSpeed's default communication buffers take gigabytes
 
@@ -35,7 +37,8 @@ def join() -> torch.device:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    deepspeed.init_distributed(init_method=os.environ.get(RENDEZVOUS), rank=rank, world_size=ranks, verbose=False)
+    place = os.environ.get(RENDEZVOUS)
+    deepspeed.init_distributed(init_method=place, rank=rank, world_size=ranks, timeout=LONGEST_WAIT, verbose=False)
     return device
 
 

@@ -57,7 +57,11 @@ def updates_to_next_check(goal: Goal, reached: float) -> int:
 
 async def score(goal: Goal, model: Path) -> float:
     """How well greedy decoding does: its accuracy if the goal is one, and else its mean reward."""
-    engine, prompter = EmbeddedEngine(goal.engine), models.load_prompter(model, goal.prompt)
+    settings = goal.engine
+    if torch.cuda.is_available() and settings.batch_mb is None:
+        torch.cuda.empty_cache()
+        settings = settings.model_copy(update={"batch_mb": (torch.cuda.mem_get_info()[0] >> 20) // 2})
+    engine, prompter = EmbeddedEngine(settings), models.load_prompter(model, goal.prompt)
     await engine.load_weights(model)
     problems = records.read_lines(Problem, goal.problems)
     with open_grader(goal.grading) as grader:

@@ -9,6 +9,7 @@ from infra.machine.placement import Placement
 from infra.runs.record import teacher_for
 from infra.trainer.job import Job
 from mcts_core.config import TrainerConfig
+from mcts_core.config.train import CAN_AVERAGE
 from mcts_core.seeds import derive_seed
 
 
@@ -59,6 +60,7 @@ def round_job(
         reference = shared(model_of(0 if train.reference == "fixed" else start.round))
     # Only a policy gradient must score answers as they were sampled. Greedy answers count as sampled at 1.
     temperature = sampling_temperature if train.definition.on_policy else None
+    averages = train.average_rounds > 1 and CAN_AVERAGE.holds(config)
     return Job(
         train=train,
         trainer=trainer_settings(placement),
@@ -73,7 +75,7 @@ def round_job(
         first_update=start.first_update,
         peak_rate=start.peak_rate,
         own_samples=config.searches and not train.definition.makes_judge,
-        round_share=1 / min(number, train.average_rounds) if train.average_rounds > 1 else None,
+        round_share=1 / min(number, train.average_rounds) if averages else None,
         temperature=float(temperature or 1),
     )
 

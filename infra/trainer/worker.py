@@ -83,7 +83,7 @@ class Trainer:
         self.watch = Watch(self.batches.file, job.seed, job.row_tokens, engine) if job.own_samples else None
         if job.round_share is None:
             self.held.average = {}
-        elif not distributed.gather(bool(self.held.average))[0]:  # under ZeRO-3 only the first rank has it
+        elif not distributed.gather(bool(self.held.average))[0]:  # only the first rank has it
             self._fold_in(engine, 1)
         self._make_updates(scorer, engine)
         if job.round_share is not None:

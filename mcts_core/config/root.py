@@ -104,8 +104,6 @@ class Config(Section):
             raise ValueError("search.sampling=overlapped needs train.promotion=latest, as it waits for no evaluation")
         if self.environment.is_set and self.warm_start.problems and self.warm_start.stop_accuracy is not None:
             raise ValueError("warm_start.stop_accuracy checks without tools; use warm_start.stop_loss")
-        if self.train.average_rounds > 1 and not self.train.keep_optimizer:
-            raise ValueError("train.average_rounds needs train.keep_optimizer, whose state holds the latest weights")
         if self.flow.search_shards > 1 and not self.flow.pools.search:
             raise ValueError("flow.search_shards needs flow.pools.search")
         return self

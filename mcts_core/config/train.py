@@ -32,6 +32,13 @@ _BY_SIZE = When("without `train.updates`", lambda config: not config.train.updat
 _STEERED = When("without `train.learning_rate`", lambda config: config.train.learning_rate is None)
 _OVER_ROUNDS = When("by a `linear` or `cosine` schedule", lambda config: config.train.schedule in ("linear", "cosine"))
 _FALLING = When("by a schedule that falls", lambda config: config.train.schedule != "constant")
+# A ratio or a reference would compare the trained weights with the average, which is another model.
+CAN_AVERAGE = When(
+    "with `train.keep_optimizer`, by a loss with no ratio and no reference model",
+    lambda config: (
+        config.train.keep_optimizer and not (config.train.definition.on_policy or config.train.needs_reference)
+    ),
+)
 CHOOSY = When("with `train.promotion=best_if_worse`", lambda config: config.leaves_setbacks)
 
 
@@ -132,7 +139,7 @@ class TrainSettings(Section):
     """AdamW's decay, on matrices only."""
     max_grad_norm: Optimizes[NonNegativeFloat] = 1
     """Gradient clipping; 0 turns it off."""
-    average_rounds: Trains[PositiveInt] = 1
+    average_rounds: Annotated[PositiveInt, Changes("train", when=CAN_AVERAGE)] = 1
     """Above 1, a round's model is a moving average of the trained weights, over about this many rounds. Training goes
     on from the latest weights, which are stored with AdamW's state."""
     keep_optimizer: Trains[bool] = True
@@ -150,8 +157,8 @@ class WarmStartConfig(Section):
     problems: Annotated[NonNegativeInt, Changes("warm_start", for_good=True)] = 0
     """Fine-tune on this many reference solutions before round 0. Rounds search the other problems first."""
     epochs: WarmStarts[PositiveInt | None] = None
-    """Passes over them. By default they go on while validation improves, and the best is kept. That takes validation
-    problems that can be graded, no tools and no other rule to stop by; without, the default is one pass."""
+    """Passes over them. By default they go on while validation improves, and the best is kept. Where that cannot be
+    checked, or there is another rule to stop by, the default is four."""
     batch_size: WarmStarts[PositiveInt] = 32
     """Solutions an update."""
     learning_rate: WarmStarts[PositiveFloat] = 2e-5

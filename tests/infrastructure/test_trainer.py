@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import shutil
 from dataclasses import replace
 from itertools import count
@@ -351,11 +352,16 @@ def test_a_model_is_loaded_without_kernels_from_the_hub(model):
     assert not models.load_model(model, "float32").use_kernels
 
 
-def test_a_gpu_that_torch_cannot_use_stops_the_trainer_and_the_engine(train, model, monkeypatch):
+def test_a_gpu_that_torch_cannot_use_stops_the_trainer_and_the_engine(train, model, monkeypatch, tmp_path):
     if torch.cuda.is_available():
         pytest.skip("torch can use this machine's GPU")
+    engine = EmbeddedEngine(EngineConfig())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert shutil.which("nvidia-smi") or models.default_device().type == "cpu"  # the variable alone is no GPU
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 580")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     with pytest.raises(UserError, match=r"has a GPU, but torch .* CUDA_VISIBLE_DEVICES= to use the CPU"):
         train()
     with pytest.raises(UserError, match="has a GPU, but torch"):
-        asyncio.run(EmbeddedEngine(EngineConfig()).load_weights(model))
+        asyncio.run(engine.load_weights(model))

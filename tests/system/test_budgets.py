@@ -101,4 +101,4 @@ def test_by_default_a_warm_start_goes_on_while_validation_improves_and_keeps_its
 
     (best, accuracy), (one_pass, weak) = warm("best"), warm("one pass", "warm_start.epochs=1")
     assert one_pass["updates"] == 20 < best["best_update"] <= best["updates"] < 200 and weak < 0.5 and accuracy > 0.9
-    assert warm("unchecked", "data.validation_size=0")[0]["updates"] == 20
+    assert warm("unchecked", "data.validation_size=0")[0]["updates"] == 4 * 20

@@ -49,11 +49,11 @@ def changed_settings(record: RunRecord, manifest: Manifest, config: Config) -> d
         differing = (key for key, value in before.items() if now.get(key, value) != value)
         return {key: f"{key} (was {before[key]}, now {now[key]})" for key in differing}
 
-    if "practice" in manifest.summary:  # a practice set is built from settings of its own, and reads none of these
-        return {}
     # A setting that the stage has not recorded is newer than it, or was not known to matter.
     unrecorded = read_by(config, work_of(manifest.round, manifest.stage)).keys() - manifest.settings.keys()
-    assumed = now | flatten(record.header["config"]) | ADDED_SETTINGS
+    assumed = now | flatten(record.header["config"])
+    if "practice" not in manifest.summary:  # a practice set records none of these, however new it is
+        assumed |= ADDED_SETTINGS
     return changes(manifest.settings) or changes({key: assumed[key] for key in sorted(unrecorded)})
 
 
