@@ -67,11 +67,16 @@ def test_neither_shards_nor_a_crash_change_what_a_budget_buys(warmed, tmp_path, 
     assert found == expected
 
 
+@pytest.fixture
+def file(tmp_path):
+    """Problems whose answer is the question's last digit."""
+    rows = "".join(f"{n},{n % 10},####{n % 10}\n" for n in range(100, 1000))
+    (tmp_path / "copy.csv").write_text(f"question,answer,solution\n{rows}")
+    return tmp_path / "copy.csv"
+
+
 @pytest.mark.slow
-def test_a_warm_start_stops_at_the_first_check_that_its_averaged_weights_pass(tmp_path):
-    (file := tmp_path / "copy.csv").write_text(
-        "question,answer,solution\n" + "".join(f"{n},{n % 10},####{n % 10}\n" for n in range(100, 1000))
-    )
+def test_a_warm_start_stops_at_the_first_check_that_its_averaged_weights_pass(tmp_path, file):
     task = [f"data.train={file}", "warm_start={problems: 700, epochs: 20, learning_rate: 3e-3, check_every: 10}"]
 
     def warm(name, *settings):
@@ -88,10 +93,7 @@ def test_a_warm_start_stops_at_the_first_check_that_its_averaged_weights_pass(tm
 
 
 @pytest.mark.slow
-def test_by_default_a_warm_start_goes_on_while_validation_improves_and_keeps_its_best(tmp_path):
-    (file := tmp_path / "copy.csv").write_text(
-        "question,answer,solution\n" + "".join(f"{n},{n % 10},####{n % 10}\n" for n in range(100, 1000))
-    )
+def test_by_default_a_warm_start_goes_on_while_validation_improves_and_keeps_its_best(tmp_path, file):
     task = [f"data.train={file}", "warm_start={problems: 640, epochs: null, stop_loss: null, learning_rate: 3e-3}"]
 
     def warm(name, *settings):
