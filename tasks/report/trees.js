@@ -25,7 +25,7 @@ function step(tree, id) {
   const figures = [`N ${visits} · Q ${q} · V ${v} · prior ${prior}`, ...extras].filter(Boolean).join(" · ");
   const tags = [node.role, node.outcome, node.injected && "reference step", node.count > 1 && `×${node.count}`];
   const why = node.branch && h("div", { class: "why" },
-    `Branched here: this token had ${percent(node.branch.own)}, and the greedy one ${percent(node.branch.greedy)}.`);
+    `Branched here: this token had ${percent(node.branch.own)}, and the one taken first ${percent(node.branch.greedy)}.`);
   const card = h("div", { class: `card ${node.role ?? ""} ${node.outcome === "correct" ? "right" : ""}` },
     text(node.text.join("") ? node.text : ["(end)"]), h("div", {}, tags.map(tag)), why, h("div", { class: "figures" }, figures));
   return h("li", { class: node.committed ? "step committed" : "step" }, card, branches(tree, node));
