@@ -286,9 +286,10 @@ def test_up_starts_everything_on_loopback_and_ctrl_c_stops_it(tmp_path, monkeypa
 def test_a_wheel_runs_the_users_tasks_py_on_two_ranks_of_a_pool(cluster, smoke, tmp_path):
     program, folder = installed("wheel", tmp_path), tmp_path / "work"
     folder.mkdir()
-    source = "\n".join(file.read_text() for file in sorted(ROOT.glob("examples/*.py")) if "trl" not in file.name)
+    recipe = (ROOT / "examples/everything.yaml").read_text()
+    source = "\n".join((ROOT / name).read_text() for name in sorted(set(re.findall(r"examples/\w+\.py", recipe))))
     (folder / "tasks.py").write_text(source)
-    recipe = re.sub(r"examples/\w+\.py", "tasks", (ROOT / "examples/everything.yaml").read_text())
+    recipe = re.sub(r"examples/\w+\.py", "tasks", recipe)
     (folder / "mine.yaml").write_text(recipe.replace("tasks:simpo", "tasks.py:simpo"))
     words = ["run", "mine.yaml", "--out", "s3://runs/own", f"model={smoke.address}@0", "trainer.ranks=2", POOLS[1]]
     options = {"program": program, "cwd": folder, "env": cluster.environment | {"PYTHONPATH": "."}}

@@ -173,7 +173,7 @@ def test_a_warm_start_finds_the_problems_that_have_solutions_and_the_rounds_take
     (file := tmp_path / "mine.csv").write_text("question,answer,solution\n" + "".join(rows))
     given = [
         f"data.train={file}",
-        "warm_start={problems: 6, batch_size: 1}",
+        "warm_start={problems: 6, batch_size: 1, epochs: 1}",
         "search.problems=30",
         "search.iterations=1",
     ]
