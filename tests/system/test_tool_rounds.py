@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from infra.environments.processes import Processes
 from infra.runs.record import RunRecord
 from infra.tracking.client import Tracker
 from mcts_core.environment import Call
@@ -98,7 +99,13 @@ def test_a_round_learns_is_shown_and_ends_alike_after_a_kill_in_mid_episode(star
     assert process.returncode == -signal.SIGKILL
     wait_for(lambda: not marked_processes(tmp_path))  # the stalled tool goes with it
     stored = [json.loads(file.read_text())["content"] for file in killed.glob("partial/0001/search/*/trees/[0-9]*")]
-    (tmp_path / "calls").unlink()
+    heed = Processes._heed
+
+    def forget_all_calls_up_to_the_trials(*arguments):
+        (tmp_path / "calls").unlink()
+        heed(*arguments)
+
+    monkeypatch.setattr(Processes, "_heed", forget_all_calls_up_to_the_trials)
     flow("search", *words[1:])
     fetched = sum(tree["tool_use"]["calls"] + tree["tool_use"].get("replayed", 0) for tree in stored)
     assert 0 < fetched == used["calls"] + used["replayed"] - len((tmp_path / "calls").read_text().split())
@@ -141,7 +148,6 @@ def test_trl_and_we_call_an_environment_alike(tiny, tmp_path, monkeypatch):
     tokenizer.chat_template = (files("trl") / "chat_templates/qwen3_instruct_2507.jinja").read_text()
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     settings = ["search.strategy=sample", "search.leaves=2", f"grading.function={SHOP}:tidy", "prompt.max_tokens=3000"]
-    settings.append("environment.branching=never")  # so that no trial adds calls of its own
     config, row = config_with(*settings), {"prompt": [{"role": "user", "content": "Reach 5."}], "target": 5}
     prompter = Prompter(tokenizer, config.prompt)
     made = [[Call("add", {"amount": 2}), Call("subtract")], [Call("add", {"amount": 3})], []]
@@ -168,6 +174,8 @@ def test_trl_and_we_call_an_environment_alike(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("SHOP_LOG", str(tmp_path / "ours"))
     with Workbench(config) as bench:
         problem = to_problem(make_row("", row), Source(source="rows"), own_grader=True)
+        bench.wait(bench.environment.try_out([problem.columns]))
+        (tmp_path / "ours").unlink()  # the trial's calls
         bench.wait(bench.searcher(Engine(), prompter, config.search.judge).for_training(problem, bench.grader, 0))
     logs = [sorted((tmp_path / side).read_text().splitlines()) for side in ("theirs", "ours")]
     assert logs[0] == logs[1] and len(logs[0]) == 9
