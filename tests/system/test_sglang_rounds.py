@@ -2,10 +2,12 @@ import asyncio
 import json
 import shutil
 import signal
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.request import urlopen
 
+import psutil
 import pytest
 from prefect.settings import temporary_settings
 
@@ -59,6 +61,16 @@ def routes(monkeypatch, prefect_url):
         yield seen
 
 
+def listening_addresses(processes):
+    """With those of their children: SGLang's scheduler renames itself, which overwrites its environment."""
+    found = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for each in (process, *process.children(recursive=True)):
+                found |= {tuple(socket.laddr) for socket in each.net_connections() if socket.status == "LISTEN"}
+    return found
+
+
 def own_servers(*settings):
     sizes = ["engine.problems_in_flight=4", "search.problems=12", "train.learning_rate=1e-3", "eval.every=2"]
     return [f"engine.command={json.dumps(sglang_command())}", "flow.retry_seconds=0", *sizes, *settings]
@@ -73,8 +85,8 @@ def test_two_rounds_on_two_servers_with_weights_in_memory_kept_and_killed(warmed
             run.bench.worker = worker.process.pid
             advance(run)
             urls = run.engine(2).urls
-            sockets = [c for p in marked_processes(warmed) for c in p.net_connections() if c.status == "LISTEN"]
-            assert len(sockets) >= 2 and {c.laddr.ip for c in sockets} <= {"127.0.0.1", "::1"}
+            listening = listening_addresses(marked_processes(warmed))
+            assert len(listening) >= 2 and {ip for ip, _ in listening} <= {"127.0.0.1", "::1"}
         record = run.record
         in_memory = [url for url, route, file in routes if file and "memfd" in file]
         assert sorted(in_memory) == sorted(2 * urls) and len(set(urls)) == 2
