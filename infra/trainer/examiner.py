@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
 
 import torch
 
@@ -25,24 +24,27 @@ from mcts_core.text.prompts import Prompter
 FIRST_LOOK = 32  # problems; each further look takes four times as many
 MOST_PROBLEMS = 256  # of a check that compares one pass with another
 PATIENCE = 2  # checks without a gain
+Rewards = list[float | None]  # one a validation problem; None where the answer got no score
 
 
 @dataclass
 class Best:
     """The best weights that any check has seen."""
 
-    score: float = -math.inf
-    """Their accuracy or mean reward."""
+    rewards: Rewards = field(default_factory=list)
+    """What they earned."""
     update: int | None = None
     """How many updates they have had."""
     checks_since_gain: int = 0
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
 
-    def note(self, score: float, update: int, weights: dict[str, torch.Tensor]) -> None:
-        """Of weights that score alike, the later are kept, since they have seen more."""
-        self.checks_since_gain = 0 if score > self.score else self.checks_since_gain + 1
-        if score >= self.score:
-            self.score, self.update = score, update
+    def note(self, rewards: Rewards, update: int, weights: dict[str, torch.Tensor]) -> None:
+        """Compare on the problems that both were scored on. Of weights that do alike, the later are kept."""
+        both = zip(rewards, self.rewards, strict=False)
+        gain = math.fsum(new - old for new, old in both if new is not None and old is not None)
+        self.checks_since_gain = 0 if gain > 0 or self.update is None else self.checks_since_gain + 1
+        if gain >= 0:
+            self.rewards, self.update = rewards, update
             self.weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
 
     @property
@@ -55,8 +57,8 @@ def updates_to_next_check(goal: Goal, reached: float) -> int:
     return max(0, math.ceil(goal.check_every * (1 - reached / goal.accuracy))) if goal.accuracy else 0
 
 
-async def score(goal: Goal, model: Path) -> float:
-    """How well greedy decoding does: its accuracy if the goal is one, and else its mean reward."""
+async def examine(goal: Goal, model: Path) -> Rewards:
+    """What greedy decoding earns on the goal's problems. Where the goal is an accuracy, that is 1 or 0."""
     settings = goal.engine
     if torch.cuda.is_available() and settings.batch_mb is None:
         torch.cuda.empty_cache()
@@ -70,19 +72,20 @@ async def score(goal: Goal, model: Path) -> float:
             return await together(_grade(problem, engine, prompter, grader) for problem in islice(problems, count))
 
         if goal.accuracy is None:
-            rewards = [_earned(grade) for grade in await grades(MOST_PROBLEMS) if grade.verdict != "unscored"]
-            found = fmean(rewards) if rewards else -math.inf
+            found = list(map(_earned, await grades(MOST_PROBLEMS)))
         else:
             right = list[bool]()
             # Few problems will do if the model clearly falls short.
             while proportion(right).high >= goal.accuracy and (look := await grades(3 * len(right) or FIRST_LOOK)):
                 right += map(_is_right, look)
-            found = proportion(right).mean
+            found = list(map(float, right))
     await engine.close()
     return found
 
 
-def _earned(grade: Grade) -> float:
+def _earned(grade: Grade) -> float | None:
+    if grade.verdict == "unscored":
+        return None
     return float(grade.verdict == "correct") if grade.reward is None else grade.reward
 
 

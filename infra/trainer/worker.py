@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
 from pathlib import Path
+from statistics import fmean
 from typing import Any, cast
 
 import torch
@@ -336,7 +337,7 @@ class Trainer:
         goal = self.job.goal
         if not goal or len(self.curve) < (self.next_check or goal.check_every):
             return False
-        reached = self._examine(scorer, self._weights(engine))
+        reached = fmean(map(bool, self._examine(scorer, self._weights(engine))))
         self.next_check = len(self.curve) + examiner.updates_to_next_check(goal, reached)
         return self.next_check == len(self.curve)
 
@@ -350,16 +351,16 @@ class Trainer:
             self.best.note(self._examine(scorer, weights), len(self.curve), weights if self.rank == 0 else {})
         return self.best.is_behind_us
 
-    def _examine(self, scorer: Scorer, weights: dict[str, torch.Tensor]) -> float:
-        """The weights' score on the goal's problems. The first rank measures it, and all get it."""
-        job, score = self.job, 0.0
+    def _examine(self, scorer: Scorer, weights: dict[str, torch.Tensor]) -> examiner.Rewards:
+        """What the weights earn on the goal's problems. The first rank measures it, and all get it."""
+        job, rewards = self.job, examiner.Rewards()
         assert job.goal is not None
         if self.rank == 0:
             policy.Trained(job, scorer, weights).save()
             threads = torch.get_num_threads()
-            score = asyncio.run(examiner.score(job.goal, job.output / MODEL))
+            rewards = asyncio.run(examiner.examine(job.goal, job.output / MODEL))
             torch.set_num_threads(threads)  # the engine took the other ranks' share
-        return float(distributed.gather(score)[0])
+        return list(distributed.gather(rewards)[0])
 
     @torch.no_grad()
     def _probe(self, model: Any, tokens: list[int]) -> list[float]:

@@ -1,6 +1,6 @@
 """The settings of search that every strategy and judge has. Each one's own stand in its file."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -69,16 +69,6 @@ class SearchSettings(Section):
     """Top-k sampling."""
     judge: Searches[JudgeSettings] = JudgeSettings()
     outcome: OutcomeConfig = OutcomeConfig()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_min_promise(cls, values: Any) -> Any:
-        """Configs that were stored in full hold this removed setting, at the 0 that did nothing."""
-        if not isinstance(values, dict):
-            return values
-        if values.get("min_promise"):
-            raise ValueError("min_promise no longer exists, since giving up early cost accuracy; remove it")
-        return {name: value for name, value in values.items() if name != "min_promise"}
 
     @model_validator(mode="after")
     def _can_balance(self) -> Self:

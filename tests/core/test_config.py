@@ -83,9 +83,3 @@ def test_aliases_may_repeat_a_value_but_not_multiply_it(tmp_path):
 def test_documented_names_are_found_in_a_new_process():
     code = "import infra, mcts_core; print(infra.sandbox.Bubblewrap.__name__, mcts_core.Searcher.__name__)"
     assert command("-c", code, program=sys.executable).stdout == "Bubblewrap Searcher\n"
-
-
-def test_a_removed_setting_passes_only_at_the_value_that_did_nothing():
-    assert load_config("smoke", ["search.min_promise=0.0"]) == load_config("smoke")
-    with pytest.raises(UserError, match="min_promise no longer exists"):
-        load_config("smoke", ["search.min_promise=0.3"])

@@ -341,10 +341,19 @@ def test_of_all_checks_the_best_is_kept_and_two_without_a_gain_end_the_search():
     best, weights = Best(), {"w": torch.zeros(1)}
     ended = []
     for update, score in enumerate([0.1, 0.05, 0.3, 0.3, 0.2]):
-        best.note(score, update, weights)
+        best.note([score], update, weights)
         weights["w"] += 1  # as training does, in place
         ended.append(best.is_behind_us)
     assert (best.update, float(best.weights["w"]), ended) == (3, 3, [False] * 4 + [True])
+
+
+def test_a_check_does_not_win_by_having_answers_left_out():
+    best = Best()
+    best.note([1, 1, 0, 0], 1, {})
+    best.note([1, 0, None, None], 2, {})
+    assert best.update == 1
+    best.note([1, None, None, None], 3, {})
+    assert best.is_behind_us
 
 
 def test_a_model_is_loaded_without_kernels_from_the_hub(model):

@@ -68,39 +68,38 @@ def test_neither_shards_nor_a_crash_change_what_a_budget_buys(warmed, tmp_path, 
 
 
 @pytest.fixture
-def file(tmp_path):
-    """Problems whose answer is the question's last digit."""
+def warm(tmp_path):
+    """Warm-starts on problems whose answer is the question's last digit, and returns the run's record."""
     rows = "".join(f"{n},{n % 10},####{n % 10}\n" for n in range(100, 1000))
     (tmp_path / "copy.csv").write_text(f"question,answer,solution\n{rows}")
-    return tmp_path / "copy.csv"
+
+    def warm(name, *settings):
+        with opened(tmp_path / name, f"data.train={tmp_path}/copy.csv", *settings) as run:
+            do(run, 0, "prepare", "train", "evaluate")
+        return run.record
+
+    return warm
+
+
+def updates(record):
+    return record.summary(0, "train")["updates"]
 
 
 @pytest.mark.slow
-def test_a_warm_start_stops_at_the_first_check_that_its_averaged_weights_pass(tmp_path, file):
-    task = [f"data.train={file}", "warm_start={problems: 700, epochs: 20, learning_rate: 3e-3, check_every: 10}"]
-
-    def warm(name, *settings):
-        with opened(tmp_path / name, *task, *settings) as run:
-            do(run, 0, "prepare", "train", "evaluate")
-            return run.record.summary(0, "train")["updates"], run.record.validation_scores()[0], run.record.model(0)
-
-    updates, accuracy, averaged = warm("averaged", "warm_start.stop_accuracy=0.5", "warm_start.average_updates=10")
-    assert updates < 200 and accuracy >= 0.5
-    early, weak, _ = warm("early", "warm_start.stop_accuracy=0.01", "warm_start.average_updates=10")
-    assert early < updates and weak < 0.5
-    same, _, raw = warm("raw", "warm_start.stop_accuracy=0.01", f"warm_start.check_every={updates}")
-    assert same == updates and weight_gap(averaged, raw) > 1e-3
+def test_a_warm_start_stops_at_the_first_check_that_its_averaged_weights_pass(warm):
+    task = "warm_start={problems: 700, epochs: 20, learning_rate: 3e-3, check_every: 10}"
+    averaged = warm("averaged", task, "warm_start.stop_accuracy=0.5", "warm_start.average_updates=10")
+    assert updates(averaged) < 200 and averaged.validation_scores()[0] >= 0.5
+    early = warm("early", task, "warm_start.stop_accuracy=0.01", "warm_start.average_updates=10")
+    assert updates(early) < updates(averaged) and early.validation_scores()[0] < 0.5
+    raw = warm("raw", task, "warm_start.stop_accuracy=0.01", f"warm_start.check_every={updates(averaged)}")
+    assert updates(raw) == updates(averaged) and weight_gap(averaged.model(0), raw.model(0)) > 1e-3
 
 
 @pytest.mark.slow
-def test_by_default_a_warm_start_goes_on_while_validation_improves_and_keeps_its_best(tmp_path, file):
-    task = [f"data.train={file}", "warm_start={problems: 640, epochs: null, stop_loss: null, learning_rate: 3e-3}"]
-
-    def warm(name, *settings):
-        with opened(tmp_path / name, *task, *settings) as run:
-            do(run, 0, "prepare", "train", "evaluate")
-            return run.record.summary(0, "train"), run.record.validation_scores().get(0)
-
-    (best, accuracy), (one_pass, weak) = warm("best"), warm("one pass", "warm_start.epochs=1")
-    assert one_pass["updates"] == 20 < best["best_update"] <= best["updates"] < 200 and weak < 0.5 and accuracy > 0.9
-    assert warm("unchecked", "data.validation_size=0")[0]["updates"] == 4 * 20
+def test_by_default_a_warm_start_goes_on_while_validation_improves_and_keeps_its_best(warm):
+    task = "warm_start={problems: 640, epochs: null, stop_loss: null, learning_rate: 3e-3}"
+    best, one_pass = warm("best", task), warm("one pass", task, "warm_start.epochs=1")
+    assert updates(one_pass) == 20 < best.summary(0, "train")["best_update"] <= updates(best) < 200
+    assert one_pass.validation_scores()[0] < 0.5 and best.validation_scores()[0] > 0.9
+    assert updates(warm("unchecked", task, "data.validation_size=0")) == 4 * 20

@@ -44,7 +44,7 @@ class Fleet:
             self._take_over(json.loads(self._note.text))
 
     def _take_over(self, kept: dict[str, Any]) -> None:
-        self.servers = dict(enumerate(Server(url, file, pid) for url, *_, file, pid in kept["servers"]))
+        self.servers = dict(enumerate(Server(*each) for each in kept["servers"]))
         self.resting = set(kept["resting"])
         if kept["kind"] == self._kind:
             log.info("Taking over the SGLang servers that this worker has kept")
