@@ -235,9 +235,9 @@ def served(rig: Rig, zero: int, kind: str) -> None:
         (work / "second").mkdir()
         with closing(Learner()) as learner, folder_in_memory(work / "memory", MODEL_FILE) as memory:
             learner.learn(first)
-            result, learner.holds = learner.save(), "first"
+            result, learner.holds = learner.save(), 1
             second = replace(first, work=work / "second", model=first.output / MODEL, state=first.output / STATE)
-            probe = learner.learn(replace(second, handover=memory), follows="first")
+            probe = learner.learn(replace(second, handover=memory), follows=1)
             asyncio.run(serve(start, memory, probe))
         rig.figures[f"zero_{zero}_positions_per_second"] = result.positions / result.seconds
         expect(result.packed and result.curve[-1]["loss"] < result.curve[0]["loss"] - 0.01, "the loss did not fall")

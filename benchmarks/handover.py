@@ -6,7 +6,7 @@ from statistics import median
 
 from benchmarks.table import publish
 from flows.recipes.configuring import load_config
-from flows.scheduling.work import Stage, perform
+from flows.scheduling.table import Stage, perform
 from infra.run import Run
 from mcts_core.engine import Sampling
 
@@ -17,14 +17,14 @@ SMALL += ["data.validation_size=2", "data.test_size=0", f"rounds={2 * TIMES}"]
 
 def _seconds(run: Run, number: int, in_memory: bool) -> float:
     perform(run, Stage("pairs", number))
-    training, view = Stage("train", number), run.for_another_thread()
+    perform(run, Stage("train", number))
     if in_memory:
-        run.bench.behind.start(training.lease, lambda: perform(view, training))
+        engine = run.engine(number)
     else:
-        perform(run, training)
-    run.bench.wait(run.engine(number).sample(run.prompter.encode("Two and two are"), [Sampling(0, 1, 0)]))
+        perform(run, Stage("save", number))
+        engine = run.bench.serve(run.record.model(number))
+    run.bench.wait(engine.sample(run.prompter.encode("Two and two are"), [Sampling(0, 1, 0)]))
     first_token = time.time()
-    run.settle(number)
     [(_, last_update, _)] = run.record.require(number, "train").details["busy"]
     return first_token - last_update
 

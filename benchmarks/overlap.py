@@ -44,13 +44,18 @@ class WaitingLearner:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
 
-    def learn(self, job: Job, *_: object) -> None:
+    def learn(self, job: Job, *_: object, **__: object) -> None:
         self.job, self.began = job, time.time()
         time.sleep(self.seconds)
 
-    def save(self) -> Result:
-        shutil.copytree(self.job.model, self.job.output / MODEL)
+    def measure(self) -> Result:
         return Result([{"loss": 0.0}], None, True, 0, self.seconds, began=self.began, ended=time.time())
+
+    def is_holding(self, _: int) -> bool:
+        return True
+
+    def save(self) -> None:
+        shutil.copytree(self.job.model, self.job.output / MODEL)
 
     def close(self) -> None:
         """It holds nothing."""

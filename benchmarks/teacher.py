@@ -13,11 +13,11 @@ import torch
 
 from benchmarks.table import publish
 from flows.recipes.configuring import load_config
-from flows.scheduling.work import Stage, perform
+from flows.scheduling.table import Stage, perform
 from infra import models
 from infra.engines.embedded.engine import EmbeddedEngine
 from infra.run import Run
-from infra.runs.record import resolve_model
+from infra.runs.resolving import resolve_model
 from mcts_core import Expander, Tree
 from mcts_core.config import EngineConfig
 from mcts_core.engine import Engine, Sampling

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.measuring import GSM8K, in_own_process
 from benchmarks.table import publish
 from flows.recipes.configuring import load_config
-from flows.scheduling.work import Stage, perform
+from flows.scheduling.table import Stage, perform
 from infra import models
 from infra.machine.footprint import CPU_ROW_TOKENS
 from infra.run import Run

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from flows.checks.preflight import preflight
+from flows.checks.preflight import preflight, warm_up_trainer
 from flows.recipes.configuring import config_for_run
 from flows.scheduling.local import prefect_server, require_api
 from infra.engines import uses_sglang
@@ -16,7 +16,6 @@ from infra.runs.results import RunResult, open_run
 from mcts_core.config import Config
 from mcts_core.config.loading import as_overrides
 from mcts_core.errors import UserError
-from tasks.train import warm_up_trainer
 
 
 def config_for(recipe: str | None, out: str, overrides: Sequence[str]) -> Config:
@@ -55,4 +54,4 @@ def run(
         from flows.loop import improve
 
         improve(name, str(out), overrides=changes)
-    return open_run(out)
+    return open_run(out, trust=True)

@@ -4,25 +4,26 @@ import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from typing import Any
 
 from prefect import flow, get_client, runtime
 from prefect.states import Completed, Failed
 
-from flows.checks.preflight import preflight, warn_of_unread
+from flows.checks.preflight import preflight, warm_up_trainer, warn_of_unread
 from flows.publishing.mirror import mirror
 from flows.recipes.configuring import config_for_run
 from flows.scheduling.logs import attach_logging
 from flows.scheduling.pools import GAVE_UP, REFUSED, STAGE_FLOW
-from flows.scheduling.rounds import advance, stages_of
+from flows.scheduling.rounds import advance
 from flows.scheduling.stages import as_task, run_stage
-from flows.scheduling.work import Stage, StageName, perform
+from flows.scheduling.table import PLACES, STAGES, Stage, perform, stages_of
 from infra.processes.children import redact
 from infra.processes.keeper import pool_worker
 from infra.run import Run
+from infra.runs.manifest import SAVE
 from infra.runs.record import RunRecord
 from mcts_core.errors import FinalError, LeaseError, MctsDpoError, UserError, may_pass
-from tasks.train import warm_up_trainer
 
 log = logging.getLogger("mcts_dpo")
 FLOW = "mcts-dpo"
@@ -65,7 +66,7 @@ def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | No
             ending = "FAILED"
             raise
         finally:
-            with suppress(MctsDpoError, OSError):  # for what another thread has committed
+            with suppress(MctsDpoError, OSError):  # for what a stage on a pool has committed
                 run.record.refresh()
             mirror(run.record, ending)
 
@@ -117,36 +118,34 @@ def next_round(recipe: str, out: str, rounds: int | None = None, overrides: list
 
 
 @flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
-def up_to_stage(recipe: str, out: str, stage: StageName, round: int | None, overrides: list[str] | None = None) -> None:
+def up_to_stage(recipe: str, out: str, stage: str, round: int | None, overrides: list[str] | None = None) -> None:
     """One stage of a round, and first whatever it needs. By default, the first round that lacks that stage."""
     with _opened(recipe, out, None, overrides) as run:
         if stage == "search" and not run.config.searches:
             raise UserError("this config trains on given data, so it has no search stage")
-        last = (
-            round
-            if round is not None
-            else next(n for n in range(1, len(run.record.rounds) + 2) if not run.record.get(n, stage))
-        )
+        lacking = (number for number in count(1) if not run.record.get(number, stage))
+        last = next(lacking) if round is None else round
         upcoming = max(1, len(run.record.rounds))
         if not 1 <= last <= upcoming:
             raise UserError(f"the next round of {run.record.address} is {upcoming}, so round {last} cannot run")
         run_stage(run, Stage("prepare"))
         run_stage(run, Stage("train"))
-        for step in stages_of(run, last):
-            run_stage(run, step)
-            if step.name == stage:
-                break
+        stages = stages_of(run, last)
+        wanted = max(place for place, each in enumerate(stages) if each.kind.place == stage)
+        for each in stages[: wanted + 1]:
+            if each.name == SAVE or each.kind.is_due(run, last):  # the trainer ends with this command
+                run_stage(run, each)
 
 
 @flow(name=STAGE_FLOW, persist_result=False)
 def stage_on_pool(
-    out: str, stage: StageName, round: int = 0, test: bool = False, shard: int | None = None, shards: int = 1
+    out: str, stage: str, round: int = 0, test: bool = False, shard: int | None = None, shards: int = 1
 ) -> Any:
     """One stage of a run that a parent flow is advancing. It reads its settings from the store.
 
     Args:
         out: Where the run lives.
-        stage: The stage.
+        stage: The stage. With train, the weights are saved too.
         round: The round.
         test: Whether an evaluation covers the test sets too.
         shard: The part of a search to do, from 0. By default, all of it.
@@ -156,7 +155,10 @@ def stage_on_pool(
     try:
         with Run(out, RunRecord.existing(out).config) as run:
             run.bench.worker = pool_worker()
-            perform(run, Stage(stage, round, test, shard, shards))
+            if stage not in PLACES:
+                raise UserError(f"there is no stage {stage}; there are {', '.join(PLACES)}")
+            together = [name for name, kind in STAGES.items() if kind.place == stage]
+            perform(run, *(Stage(name, round, test, shard, shards) for name in together))
     except LeaseError:
         raise  # for the parent this may pass: it waits for whoever holds the stage now
     except FinalError as error:

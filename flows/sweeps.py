@@ -15,7 +15,7 @@ from flows.publishing.summary import markdown_table, sweep_table
 from flows.recipes.grid import variants
 from flows.scheduling.logs import attach_logging
 from flows.scheduling.pools import runs_at_once
-from infra.behind import interrupt_all
+from infra.processes.stopping import interrupt_all
 from infra.runs.compare import over_seeds
 from infra.runs.record import RunRecord
 from infra.store import open_store

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     import torch
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_TOKENIZER_FILES = ["token*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.jinja"]
+_TOKENIZER_FILES += ["*.model", "*processor*.json", "chat_template.json"]
 VALUE_HEAD = "mcts_dpo_value_head"  # the key in config.json that makes a language model a value model
 TINY_CONTEXT = 4096
 SAMPLES, SAMPLE_BYTES = 1024, 1 << 14
@@ -75,6 +78,13 @@ def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(folder)
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    """Copy a model's tokenizer to another's folder. Saving it anew might not give exactly the same one."""
+    for pattern in _TOKENIZER_FILES:
+        for file in source.glob(pattern):
+            shutil.copyfile(file, target / file.name)
 
 
 def read_config(folder: Path) -> dict[str, Any]:

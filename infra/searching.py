@@ -8,7 +8,7 @@ from typing import Any, Self
 from infra import models
 from infra.machine.home import set_default_environment
 from infra.runs.export import ranked_anew, rows_of
-from infra.runs.record import resolve_model
+from infra.runs.resolving import resolve_model
 from infra.runs.trust import GRADING, SERVING, config_of
 from infra.workbench import Workbench
 from mcts_core.config import Config
@@ -73,7 +73,7 @@ def open_searcher(model: str | Path, *, trust: bool = False, **settings: Any) ->
     `settings` are those of `search`, such as `leaves=6`, or other sections, such as `prompt={"response_tokens": 64}`.
     A run's plug-ins are used only with `trust`.
     """
-    return OpenSearcher(config_with(model, settings, trust), resolve_model(str(model)))
+    return OpenSearcher(config_with(model, settings, trust), resolve_model(str(model), trust))
 
 
 def config_with(model: str | Path, settings: Mapping[str, Any], trust: bool, also_uses: Sequence[str] = ()) -> Config:

@@ -6,22 +6,23 @@ import gc
 import sys
 import threading
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from infra.behind import Behind
 from infra.engines import create_engine
 from infra.environments.processes import Processes
 from infra.grading import open_grader
 from infra.machine.devices import Machine, gpu_count
 from infra.machine.placement import Placement
-from infra.runs.record import resolve_model
+from infra.processes.stopping import StopFlag
+from infra.runs.resolving import resolve_model
 from infra.sandbox import Bubblewrap
 from infra.trainer.learner import Learner
+from infra.trainer.weights import ForEngine, TrainingLog, Weights
 from mcts_core.config import Config, JudgeConfig
-from mcts_core.engine import Engine, Probe, Stopwatch
+from mcts_core.engine import Engine, Stopwatch
 from mcts_core.grading.grader import Grader
 from mcts_core.problems.types import Problem, Question
 from mcts_core.search.episodes import Episodes
@@ -41,22 +42,26 @@ def judge_names(config: Config) -> list[str]:
 
 
 class Workbench:
-    """The loop has a thread of its own, so that Ctrl-C and Prefect's signals always reach the waiting caller."""
+    """Starts each shared thing when it is first needed, and stops them all at the end of its `with` block.
+
+    Its event loop has a thread of its own, so that Ctrl-C and Prefect's signals always reach the waiting caller.
+    """
 
     def __init__(self, config: Config, engine: Engine | None = None) -> None:
         self.config, self._engine = config, engine
-        self._serving: str | None = None
+        self._serving: Path | int | None = None  # the engine's weights: a folder, or a round
         self._placement: Placement | None = None
         self.worker: int | None = None
         """The process of the pool's worker that this stage runs on."""
-        self.behind = Behind()
-        self.learner = Learner(self.behind.check)
+        self.stop = StopFlag()
+        self.learner = Learner(self.stop.check)
         self._cleanup = ExitStack()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="workbench", daemon=True)
         self._thread.start()
 
     def wait(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        """Run a coroutine on the event loop, and return its result."""
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             return future.result()
@@ -66,28 +71,37 @@ class Workbench:
             raise
 
     def placement(self, model: Path) -> Placement:
-        """Settled once, while the memory is as free as it will be."""
+        """How this machine is shared out. That is settled at the first call, while its memory is still free."""
         if not self._placement:
             judges = [resolve_model(name) for name in judge_names(self.config)] if gpu_count() else []
             self._placement = Placement(self.config, Machine.here(), model, judges)
         return self._placement
 
-    def serving(self, version: str) -> Engine | None:
-        return self._engine if self._serving == version else None
+    def open_weights(self, rounds: TrainingLog, placement: Placement, folder: Path) -> Weights:
+        """The weights of these rounds, as this workbench's learner trains them. Their files go into `folder`."""
+        return Weights(rounds, placement, self.learner, folder, make_room=self.release)
 
-    def serve(
-        self, model: Path, probe: Probe | None = None, adapter: Path | None = None, version: str | None = None
-    ) -> Engine:
-        """The engine with these weights. It stays warm from stage to stage."""
-        self._engine, version = self._engine or create_engine(self.placement(model), self.worker), version or str(model)
-        if self._serving != version:
-            self.wait(self._engine.load_weights(model, probe, adapter))
-            self._serving = version
+    def serve(self, model: Path) -> Engine:
+        """The engine, with the model in this folder."""
+        return self._serve(model, lambda: ForEngine(model))
+
+    def serve_round(self, weights: Weights, number: int) -> Engine:
+        """The engine, with the weights that the round `number` made."""
+        return self._serve(number, lambda: weights.for_engine(number))
+
+    def _serve(self, name: Path | int, find: Callable[[], ForEngine]) -> Engine:
+        """Load weights into the engine, unless it has those of this name. It stays warm from stage to stage."""
+        if self._engine and self._serving == name:
+            return self._engine
+        found = find()
+        self._engine = self._engine or create_engine(self.placement(found.model), self.worker)
+        self.wait(self._engine.load_weights(found.model, found.probe, found.adapter))
+        self._serving = name
         return self._engine
 
     @contextmanager
     def timing(self) -> Iterator[list[float]]:
-        """A list that then holds the block's start and end, and how long the engine worked in it."""
+        """Time a block. The list that it gives then holds its start, its end, and the engine's seconds of work."""
         watch = self._engine.usage.busy if self._engine else Stopwatch()
         span, before = [time.time()], watch.seconds
         yield span

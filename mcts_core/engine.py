@@ -85,6 +85,11 @@ class Probe:
     exact: bool = True
     """Whether the trainer computed them in float32."""
 
+    def agrees_with(self, other: "Probe") -> bool:
+        """Whether two probes are of the same weights, rounding aside."""
+        tolerance = FLOAT32_TOLERANCE if self.exact and other.exact else BFLOAT16_TOLERANCE
+        return self.tokens == other.tokens and _distance(self.logprobs, other.logprobs) <= tolerance
+
 
 class Engine(Protocol):
     """What samples from a model, and scores tokens with it.

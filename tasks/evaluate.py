@@ -25,7 +25,6 @@ from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.seeds import derive_seed, fingerprint
 from mcts_core.text.prompts import with_choices
-from tasks.early import EarlyJournal
 
 log = logging.getLogger("mcts_dpo")
 JUDGED_MODES = ("best_of_n", "search")
@@ -41,7 +40,7 @@ def _wanted(run: Run, test: bool) -> list[tuple[str, EvalMode]]:
 
 def wanted_stages(run: Run, number: int, test: bool) -> list[str]:
     """The names under which a round's evaluations are stored."""
-    if run.record.get(number, "train") and run.record.weights(number).details.get("reward"):
+    if run.record.get(number, "train") and run.record.trained_by(number).details.get("reward"):
         return []  # a reward model answers nothing
     return [_identify(run, name, mode)[0] for name, mode in _wanted(run, test)]
 
@@ -149,29 +148,25 @@ def _grade_all(
     label = f"Round {number}: {details['set']}" + (f" ({details['mode']})" if details["mode"] != "greedy" else "")
     started, settings = time.time(), run.writer.plugins.stamp(settings)
 
-    def inputs() -> list[Manifest]:
-        return [run.record.require(0, "prepare"), run.record.require(number, "train")]
-
-    def open_journal() -> Journal:
-        fingerprints = {manifest.name: manifest.fingerprint for manifest in inputs()}
-        return Journal(run.record.store, run.writer.partial_folder(number, stage, settings, fingerprints))
-
-    early = EarlyJournal(run, number, open_journal)
-    finished = early.stored.finished() if early.stored else set()
-    if todo := [item for item in enumerate(problems) if str(item[0]) not in finished]:
+    inputs = [run.record.require(0, "prepare"), run.record.require(number, "train")]
+    fingerprints = {manifest.name: manifest.fingerprint for manifest in inputs}
+    journal = Journal(run.record.store, run.writer.partial_folder(number, stage, settings, fingerprints))
+    finished = journal.finished()
+    todo = [(place, problem) for place, problem in enumerate(problems) if str(place) not in finished]
+    if todo:
         answer = answerer()
         with progress(label, len(problems), len(finished)) as bar, run.bench.timing() as span:
 
             async def predict(item: tuple[int, Problem]) -> None:
                 place, problem = item
                 prediction = await answer(problem)
-                await asyncio.to_thread(early.add, str(place), records.dump(prediction))
+                await asyncio.to_thread(journal.add, str(place), records.dump(prediction))
                 bar.advance()
 
             run.bench.wait(for_each(todo, predict, run.config.engine.problems_in_flight))
         details = details | {"busy": [span]}
-    journal, earlier = early.settled(), time.time() - started
-    with run.writer.draft(number, stage, inputs(), settings) as draft:
+    earlier = time.time() - started
+    with run.writer.draft(number, stage, inputs, settings) as draft:
         predictions = [records.load(Prediction, record) for record in journal.records(map(str, range(len(problems))))]
         records.write_lines(draft.output / "predictions.jsonl", predictions)
         change = _change(run, number, predictions) if stage == evaluation_stage(VALIDATION) else {}

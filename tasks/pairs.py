@@ -8,7 +8,7 @@ from typing import Any
 from infra import models
 from infra.data import sources
 from infra.run import Run
-from infra.runs.manifest import EXAMPLES, HELD_OUT, LESSONS
+from infra.runs.manifest import EXAMPLES, HELD_OUT, PTX_EXAMPLES
 from infra.runs.record import RunRecord, find_run
 from mcts_core import records
 from mcts_core.config import Source
@@ -67,7 +67,7 @@ def make_pairs(run: Run, number: int) -> None:
             raise UserError(f"train.data gave nothing to train on: {dict(dropped)}")
         if config.train.ptx_data:
             lessons = from_sources(run, config.train.ptx_data, False, dropped)
-            records.write_lines(draft.output / LESSONS, (bundle for bundle in lessons if bundle.size))
+            records.write_lines(draft.output / PTX_EXAMPLES, (bundle for bundle in lessons if bundle.size))
         summary: dict[str, Any] = counts | {"dropped": dict(sorted((+dropped).items()))}
         if config.searches and (kept := counts["traces"] or counts["pairs"]):
             summary["tokens_per_example"] = inputs[0].summary["sampled_tokens"] / kept

@@ -16,6 +16,7 @@ from infra.machine.allocator import collector_paused
 from infra.run import Run
 from infra.runs.manifest import Details
 from infra.runs.record import RunRecord, find_run, open_round
+from infra.runs.resolving import model_of
 from infra.store.files import describe
 from mcts_core import records
 from mcts_core.config import TINY_MODEL, Config, Source
@@ -142,7 +143,7 @@ def _pin_model(config: Config, own_folder: Path) -> tuple[Path, Details]:
     if config.model.startswith("s3://") or find_run(config.model):
         record, number = open_round(config.model)
         # Copied, because that run may one day remove the round.
-        return Path(shutil.copytree(record.model(number), own_folder, copy_function=shutil.copyfile)), {}
+        return Path(shutil.copytree(model_of(record, number), own_folder, copy_function=shutil.copyfile)), {}
     if folder := models.local_model(config.model):
         return folder, {"model": str(folder), "weights": models.weights_fingerprint(folder)}
     folder = models.find_model(config.model)

@@ -23,7 +23,6 @@ from mcts_core.problems.types import Problem
 from mcts_core.search.budget import problems_within
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
-from tasks.early import EarlyJournal
 
 log = logging.getLogger("mcts_dpo")
 
@@ -81,8 +80,8 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
     if run.record.get(number, "search"):
         return
     config, started = run.config, time.monotonic()
-    trees = EarlyJournal(run, run.plan(number).sampled_by, lambda: _journals(run, number)[0])
-    finished = _finished(run, trees.stored) if trees.stored else {}
+    trees, costs = _journals(run, number)
+    finished = _finished(run, trees)
 
     def mine() -> range:
         return range(shard, _planned(run, number, finished), shards)
@@ -120,9 +119,8 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
             todo = (item for item in enumerate(islice(run.plan(number).problems(), wave.stop)) if item[0] in missing)
             run.bench.wait(for_each(todo, grow, config.engine.problems_in_flight))
     spent = {"prompt_tokens": usage.prompt - prompt, "cached_tokens": usage.cached - cached}
-    trees.settled()
     cost = spent | {"seconds": time.monotonic() - started, "busy": span}
-    _journals(run, number)[1].add(secrets.token_hex(4), json.dumps(cost).encode())
+    costs.add(secrets.token_hex(4), json.dumps(cost).encode())
 
 
 def collect_trees(run: Run, number: int) -> None:

@@ -11,7 +11,7 @@ from benchmarks.finding.curves import Point, lead, point_of
 from benchmarks.finding.recording import RecordingEngine
 from benchmarks.table import publish
 from infra import models, read_problems
-from infra.runs.record import resolve_model
+from infra.runs.resolving import resolve_model
 from infra.searching import config_with
 from infra.workbench import Workbench
 from mcts_core.config import apply_overrides

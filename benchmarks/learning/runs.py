@@ -6,11 +6,10 @@ from statistics import mean
 from typing import Any
 
 from flows.recipes.configuring import load_config
-from flows.scheduling.work import Stage, perform
+from flows.scheduling.table import Stage, perform
 from infra.run import Run
 from mcts_core.search.leaves import answers
 from tasks.evaluate import evaluate_set
-from tasks.retire import retire_old_models
 
 Figures = dict[str, Any]
 STAGES = ("search", "pairs", "train")
@@ -49,7 +48,6 @@ def train_and_evaluate(
                 seconds += run.record.get(number, name).seconds
             if every_round:
                 timeline.append((seconds, accuracy(run, number, on)))
-            retire_old_models(run, number)
         figures = {on: accuracy(run, last, on), "seconds": seconds, "timeline": timeline}
         if samples:
             sampled = evaluate_set(run, last, on, "sample", list(islice(run.record.problems(on), SAMPLED_PROBLEMS)))

@@ -22,7 +22,8 @@ from infra.machine.home import home
 from infra.machine.placement import Placement
 from infra.processes.children import answers
 from infra.run import Run
-from infra.runs.record import find_run, resolve_model
+from infra.runs.record import find_run
+from infra.runs.resolving import resolve_model
 from infra.store import check_conditional_writes, open_store
 from infra.tracking.client import check_tracking
 from infra.trainer.launch import rank_count
@@ -125,12 +126,15 @@ class Doctor:
     def disk(self) -> str:
         config, local = self.config, self.run.record.store.local("")
         place = local or Path(config.flow.scratch_dir or home())
-        kept = min(config.rounds, (config.flow.keep_models or config.rounds) + 3) if local else 3
-        needed = self.parameters * kept * (4 if config.train.lora.rank else BYTES_PER_PARAMETER) / GIGABYTE
+        kept = min(config.rounds, (config.flow.keep_models or config.rounds) + 2) if local else 3
+        # Adapters are small beside the one merged model that is made from them.
+        needed = (
+            self.parameters * (min(kept, 1) * 4 if config.train.lora.rank else kept * BYTES_PER_PARAMETER) / GIGABYTE
+        )
         free = shutil.disk_usage(_nearest_folder(place)).free / GIGABYTE
         if needed > free:
             raise UserError(
-                f"the models need about {needed:.0f} GB, and {place} has {free:.0f} GB; set flow.keep_models"
+                f"the models need about {needed:.0f} GB, and {place} has {free:.0f} GB; lower flow.keep_models"
             )
         return f"{free:.0f} GB are free" + (f", and the models need about {needed:.1f} GB" if needed else "")
 

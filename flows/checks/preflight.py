@@ -10,8 +10,10 @@ from infra.data import sources
 from infra.engines import uses_sglang
 from infra.engines.sglang.server import launch_command
 from infra.run import Run
-from infra.runs.record import find_run, resolve_model, teacher_for
+from infra.runs.record import find_run
+from infra.runs.resolving import resolve_model, teacher_for
 from infra.store import check_conditional_writes
+from infra.trainer import launch
 from mcts_core.config import TINY_MODEL, Config, flatten
 from mcts_core.config.readers import unread, values_of
 from mcts_core.errors import UserError
@@ -96,3 +98,12 @@ def check_plugins(config: Config) -> None:
     for source in [*config.data.train, *config.data.validation, *config.data.test, *train.data, *train.ptx_data]:
         if is_here(source.source, pools.prepare):
             sources.function_of(source)
+
+
+def warm_up_trainer(run: Run) -> None:
+    """Let the trainer's imports begin, if this process has training ahead of it."""
+    config = run.config
+    first = 0 if config.warm_start.problems else 1
+    is_trained = all(run.record.get(number, "train") for number in range(first, config.rounds + 1))
+    if not (config.flow.pools.train or is_trained):
+        launch.warm_up(config.trainer)

@@ -95,7 +95,7 @@ def show(source: str, /, *, limit: int | None = None, recipe: str | None = None,
 
 def _prompter(config: Config) -> Prompter:
     from infra import models
-    from infra.runs.record import resolve_model
+    from infra.runs.resolving import resolve_model
 
     if config.model != TINY_MODEL:
         return models.load_prompter(resolve_model(config.model), config.prompt)

@@ -9,7 +9,6 @@ from cyclopts import Parameter
 from flows import api
 from flows.cli.arguments import Out, Recipe, Settings
 from flows.publishing.summary import print_status
-from flows.scheduling.work import StageName
 from infra.runs.record import RunRecord
 from infra.runs.status import status
 from infra.tracking.client import CHAMPION, local_uri, tracking_uri
@@ -31,7 +30,7 @@ def run(recipe: Recipe = None, /, *, out: Out, settings: Settings) -> None:
         log.info("To see it in MLflow, run `mcts-dpo up`; for one page, `mcts-dpo report %s`", out)
 
 
-def _up_to(stage: StageName) -> Callable[..., None]:
+def _up_to(stage: str) -> Callable[..., None]:
     def command(recipe: Recipe = None, /, *, out: Out, number: RoundNumber = None, settings: Settings) -> None:
         with api.started(recipe, out, settings, trains=stage == "train"):
             from flows.loop import up_to_stage

@@ -21,6 +21,7 @@ from infra.runs.compare import compare as compare_rounds
 from infra.runs.export import export_pairs
 from infra.runs.manifest import stage_name
 from infra.runs.record import RunRecord, find_run, open_round
+from infra.runs.resolving import model_of
 from infra.runs.status import INTERVAL_SECONDS, is_running, live_figures
 from infra.runs.status import status as run_status
 from infra.runs.trust import GRADING, SERVING, config_of
@@ -250,5 +251,5 @@ def export(
         print(f"Wrote {count} pairs to {pairs}", file=sys.stdout if plain_file else sys.stderr)
     if model:
         record, number = open_round(address)
-        disk.copy_folder(record.model(number), Path(model))
+        disk.copy_folder(model_of(record, number, trust), Path(model))
         print(f"Wrote the model of round {number} to {model}")

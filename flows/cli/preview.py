@@ -8,7 +8,7 @@ from flows.checks.preflight import preflight, warn_of_unread
 from flows.cli.arguments import AsJson, Out, Recipe, Settings, Trust
 from flows.publishing.summary import print_table
 from flows.recipes.configuring import config_for_run
-from flows.scheduling.work import Stage, perform
+from flows.scheduling.table import Stage, perform
 from infra.run import Run
 from infra.runs.record import RunRecord
 from infra.runs.trust import needs_trust, stored_code

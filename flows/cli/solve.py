@@ -11,7 +11,8 @@ from rich.tree import Tree as Drawing
 
 from flows.cli.arguments import Model, Settings, Trust
 from infra import models
-from infra.runs.record import find_run, resolve_model
+from infra.runs.record import find_run
+from infra.runs.resolving import resolve_model
 from infra.runs.trust import SERVING, config_of
 from infra.workbench import Workbench
 from mcts_core.errors import UserError
@@ -75,7 +76,7 @@ def solve(
         raise UserError("the question is empty")
     changes = settings if find_run(model) else [*SMALL_SEARCH, *settings]
     config = config_of(model, changes, ("search.strategy", "eval.judge.kind", *SERVING), trust)
-    folder = resolve_model(model)
+    folder = resolve_model(model, trust)
     prompter = models.load_prompter(folder, config.prompt)
     asked = Problem(
         "solve", question=question, columns=_columns(row, question), instruction="" if config.keeps_rows else None

@@ -1,16 +1,21 @@
 """`verify`, `redo` and `clean`."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from flows.cli.arguments import RunAddress
-from infra.runs.manifest import stage_name
+from infra.runs.manifest import STAGES, stage_name
 from infra.runs.record import split_round
 from infra.runs.writing.upkeep import FIRST_STAGE, Survey
 from mcts_core.errors import UserError
 
 Yes = Annotated[bool, Parameter(help="Delete. Without it, only list what would go.")]
+REDOABLE = [*list(STAGES)[1:], "evaluate"]
+_STAGE_HELP = (
+    f"One of {', '.join(REDOABLE)}. Keep the round's stages before it. With evaluate, drop that round's evaluations "
+    "and nothing else."
+)
 
 
 def verify(address: RunAddress, /) -> int:
@@ -43,37 +48,27 @@ def _list(survey: Survey, places: list[str], yes: bool) -> None:
 def _damaged(survey: Survey) -> list[str]:
     if not (found := list(survey.verify())):
         raise UserError(f"{survey.address} is whole; to drop rounds all the same, name the first, as in RUN@2")
-    return [survey.first_that_can_run(damage.stage) for damage in found if damage.stage]
+    return [damage.stage for damage in found if damage.stage]
 
 
 def _named(survey: Survey, number: int, stage: str | None) -> list[str]:
     if not survey.header:
         return [FIRST_STAGE]
     if stage == "evaluate":
-        if number in survey.rounds and not survey.has_model(number):
-            raise UserError(f"the weights of round {number} were removed under flow.keep_models")
         return [name for name in survey.stages() if name.startswith(stage_name(number, "eval-"))]
-    name = stage_name(number, stage or "prepare")
-    if (possible := survey.first_that_can_run(name)) != name:
-        raise UserError(
-            f"the weights of round {number - 1} were removed under flow.keep_models; "
-            f"redo from @{int(possible.partition('/')[0])}"
-        )
-    return [name]
+    return [stage_name(number, stage or "prepare")]
 
 
 def redo(
     target: Annotated[str, Parameter(help="RUN@ROUND, or a run for whatever of it is damaged.")],
     /,
     *,
-    stage: Literal["search", "pairs", "train", "evaluate"] | None = None,
+    stage: Annotated[str | None, Parameter(help=_STAGE_HELP)] = None,
     yes: Yes = False,
 ) -> None:
-    """
-    Args:
-        stage: Keep the round's stages before this one. With evaluate, drop that round's evaluations and nothing else.
-    """
     address, number = split_round(target)
+    if stage not in (None, *REDOABLE):
+        raise UserError(f"--stage takes {', '.join(REDOABLE)}, and not {stage}")
     if stage and number is None:
         raise UserError(f"--stage needs a round, as in {address}@2")
     survey = Survey(address)

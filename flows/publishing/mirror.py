@@ -10,7 +10,7 @@ from typing import Any
 
 from prefect.runtime import flow_run
 
-from flows.publishing.registry import model_name, register_rounds, upload_champion
+from flows.publishing.registry import model_name, register_rounds, stored_address, upload_champion
 from infra.runs.manifest import EXAMPLES, Manifest
 from infra.runs.pace import pace
 from infra.runs.record import RunRecord
@@ -24,6 +24,7 @@ from mcts_core.problems.splits import TRAIN, VALIDATION
 
 log = logging.getLogger("mcts_dpo")
 TABLE_ROWS = 2000  # the store has them all
+NOT_STORED = "not stored; `mcts-dpo export` makes it"
 
 
 registered: dict[str, str] = {}  # the name of each run's model, while MLflow is up to date with it
@@ -84,6 +85,8 @@ class _Mirror:
         for manifest in news:
             self._log(manifest)
         children = {number: self._child(number) for number in run.rounds}
+        for number, child in children.items():
+            tracker.set_tag(child, "model", stored_address(run, number) or NOT_STORED)
         register_rounds(run, tracker, self.model, children)
         for number in sorted({manifest.round for manifest in news}):
             child = self._child(number)
@@ -146,7 +149,6 @@ class _Mirror:
     def _log(self, manifest: Manifest) -> None:
         run, tracker, child = self.run, self.tracker, self._child(manifest.round)
         if manifest.stage == "retired":
-            tracker.set_tag(child, "model", "removed under flow.keep_models")
             return
         prefix = manifest.stage
         if evaluation := "set" in manifest.details:
@@ -189,7 +191,6 @@ class _Mirror:
         self.tracker.log_datasets(self.parent, sets, self.run.address)
 
     def _log_training(self, manifest: Manifest, child: Any) -> None:
-        self.tracker.set_tag(child, "model", self.run.model_address(manifest.round))
         self.tracker.log_params(child, {"round": manifest.round})
         if manifest.files:
             curve = json.loads(self.run.fetch(manifest, "curve.json").read_text())

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, get_args
+from typing import Any
 
 from prefect.automations import Automation
 from prefect.client.orchestration import get_client
@@ -20,7 +20,7 @@ from prefect.workers.process import ProcessWorker
 from flows.loop import SCHEDULED, improve, next_round, stage_on_pool
 from flows.practice import build_practice_set
 from flows.scheduling.pools import deployment_name
-from flows.scheduling.work import StageName
+from flows.scheduling.table import PLACES
 from flows.sweeps import sweep
 from mcts_core.errors import UserError
 from mcts_core.seeds import fingerprint
@@ -59,8 +59,7 @@ def deploy(pools: Sequence[str], parameters: dict[str, Any], schedule: Schedule 
         wanted.append((next_round, _schedule_name(parameters["out"]), pools[0], options))
     for pool in pools:
         wanted += [
-            (stage_on_pool, deployment_name(stage, pool), pool, {"parameters": {"stage": stage}})
-            for stage in get_args(StageName)
+            (stage_on_pool, deployment_name(stage, pool), pool, {"parameters": {"stage": stage}}) for stage in PLACES
         ]
     # No concurrency limits: a lease in the store decides, and Prefect's own would crash flows when its server restarts.
     for flow, name, pool, options in wanted:

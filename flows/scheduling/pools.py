@@ -14,7 +14,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Cancelling, Crashed
 
-from flows.scheduling.work import Stage
+from flows.scheduling.table import Stage
 from infra.run import Run
 from mcts_core.config import Config
 from mcts_core.config.history import as_first_released
@@ -66,7 +66,7 @@ def delegate(run: Run, stages: list[Stage], pool: str) -> None:
         try:
             while children := [child for child in children if not _has_finished(run, child, client)]:
                 time.sleep(POLL_SECONDS)
-                run.bench.behind.check()
+                run.bench.stop.check()
         except BaseException as error:
             # Prefect passes a cancellation on only after a minute, and never to a child that was rejoined.
             if (

@@ -1,144 +1,107 @@
-"""The order of a run's stages. It follows from the settings alone, so timing never changes a result.
+"""The loop over rounds. Its order follows from the settings alone, so timing never changes a result.
 
-    in turn      search 1, train 1, evaluate 1, search 2, train 2, evaluate 2, ...
-    overlapped   search 1, search 2, evaluate 0, search 3, evaluate 1, ...
-                           train 1               train 2
-
-In turn, whatever follows a training begins on the weights in the trainer's memory, while they are saved behind it.
+in turn      search 1, train 1, evaluate 1, search 2, train 2, evaluate 2, ...
+overlapped   search 1, search 2, evaluate 0, search 3, evaluate 1, ...
+                       train 1               train 2
 """
 
 import logging
 from collections import deque
-from functools import partial
 
 from flows.publishing.reporting import BackgroundReports
 from flows.publishing.summary import log_warnings
-from flows.scheduling.stages import as_task, run_stage, start_behind
-from flows.scheduling.work import Stage, StageName
+from flows.scheduling.lanes import Lanes
+from flows.scheduling.stages import as_task
+from flows.scheduling.table import STAGES, Stage, stages_of
 from infra.run import Run
+from infra.runs.manifest import SAVE
 from mcts_core.evaluation.promotion import has_stalled
-from tasks.retire import retire_old_models
-from tasks.train import hands_over
+from tasks.save import remove_old_saves
 
 log = logging.getLogger("mcts_dpo")
-LAG = 2  # under overlap, a round is searched with the weights of this many rounds before it
-
-
-def stages_of(run: Run, number: int) -> list[Stage]:
-    """The stages of a round, in their order. It is evaluated only if that is due."""
-    config = run.config
-    if number == 0:
-        return [Stage("prepare"), Stage("train"), Stage("evaluate", test=True)]
-    stages = [*([Stage("search", number)] if config.searches else []), Stage("pairs", number), Stage("train", number)]
-    passed = run.record.get(number + 1 + (LAG if config.overlaps else 0), "pairs")
-    due = number % config.eval.every == 0 and not passed
-    due |= number in run.record.header.get("owed", ()) and number in run.record.rounds and run.record.has_model(number)
-    return stages + ([Stage("evaluate", number, test=config.eval.test == "always")] if due else [])
 
 
 def advance(run: Run, one_round: bool = False) -> int:
-    """Run the rounds that are still to do, or only the next one. Returns how many it worked on."""
-    with BackgroundReports(run.record) as reports:
-        try:
-            advanced = _Rounds(run, reports).advance(one_round)
-        except BaseException as error:
-            run.bench.behind.close(error)
-            raise
-        run.bench.learner.close()
-        run_stage(run, Stage("evaluate", run.record.rounds[-1]))
-        run_stage(run, Stage("evaluate", run.record.best() or 0, test=True))
+    """Run the rounds that are still to do, or only the next one. Returns how many new rounds it worked on."""
+    with BackgroundReports(run.record) as reports, Lanes(run) as lanes:
+        advanced = _run_rounds(run, lanes, reports, one_round)
+        lanes.join()
+        _finish(run, lanes)
     return advanced
 
 
-class _Rounds:
-    def __init__(self, run: Run, reports: BackgroundReports) -> None:
-        self.run, self.config, self.reports = run, run.config, reports
-        self.open: deque[tuple[int, Stage | None]] = deque()
-        """The rounds that have begun to train and are not wound up, each with its evaluation if one is due."""
+def _run_rounds(run: Run, lanes: Lanes, reports: BackgroundReports, one_round: bool) -> int:
+    config, advanced = run.config, 0
+    delay = max(kind.delay(config) for kind in STAGES.values())
+    unfinished: deque[int] = deque()  # the rounds whose delayed stages are still to come
+    for number in range(config.rounds + 1):
+        if not any(stage.is_to_do(run) for stage in stages_of(run, number)):
+            continue
+        reason = reason_to_stop(run, number, one_round)
+        if reason:
+            log.info("Stopping before round %d: %s", number, reason)
+            break
+        # Neither round 0 nor a lost evaluation of an earlier round counts as a new round.
+        if number > 0 and number >= max(run.record.rounds, default=0):
+            advanced += 1
+        for stage in stages_of(run, number):
+            if not stage.kind.delay(config):
+                lanes.add(stage)
+            if stage == Stage("prepare"):
+                reports.add()
+        unfinished.append(number)
+        while unfinished and unfinished[0] <= number - delay:
+            _wind_up(run, unfinished.popleft(), lanes, reports)
+        if one_round and advanced:
+            break
+    for number in unfinished:
+        _wind_up(run, number, lanes, reports)
+    return advanced
 
-    def advance(self, one_round: bool) -> int:
-        run, advanced = self.run, 0
-        for number in range(self.config.rounds + 1):
-            stages = {stage.name: stage for stage in stages_of(run, number)}
-            if all(stage.is_done(run) for stage in stages.values()):
-                continue
-            if number and (reason := reason_to_stop(run, number, one_round)):
-                log.info("Stopping before round %d: %s", number, reason)
-                break
-            self._begin(number, stages)
-            # Neither round 0 nor a lost evaluation of an earlier round counts as a new round.
-            if number > 0 and number >= run.record.rounds[-1]:
-                advanced += 1
-            if one_round and advanced:
-                break
-        self._wind_up(self.config.rounds)
-        return advanced
 
-    def _begin(self, number: int, stages: dict[StageName, Stage]) -> None:
-        """Run a round's stages up to its training, and whatever of earlier rounds must come before them."""
-        run, overlaps = self.run, self.config.overlaps
-        if number == 0:
-            run_stage(run, stages["prepare"])
-            self.reports.add()
-        if "search" in stages:
-            run_stage(run, stages["search"])
-        if not overlaps:
-            self._wind_up(number - 1)
-        if "pairs" in stages:
-            run_stage(run, stages["pairs"])
-        self._train(stages["train"])
-        evaluation = stages.get("evaluate")
-        self.open.append((number, evaluation))
-        if overlaps:
-            self._wind_up(number - LAG)
-        elif evaluation and self._evaluates_beside_search():
-            run.settle(number)
-            run.bench.release()
-            start_behind(run, evaluation)
-        elif evaluation or not run.bench.behind.has(stages["train"].lease):
-            self._wind_up(number)
+def _wind_up(run: Run, number: int, lanes: Lanes, reports: BackgroundReports) -> None:
+    """End a round: run its delayed stages, and after the last of all, remove old weights and report the round."""
+    stages = stages_of(run, number)
+    for stage in stages:
+        if stage.kind.delay(run.config):
+            lanes.add(stage)
 
-    def _train(self, stage: Stage) -> None:
-        """Run a round's training: on another thread wherever the next stage need not wait until it is saved."""
-        run, config = self.run, self.config
-        if not stage.round or stage.is_done(run):
-            run_stage(run, stage)
-        elif config.overlaps:
-            start_behind(run, stage, after=Stage("train", stage.round - 1))
-        elif hands_over(run) and config.search.sampling == "online":
-            start_behind(run, stage)
-            run.bench.behind.wait_for_weights(stage.lease)
-        else:
-            run_stage(run, stage)
+    def tidy_and_report() -> None:
+        if run.record.has_weights(number):
+            _tidy(run, number)
+        log_warnings(run.record, number)
+        reports.add(number)
 
-    def _evaluates_beside_search(self) -> bool:
-        """Whether evaluation runs during the next search: it has its own workers, and nothing waits for its score."""
-        flow = self.config.flow
-        decides = flow.patience or self.config.leaves_setbacks
-        return flow.pools.evaluate not in (None, flow.pools.search) and not decides
+    lanes.in_lane_of(stages[-1], tidy_and_report)
 
-    def _wind_up(self, last: int) -> None:
-        """Finish the open rounds up to `last`: evaluate each, wait for its commit, remove old models, and report it."""
-        run = self.run
-        while self.open and self.open[0][0] <= last:
-            number, evaluation = self.open.popleft()
-            if evaluation:
-                run.bench.behind.join(evaluation.lease)
-                run.record.refresh()
-                run_stage(run, evaluation)
-            run.settle(number)
-            if self.config.flow.keep_models:
-                as_task(partial(retire_old_models, run, number), "tidy", f"round {number} tidy", self.config.flow)
-            log_warnings(run.record, number)
-            self.reports.add(number)
+
+def _finish(run: Run, lanes: Lanes) -> None:
+    """Save and evaluate the last round, and test the best."""
+    last = run.record.rounds[-1]
+    lanes.add(Stage(SAVE, last), even_if_not_due=True)
+    lanes.join()
+    run.bench.learner.close()
+    lanes.add(Stage("evaluate", last), even_if_not_due=True)
+    lanes.join()
+    best = run.record.best() or 0
+    lanes.add(Stage(SAVE, best), even_if_not_due=True)  # after a `redo`, it may be one whose save was removed
+    lanes.add(Stage("evaluate", best, test=True), even_if_not_due=True)
+    lanes.join()
+    _tidy(run, last)
+
+
+def _tidy(run: Run, number: int) -> None:
+    as_task(lambda: remove_old_saves(run, number), "tidy", f"round {number} tidy", run.config.flow)
 
 
 def reason_to_stop(run: Run, number: int, one_round: bool) -> str | None:
     """Why the round `number` should not begin, or None if it should."""
-    if run.record.get(number, "train") or (run.config.overlaps and run.record.get(number, "search")):
+    record = run.record
+    has_begun = record.get(number, "train") or (run.config.overlaps and record.get(number, "search"))
+    if number == 0 or has_begun:
         return None
-    if has_stalled(run.record.validation_scores(), run.record.best() or 0, run.config.flow.patience):
-        return f"validation has not improved on round {run.record.best()}"
+    if has_stalled(record.validation_scores(), record.best() or 0, run.config.flow.patience):
+        return f"validation has not improved on round {record.best()}"
     if not run.plan(number).has_unseen_problems():
         if one_round:
             return "too few unseen problems are left"

@@ -1,14 +1,16 @@
 """Each stage as a Prefect task with retries: run in place, or sent to a work pool."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
+from prefect.states import State
 
 from flows.scheduling.pools import delegate
-from flows.scheduling.work import Stage, perform
+from flows.scheduling.table import Stage, perform
 from infra.run import Run
 from infra.runs.writing.fork import borrow
 from mcts_core.config import FlowConfig
@@ -19,14 +21,15 @@ log = logging.getLogger("mcts_dpo")
 Result = TypeVar("Result")
 
 
-def as_task(
-    work: Callable[[], Result],
-    name: str,
-    title: str,
-    config: FlowConfig,
-    is_hopeless: Callable[[], bool] = lambda: False,
-) -> Result:
-    """Run `work` as a Prefect task, on this thread so that signals reach it.
+def as_task(work: Callable[[], Result], name: str, title: str, config: FlowConfig) -> Result:
+    """Run `work` as a Prefect task with retries, and return what it returns."""
+    return cast(Result, _task_for(work, name, title, config, lambda: False)())
+
+
+def _task_for(
+    work: Callable[[], Any], name: str, title: str, config: FlowConfig, is_hopeless: Callable[[], bool]
+) -> Any:
+    """A Prefect task that does `work`. It runs on the thread that calls it, so that signals reach it.
 
     A failure that may pass is retried, unless `is_hopeless` says that the run has already failed elsewhere.
     """
@@ -51,55 +54,52 @@ def as_task(
     def attempt() -> Any:
         return work()
 
-    return cast(Result, attempt())
+    return attempt
 
 
-def _sampled_by(run: Run, stage: Stage) -> int | None:
-    """The round whose weights a stage samples with."""
-    if stage.name == "search":
-        return run.plan(stage.round).sampled_by
-    return stage.round if stage.name == "evaluate" else None
+def run_stage(run: Run, stage: Stage, after: Sequence[State] = ()) -> State | None:
+    """Make sure that a stage is done, wherever the config sends it. Returns its task's state, if it took one.
 
-
-def start_behind(run: Run, stage: Stage, after: Stage | None = None) -> None:
-    """`run_stage`, on another thread."""
-    view = run.for_another_thread()
-    run.bench.behind.start(stage.lease, lambda: run_stage(view, stage), after.lease if after else None)
-
-
-def run_stage(run: Run, stage: Stage) -> None:
-    """Make sure that a stage is done, wherever the config sends it."""
+    `after` has the states of the stages that it needed, which Prefect's page then links it to.
+    """
+    if not stage.is_done(run) and run.siblings:
+        borrow(run.writer, run.siblings, stage.kind.commits(run, stage))
     if stage.is_done(run):
-        return
-    pool, weights = getattr(run.config.flow.pools, stage.name), _sampled_by(run, stage)
-    for sibling in run.siblings:
-        sibling.refresh()
-    offered = [other for other in run.siblings if any(other.get(stage.round, name) for name in stage.commits(run))]
-    if weights is not None and (pool or offered):  # only the store can tell others about them
-        run.settle(weights)
-    if offered:
-        run.record.refresh()
-        borrow(run.writer, offered, stage.round, stage.commits(run))
-    if stage.is_done(run):
-        return
-    if stage.name == "train" and stage.round == 0 and not run.config.warm_start.problems:
-        pool = None  # nothing to train: not worth a GPU worker
+        return None
+    stop, pool = run.bench.stop, _pool_for(run, stage)
 
     def work() -> None:
-        run.bench.behind.check()
-        if pool is None:
-            return perform(run, stage)
-        if not (run.config.overlaps or run.bench.behind.has(stage.lease)):
-            run.bench.release()
-        if stage.name == "search":
-            shards = run.config.flow.search_shards
-            parts = [Stage("search", stage.round, shard=shard, shards=shards) for shard in range(shards)]
-            delegate(run, parts, pool)
-            while search.needs_another_wave(run, stage.round):
-                delegate(run, parts, pool)
-            with run.writer.holding(stage.lease):
-                return search.collect_trees(run, stage.round)
-        delegate(run, [stage], pool)
-        return run.record.refresh()
+        stop.check()
+        if pool:
+            _run_on_pool(run, stage, pool)
+        else:
+            perform(run, stage)
 
-    as_task(work, stage.name, stage.title, run.config.flow, lambda: run.bench.behind.is_over)
+    attempt = _task_for(work, stage.name, stage.title, run.config.flow, lambda: bool(stop.cause) or stop.has_failed)
+    state: State = attempt(wait_for=list(after), return_state=True)
+    state.result()  # raises the failure
+    return state
+
+
+def _pool_for(run: Run, stage: Stage) -> str | None:
+    """The work pool that a stage is sent to, or None if it runs in this process."""
+    if stage == Stage("train") and not run.config.warm_start.problems:
+        return None  # there is nothing to train, which is not worth a GPU worker
+    pool: str | None = getattr(run.config.flow.pools, stage.kind.place)
+    return pool
+
+
+def _run_on_pool(run: Run, stage: Stage, pool: str) -> None:
+    if not (run.config.overlaps or stage.kind.runs_aside(run.config)):
+        run.bench.release()  # the worker may be on this machine
+    if stage.name != "search":
+        delegate(run, [replace(stage, name=stage.kind.place)], pool)
+        run.record.refresh()
+        return
+    shards = run.config.flow.search_shards
+    parts = [replace(stage, shard=shard, shards=shards) for shard in range(shards)]
+    delegate(run, parts, pool)
+    while search.needs_another_wave(run, stage.round):
+        delegate(run, parts, pool)
+    with run.writer.holding(stage.lease):
+        search.collect_trees(run, stage.round)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -66,6 +66,16 @@ class Placement:
     def trainer_must_end(self) -> bool:
         """Whether that takes ending it. Under ZeRO-3, DeepSpeed can move only its own, compiled optimizer."""
         return self.take_turns and self.config.trainer.zero == 3
+
+    @property
+    def hands_over(self) -> bool:
+        """Whether the trainer and an engine both belong to this process, so that weights can pass in memory."""
+        config, pools = self.config, self.config.flow.pools
+        elsewhere = pools.train or config.trainer.hostfile or config.engine.urls or (pools.search and pools.evaluate)
+        return not (elsewhere or config.train.definition.makes_judge or self.trainer_must_end)
+
+    def with_config(self, config: Config) -> "Placement":
+        return self if config is self.config else replace(self, config=config)
 
     @property
     def trainer_gpus(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -37,11 +38,14 @@ def write_header(store: Store, header: Header) -> None:
 
 
 class Ledger:
+    """A run's header and manifests, as of the last `refresh`. Threads may share it."""
+
     def __init__(self, address: str) -> None:
         self.store = open_store(address)
         self.address, self.files = self.store.address, Files(self.store)
         self.manifests: dict[str, Manifest] = {}
         self.header: Header = {}
+        self._refreshing = threading.Lock()  # or an older listing could replace a newer one
         self.refresh()
 
     @classmethod
@@ -61,18 +65,26 @@ class Ledger:
         return self
 
     def refresh(self) -> None:
-        if (header := self._read_header()) is None:
-            return
+        """Read whatever has been committed since the last look."""
+        with self._refreshing:
+            header = self._read_header()
+            if header is not None:
+                self._take_in(header)
+
+    def _take_in(self, header: Header) -> None:
         if header.get("redone") != self.header.get("redone"):
             self.manifests = {}
         self.header = _with_todays_settings(header)
         if self.header["format"] > FORMAT:
             raise UserError(f"{self.address} has format {self.header['format']}, and needs a newer mcts-dpo")
-        found = {
-            name: self.manifests.get(name) or records.load(Manifest, read_sealed(self.store, manifest_key(name)))
-            for name in sorted(filter(None, map(stage_of, self.store.keys("commits"))))
-        }
+        found = {}
+        for name in sorted(filter(None, map(stage_of, self.store.keys("commits")))):
+            with suppress(FileNotFoundError):  # a save that was removed a moment ago
+                found[name] = self.manifests.get(name) or self._read_manifest(name)
         self.manifests = {name: manifest for name, manifest in found.items() if manifest.name == name}
+
+    def _read_manifest(self, name: str) -> Manifest:
+        return records.load(Manifest, read_sealed(self.store, manifest_key(name)))
 
     def _read_header(self) -> Header | None:
         """The copy is written second, so where it is, the header must be too."""

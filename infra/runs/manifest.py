@@ -8,15 +8,23 @@ from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from infra.store.files import StoredFile
+from mcts_core.config.effects import Work
 from mcts_core.seeds import fingerprint
 
-FORMAT = 1
-STAGES = ("prepare", "search", "pairs", "train")
+FORMAT = 2
+# The stages that later ones are made from, in their order within a round, each with the work whose settings it reads.
+STAGES: dict[str, list[Work]] = {
+    "prepare": ["prepare"],
+    "search": ["search", "tree"],
+    "pairs": ["pairs"],
+    "train": ["train"],
+}
+SAVE = "save"  # the stage that stores a round's weights. It can be removed, and made again.
 HEADER, HEADER_COPY = "run.json", "run.copy.json"
 _EVALUATION = r"eval-[\w.-]+-(?:greedy|[0-9a-f]{8})"
-_MANIFEST_KEY = re.compile(rf"commits/(\d{{4,}}/(?:{'|'.join(STAGES)}|retired|{_EVALUATION}))\.json")
+_MANIFEST_KEY = re.compile(rf"commits/(\d{{4,}}/(?:{'|'.join(STAGES)}|{SAVE}|retired|{_EVALUATION}))\.json")
 ATTEMPT = re.compile("[0-9a-f]{8}")  # the name of the folder that holds one attempt's files
-EXAMPLES, HELD_OUT, LESSONS = "examples.jsonl", "held_out.jsonl", "lessons.jsonl"  # the files of a pairs stage
+EXAMPLES, HELD_OUT, PTX_EXAMPLES = "examples.jsonl", "held_out.jsonl", "lessons.jsonl"  # the files of a pairs stage
 
 
 class KeptPlugin(TypedDict):
@@ -73,7 +81,7 @@ class Details(TypedDict, total=False):
     # search and train: the round whose weights this one builds on, and the one whose weights sampled
     start: int
     sampled_by: int
-    # train
+    # train; a save has its layout and probe too
     first_update: int
     next_update: int
     layout: dict[str, Any]
@@ -129,6 +137,10 @@ class Manifest:
         """All but a run's own greedy evaluations carry their settings in the name, and so conflict with nothing."""
         return self.is_evaluation and not self.stage.endswith("-greedy")
 
+    def has(self, name: str) -> bool:
+        """Whether it has a file or a folder of this name."""
+        return any(file == name or file.startswith(f"{name}/") for file in self.files)
+
     @property
     def fingerprint(self) -> str:
         return fingerprint(self.settings, self.inputs, {name: file.sha256 for name, file in self.files.items()})
@@ -139,9 +151,9 @@ def stage_name(number: int, stage: str) -> str:
 
 
 def place_of(name: str) -> tuple[int, int]:
-    """A stage's round, and how far into the round it comes. Evaluations come last, and nothing is made from them."""
+    """A stage's round, and how far into the round it comes. Saves and scores come last: nothing needs them."""
     number, _, stage = name.partition("/")
-    return int(number), STAGES.index(stage) if stage in STAGES else len(STAGES)
+    return int(number), list(STAGES).index(stage) if stage in STAGES else len(STAGES)
 
 
 def evaluation_stage(test_set: str, mode: str = "greedy") -> str:

@@ -8,8 +8,9 @@ from typing import Any
 
 from infra import models
 from infra.runs.ledger import Ledger
-from infra.runs.manifest import HEADER, HEADER_COPY, Manifest, evaluation_stage
+from infra.runs.manifest import HEADER, HEADER_COPY, SAVE, Manifest, evaluation_stage
 from infra.store.files import StoredFile
+from infra.trainer.job import MODEL
 from mcts_core.errors import UserError
 from mcts_core.evaluation.promotion import ranking
 from mcts_core.evaluation.summary import Prediction, change_between
@@ -22,6 +23,8 @@ _MAKE_REWARDS = ("grading.", "environment.")  # how the keys of such settings be
 
 
 class RunRecord(Ledger):
+    """A stored run, for reading. It runs none of the run's code."""
+
     @property
     def sets(self) -> dict[str, int]:
         """The size of each frozen set of problems."""
@@ -90,38 +93,57 @@ class RunRecord(Ledger):
 
     def best(self, up_to: int | None = None) -> int | None:
         """The earliest round with the highest validation score. With nothing to go by, the latest."""
-        rounds = [number for number in self.rounds if (up_to is None or number <= up_to) and self.has_model(number)]
+        rounds = [number for number in self.rounds if up_to is None or number <= up_to]
         scores = {number: score for number, score in self.validation_scores().items() if number in rounds}
         if any(self.require(number, "train").details.get("reward") for number in rounds):
             scores = {n: held["mean"] for n in rounds if (held := self.summary(n, "train").get("held_out"))}
         return max(scores, key=scores.__getitem__) if scores else max(rounds, default=None)
 
-    def weights(self, number: int) -> Manifest:
+    def trained_by(self, number: int) -> Manifest:
         """The stage that made a round's weights: an earlier one, if the round had nothing to train on."""
         trained = self.require(number, "train")
-        if trained.files:
-            return trained
-        return self.weights(trained.details["start"]) if number else self.require(0, "prepare")
+        while trained.round and not trained.files:
+            trained = self.require(trained.details["start"], "train")
+        return trained if trained.files else self.require(0, "prepare")
 
-    def has_model(self, number: int) -> bool:
-        """False if `flow.keep_models` has removed the round's weights."""
-        made = self.weights(number).round
-        return not made or not self.get(made, "retired")
+    def saved_by(self, number: int) -> Manifest | None:
+        """The stage whose files hold a round's weights, or None if they are not stored.
+
+        That is a save. Round 0, and the rounds of format 1, have them in the stage that made them.
+        """
+        made = self.trained_by(number)
+        if made.round == 0 or (made.has(MODEL) and not self.get(made.round, "retired")):
+            return made
+        return self.get(made.round, SAVE)
+
+    def has_weights(self, number: int) -> bool:
+        return self.saved_by(number) is not None
+
+    @property
+    def stored_rounds(self) -> list[int]:
+        """The rounds that made weights which are stored."""
+        return [
+            number for number in self.rounds if self.trained_by(number).round == number and self.has_weights(number)
+        ]
 
     def stored_files(self, manifest: Manifest) -> dict[str, StoredFile]:
         """Those of a stage's files that have not been removed on purpose."""
         retired = manifest.stage == "train" and self.get(manifest.round, "retired")
         return {name: file for name, file in manifest.files.items() if not (retired and "/" in name)}
 
-    def model_address(self, number: int) -> str:
-        manifest = self.weights(number)
-        return str(manifest.details.get("model") or f"{self.address}/{manifest.folder}/model")
+    def model_address(self, number: int, part: str = MODEL) -> str | None:
+        """Where a round's whole model is stored, or with `part=ADAPTER` its adapter. None if it is not."""
+        manifest = self.saved_by(number)
+        if manifest and part == MODEL and "model" in manifest.details:
+            return manifest.details["model"]
+        return f"{self.address}/{manifest.folder}/{part}" if manifest and manifest.has(part) else None
 
     def model(self, number: int) -> Path:
-        manifest = self.weights(number)
-        if not self.has_model(number):
-            raise UserError(f"the weights of round {number} were removed under flow.keep_models")
-        return self.starting_model() if manifest.stage == "prepare" else self.fetch(manifest, "model")
+        """A local folder with a round's stored model. `resolving.model_of` can make one that is not stored."""
+        manifest = self.saved_by(number)
+        if not (manifest and self.model_address(number)):
+            raise UserError(f"{self.address} has not stored the whole model of round {number}")
+        return self.starting_model() if manifest.stage == "prepare" else self.fetch(manifest, MODEL)
 
     def prompter(self) -> Prompter:
         return models.load_prompter(self.starting_model(), self.config.prompt)
@@ -160,20 +182,3 @@ def open_round(address: str) -> tuple[RunRecord, int]:
     if number is None or number not in record.rounds:
         raise UserError(f"{record.address} has no round {number or 0}; it has {record.rounds or 'none yet'}")
     return record, number
-
-
-def resolve_model(address: str) -> Path:
-    """A local folder for a hub name, a folder, a run (its best round) or `RUN@ROUND`."""
-    if address.startswith("s3://") or find_run(address):
-        record, number = open_round(address)
-        return record.model(number)
-    return models.find_model(address)
-
-
-def teacher_for(student: Path, address: str) -> Path:
-    """The folder of a model that can score the student's own ids."""
-    folder = resolve_model(address)
-    ours, theirs = (models.load_tokenizer(each).get_vocab() for each in (student, folder))
-    if not ours.items() <= theirs.items():
-        raise UserError(f"train.teacher {address} has another vocabulary; take a larger model of the same family")
-    return folder

@@ -6,6 +6,7 @@ from typing import Any
 
 from infra.runs.export import export_pairs
 from infra.runs.record import RunRecord
+from infra.runs.resolving import model_of
 from infra.runs.status import round_status
 from mcts_core.config import Config
 from mcts_core.search.tree import Tree
@@ -20,11 +21,12 @@ class Round:
     figures: dict[str, Any] = field(repr=False)
     """All that `mcts-dpo status --json` shows of the round."""
     _record: RunRecord = field(repr=False, compare=False)
+    _trust: bool = field(default=False, repr=False, compare=False)
 
     @property
     def model(self) -> Path:
-        """A local folder that `from_pretrained` loads."""
-        return self._record.model(self.number)
+        """A local folder that `from_pretrained` loads. If the round is not stored, it is first trained again."""
+        return model_of(self._record, self.number, self._trust)
 
     def trees(self) -> list[Tree]:
         return list(self._record.trees(self.number)) if self._record.get(self.number, "search") else []
@@ -44,12 +46,12 @@ class RunResult:
     """By validation. None until round 0 is done."""
 
 
-def open_run(address: str | Path) -> RunResult:
-    """A stored run, finished or not."""
+def open_run(address: str | Path, *, trust: bool = False) -> RunResult:
+    """A stored run, finished or not. With `trust`, its own objective may run, to make a model that is not stored."""
     record, rounds = RunRecord.existing(str(address)), []
     for number in record.rounds:
         figures = round_status(record, number)
         accuracy = {name: found["accuracy"] for name, found in figures["eval"].items() if "accuracy" in found}
-        rounds.append(Round(number, accuracy, figures["search"].get("sampled_tokens", 0), figures, record))
+        rounds.append(Round(number, accuracy, figures["search"].get("sampled_tokens", 0), figures, record, trust))
     best = next((entry for entry in rounds if entry.number == record.best()), None)
     return RunResult(record.address, record.config, rounds, best)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from infra.runs.manifest import evaluation_stage
+from infra.runs.manifest import Manifest, evaluation_stage
 from infra.runs.record import RunRecord
 from mcts_core import records
 from mcts_core.config import Config
@@ -50,7 +50,13 @@ class RoundPlan:
         """The round whose weights search it. A judge cannot sample."""
         if self.config.search.sampling == "offline" or self.config.train.definition.makes_judge:
             return 0
-        return max(0, self.number - 2) if self.config.overlaps else self.start
+        return max(0, self.number - self.config.lag) if self.config.overlaps else self.start
+
+    def training_inputs(self) -> list[Manifest]:
+        """The stages that its training depends on."""
+        if self.number == 0:
+            return [self.record.require(0, "prepare")]
+        return [self.record.require(self.number, "pairs"), self.record.require(self.start, "train")]
 
     def has_unseen_problems(self) -> bool:
         needed = 1 if self.config.search.tokens else self.size

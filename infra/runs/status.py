@@ -9,6 +9,7 @@ from infra.runs.manifest import evaluation_stage
 from infra.runs.pace import pace
 from infra.runs.record import RunRecord
 from infra.store.lease import Lease
+from infra.trainer.job import ADAPTER
 from mcts_core.evaluation import health
 from mcts_core.problems.splits import VALIDATION
 
@@ -34,10 +35,10 @@ def round_status(record: RunRecord, number: int) -> dict[str, Any]:
     search, pairs, train = (record.summary(number, stage) for stage in ("search", "pairs", "train"))
     validation = record.summary(number, evaluation_stage(VALIDATION))
     trained = record.get(number, "train")
-    kept = trained and record.has_model(number)
     return {
         "round": number,
-        "model": record.model_address(number) if kept else None,
+        "model": record.model_address(number) if trained else None,
+        "adapter": record.model_address(number, ADAPTER) if trained else None,
         "start": trained.details.get("start") if trained else None,
         "trees": search.get("trees", 0),
         "pairs": pairs.get("pairs", 0),

@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from infra import models
 from infra.runs.record import RunRecord
 from infra.serving.mcts_dpo_model import OPTIONS
+from infra.trainer.job import ADAPTER
 from mcts_core.problems.types import Problem, Question
 from mcts_core.text.prompts import Prompter
 from mcts_core.text.thinking import CLOSING
@@ -35,14 +36,18 @@ def _chat_frames(prompter: Prompter, blank: Question) -> dict[str, list[str]]:
 
 
 def write_model_folder(run: RunRecord, number: int, folder: Path) -> None:
-    """All but the weights. The prompt is that of the run's commonest kind of problem."""
+    """Write a round's model for MLflow, all but its weights. It has the prompt of the commonest kind of problem."""
     prompter, kinds = run.prompter(), run.summary(0, "prepare")["kinds"].get("train") or {"open": 1}
     kind = max(kinds, key=kinds.__getitem__)
     like = (problem for problem in (run.problems("train") if "train" in run.sets else ()) if problem.kind == kind)
     blank = Question("", kind, _SLOT, instruction=next(like, Problem()).instruction)
+    adapter = None if run.model_address(number) else run.model_address(number, ADAPTER)
+    whole = 0 if adapter else number  # the round whose whole model is loaded
     settings = run.config.prompt.model_dump(include={"stop", "response_tokens", "max_tokens"}) | {
-        "address": run.model_address(number),
-        "revision": run.weights(number).details.get("revision"),
+        "address": run.model_address(whole),
+        "revision": run.trained_by(whole).details.get("revision"),
+        "adapter": adapter,
+        "round": f"{run.address}@{number}",
         "frame": prompter.prompt_text(blank).split(_SLOT),
         "chats": _chat_frames(prompter, blank),
         "bos": prompter.begin(""),
@@ -54,6 +59,7 @@ def write_model_folder(run: RunRecord, number: int, folder: Path) -> None:
         else "AutoModelForCausalLM",
     }
     needed = ["mlflow", "torch", "transformers", *(["boto3"] if run.address.startswith("s3://") else [])]
+    needed += ["peft"] if adapter else []
     packages = [f"{name}>={version(name).partition('+')[0]}" for name in needed]
     environment = {"python": platform.python_version(), "build_dependencies": ["pip"], "dependencies": packages}
     flavor = {"loader_module": _LOADER.stem, "code": "code", "data": "data", "env": {"virtualenv": "python_env.yaml"}}

@@ -9,15 +9,18 @@ OPTIONS = {"max_tokens": 0, "temperature": 0.0, "top_p": 1.0}  # with their defa
 
 class Answerer:
     def __init__(self, folder: Path) -> None:
-        import mlflow
         import torch
         import transformers
 
         self.settings = settings = json.loads((folder / "settings.json").read_text("utf-8"))
-        place = str(folder / "weights") if (folder / "weights/config.json").exists() else settings["address"]
-        place = mlflow.artifacts.download_artifacts(place) if place.startswith("s3://") else place
+        is_uploaded = (folder / "weights/config.json").exists()
+        place = str(folder / "weights") if is_uploaded else _fetched(settings["address"], settings["round"])
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(place, revision=settings["revision"])
         self.model = getattr(transformers, settings["family"]).from_pretrained(place, revision=settings["revision"])
+        if settings["adapter"] and not is_uploaded:
+            import peft
+
+            self.model = peft.PeftModel.from_pretrained(self.model, _fetched(settings["adapter"], settings["round"]))
         self.model = self.model.cuda() if torch.cuda.is_available() else self.model.float()
 
     def predict(self, questions: Any, params: dict[str, Any] | None = None) -> list[str] | dict[str, Any]:
@@ -67,6 +70,18 @@ class Answerer:
         for stop in settings["stop"]:
             answer = answer.partition(stop)[0]
         return f"{settings['opening']}{thinking}{answer}"
+
+
+def _fetched(address: str, stored_round: str) -> str:
+    """A local folder or a hub name, for an address in a run's store."""
+    import mlflow
+
+    place = mlflow.artifacts.download_artifacts(address) if address.startswith("s3://") else address
+    if Path(place).is_absolute() and not any(Path(place).glob("*config.json")):
+        raise FileNotFoundError(
+            f"{address} is not there. If the run has removed it, `mcts-dpo export {stored_round} --model DIR` makes it"
+        )
+    return str(place)
 
 
 def _honoured(asked_for: dict[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 import fcntl
 import os
 import shutil
+import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from infra.machine.home import home
 from mcts_core.seeds import fingerprint
@@ -14,10 +15,15 @@ DISK_SHARE = 0.25  # of the space that is free or cached
 
 
 class Cache:
-    """A folder that any process has asked for stays until that process lets go. Of the rest, the oldest go first."""
+    """Keeps a folder until every thread that has asked for it lets go. Of the others, the oldest go first."""
 
     def __init__(self) -> None:
-        self._held: dict[Path, IO[str]] = {}
+        self._of_thread = threading.local()
+
+    @property
+    def _held(self) -> dict[Path, IO[str]]:
+        """The folders that this thread holds, each with its lock."""
+        return cast(dict[Path, IO[str]], vars(self._of_thread).setdefault("held", {}))
 
     def folder(self, address: str) -> Path:
         folder = home() / "cache" / fingerprint(address)
@@ -32,7 +38,7 @@ class Cache:
         return folder
 
     def let_go(self, address: str | None = None) -> None:
-        """Of one folder, or of all."""
+        """Allow a folder that this thread holds to be evicted, or all of them."""
         for folder in [folder for folder in self._held if address is None or folder.name == fingerprint(address)]:
             self._held.pop(folder).close()
 

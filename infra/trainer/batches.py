@@ -68,7 +68,7 @@ class Batches:
         self.file = BundleFile(examples)
         size, updates = job.train.batch_size, job.train.updates
         self.members = self.file.parts(updates, job.seed) if updates else self.file.batches(size, job.seed)
-        self.lessons = BundleFile(job.lessons) if job.lessons and examples == job.examples else None
+        self.lessons = BundleFile(job.ptx_examples) if job.ptx_examples and examples == job.examples else None
 
     def __len__(self) -> int:
         return len(self.members)

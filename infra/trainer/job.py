@@ -49,7 +49,9 @@ class Job:
     """A file with one `Bundle` a line."""
     reference: Path | None = None
     """The reference model or the teacher, if the loss has one."""
-    lessons: Path | None = None
+    is_own_reference: bool = False
+    """Whether the reference is the model itself, as it stands before the round's updates."""
+    ptx_examples: Path | None = None
     """A file of supervised examples to mix in (PTX)."""
     held_out: Path | None = None
     """A file of pairs on which a reward model is measured."""
@@ -84,6 +86,8 @@ class Job:
     """Spread a problem's examples over several rows, if together they are more than a row's budget."""
     plugins: dict[str, list[Path]] = field(default_factory=dict)
     """Where to look for a plug-in that a rank cannot see by its address."""
+    saves_whole_model: bool = True
+    """Under LoRA: whether to save the merged model, beside the adapter."""
     handover: Path | None = None
     """A folder in memory, to fill with the new weights before anything is saved."""
     gpus: list[str] = field(default_factory=list)

@@ -3,10 +3,9 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from infra.trainer import launch
@@ -40,8 +39,8 @@ class Learner:
 
     def __init__(self, on_poll: Callable[[], None] = lambda: None) -> None:
         """`on_poll` is called many times a second while the ranks work, and may raise to stop them."""
-        self.holds: str | None = None
-        """The name of the state that the idle ranks hold. Whoever stores what they saved gives it."""
+        self.holds: int | None = None
+        """The round whose weights the idle ranks hold. The caller sets it, once it takes a job's result for that."""
         self._on_poll, self._lightened = on_poll, 0
         self._ranks: launch.LocalRanks | launch.HostfileRanks | None = None
         self._idle = False
@@ -50,59 +49,63 @@ class Learner:
         self,
         job: Job,
         on_event: Callable[[Event], None] = lambda _: None,
-        latest_checkpoint: Callable[[], Path | None] = lambda: None,
-        follows: str | None = None,
-        unsaved: Sequence[Job] = (),
+        follows: int | None = None,
+        for_new_ranks: Callable[[], Job] | None = None,
     ) -> Probe | None:
         """Make the job's updates, and fill `job.handover`.
 
-        `follows` is the name of the state that the job goes on from. That is `job.state`, after the updates of the
-        `unsaved` jobs, which are made again if the ranks do not hold it.
+        Ranks that hold the round `follows` go on from there. Otherwise new ones are started, with the job that
+        `for_new_ranks` gives: the same one, with the files that they must load.
 
-        When a rank runs out of memory, all start again from the latest checkpoint, since the others are left waiting in
-        the middle of a pass. Rows only split a sum, so smaller ones give the same result. Later jobs begin as small.
+        When a rank runs out of memory, all start again with smaller rows, since the others are left waiting in the
+        middle of a pass. Rows only split a sum, so smaller ones give the same result. Later jobs begin as small.
         """
-        for _ in range(self._lightened):
-            job = lighter(job)
         while True:
+            attempt = self._as_light_as_needed(job)
+            if not self._can_go_on_with(attempt, follows):
+                attempt = self._as_light_as_needed(for_new_ranks() if for_new_ranks else job)
+                self.close()
             try:
                 with self._ending_on_failure():
-                    if not self._can_go_on_with(job, follows, bool(unsaved)):
-                        self.close()
-                        self._make_again(unsaved, like=job)
-                    self._begin(job)
+                    self._begin(attempt)
                     probe = self._follow("learned", on_event)
                 return Probe(**probe) if probe else None
             except _OutOfMemoryError:
-                if lighter(job) == job:
+                if lighter(attempt) == attempt:
                     raise FinalError(
                         "the trainer ran out of memory even with one example at a time. Raise trainer.zero, or set "
                         "trainer.offload_optimizer=true or train.lora.rank"
                     ) from None
-            job = replace(lighter(job), checkpoint=latest_checkpoint() or job.checkpoint)
             self._lightened += 1
-            log.warning("The trainer ran out of memory, and goes on with trainer.row_tokens=%d", job.row_tokens)
+            rows = lighter(attempt).row_tokens
+            log.warning("The trainer ran out of memory, and goes on with trainer.row_tokens=%d", rows)
+
+    def _as_light_as_needed(self, job: Job) -> Job:
+        for _ in range(self._lightened):
+            job = lighter(job)
+        return job
 
     def measure(self) -> Result:
-        """The job's result. Its weights stay with the ranks alone, until `save` is called."""
+        """Return the last job's result. Its weights stay with the ranks alone, until `save` is called."""
         return self._finish(MEASURE, "measured")
 
     def save(self) -> Result:
-        """The job's result. Its files are then in `job.output`."""
+        """Write the last job's weights and optimizer state into `job.output`, and return its result."""
         result = self._finish(SAVE, "saved")
         if not (self._ranks and self._ranks.takes_orders and self._job.train.keep_optimizer):
             self.close()
         return result
 
-    def is_holding(self, name: str | None) -> bool:
-        """Whether living ranks hold the state of that name."""
-        if not (self._ranks and name and name == self.holds):
+    def is_holding(self, number: int | None) -> bool:
+        """Whether living ranks hold the weights of that round."""
+        if not self._ranks or number is None or number != self.holds:
             return False
         try:
             self._ranks.watch()
         except launch.RankError:
             log.warning("The trainer was lost while it waited, and starts again from the last saved round")
             self._idle = False
+            self.close()
             return False
         return True
 
@@ -132,21 +135,16 @@ class Learner:
             self.close()
             raise
 
-    def _can_go_on_with(self, job: Job, follows: str | None, follows_unsaved: bool) -> bool:
-        if job.checkpoint or not (job.state or follows_unsaved) or not self.is_holding(follows):
+    def _can_go_on_with(self, job: Job, follows: int | None) -> bool:
+        """Whether the living ranks can do this job, with no file to load."""
+        if not (self._ranks and self._ranks.takes_orders and job.train.keep_optimizer and self.is_holding(follows)):
             return False
         return (job.train, job.trainer) == (self._job.train, self._job.trainer)
-
-    def _make_again(self, jobs: Sequence[Job], like: Job) -> None:
-        """Make these jobs' updates once more, in rows as small as those of `like`."""
-        for job in jobs:
-            self._begin(replace(job, trainer=like.trainer, split_trees=like.split_trees))
-            self._follow("learned", lambda _: None)
 
     def _begin(self, job: Job) -> None:
         self._job, self._idle, self.holds = job, False, None
         shutil.rmtree(job.output, ignore_errors=True)
-        job.output.mkdir()
+        job.output.mkdir(parents=True)
         file = job.work / "job.json"
         file.write_bytes(records.dump(job))
         job.events.write_bytes(b"")
@@ -157,7 +155,7 @@ class Learner:
             self._ranks = (launch.HostfileRanks if job.trainer.hostfile else launch.LocalRanks)(job, file)
 
     def _read_events(self) -> Iterator[Event]:
-        """A rank's own account of its failure says more than its exit code, and so comes first."""
+        """Yield the ranks' events as they come. If a rank has failed, raise that after its last events."""
         read, failure = 0, None
         while not failure:
             assert self._ranks is not None
@@ -184,7 +182,8 @@ class Learner:
             if "error" in event:
                 launch.check_disk(self._job, event["error"])
                 raise (UserError if event.get("mistake") else FinalError)(event["error"])
-            on_event(event)
+            if "done" in event:
+                on_event(event)
 
 
 def train_once(job: Job, on_event: Callable[[Event], None] = lambda _: None) -> Result:

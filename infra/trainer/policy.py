@@ -19,18 +19,6 @@ from mcts_core.modelling import onednn
 from mcts_core.modelling.rounding import merged
 from mcts_core.modelling.scoring import Scorer
 
-_TOKENIZER_FILES = (
-    "token*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.jinja",
-    "*.model",
-    "*processor*.json",
-    "chat_template.json",
-)
-
 
 def _load(job: Job, folder: Path) -> Any:
     torch.manual_seed(job.seed)  # a new head starts the same on every rank
@@ -120,10 +108,6 @@ class Trained:
             peft.get_peft_model_state_dict(self.scorer.model, self._part("model."), save_embedding_layers=False)
         )
 
-    def _copy_files(self, folder: Path, *patterns: str) -> None:
-        for file in (file for pattern in patterns for file in self.job.model.glob(pattern)):
-            shutil.copyfile(file, folder / file.name)
-
     def hand_over(self, folder: Path) -> None:
         """Fill a folder that has either the adapter's file or the model's, in memory."""
         if (folder / ADAPTER_FILE).is_symlink():
@@ -133,9 +117,12 @@ class Trained:
         untied = remove_tied_weights_from_state_dict(dict(weights), model)
         write_tensors(folder / MODEL_FILE, revert_weight_conversion(model, untied))
         model.config.save_pretrained(folder)
-        self._copy_files(folder, "generation_config.json", *_TOKENIZER_FILES)
+        for file in self.job.model.glob("generation_config.json"):
+            shutil.copyfile(file, folder / file.name)
+        models.copy_tokenizer(self.job.model, folder)
 
     def save(self, normaliser: dict[str, Any] | None = None) -> None:
+        """Write the model, or its adapter, and any critic into the job's output folder."""
         job, critic = self.job, self._part("critic.")
         if critic:
             (job.output / CRITIC).parent.mkdir(parents=True)
@@ -143,6 +130,8 @@ class Trained:
         if job.train.lora.rank:
             adapter = self._adapter(job.output / ADAPTER)
             safetensors.torch.save_file(adapter, job.output / ADAPTER / ADAPTER_FILE, {"format": "pt"})
+            if not job.saves_whole_model:
+                return
         model, weights = self._whole
         if normaliser:
             setattr(model.config, CONFIG_KEY, normaliser)
@@ -150,5 +139,4 @@ class Trained:
         if job.train.definition.head == "value":
             setattr(model.config, models.VALUE_HEAD, {name: tensor.tolist() for name, tensor in critic.items()})
         model.save_pretrained(job.output / MODEL, state_dict=dict(weights))
-        # Copied, not saved anew, so that the tokenizer stays exactly the one that the model came with.
-        self._copy_files(job.output / MODEL, *_TOKENIZER_FILES)
+        models.copy_tokenizer(job.model, job.output / MODEL)

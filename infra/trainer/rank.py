@@ -34,7 +34,7 @@ def _orders() -> Iterator[str]:
         with Path(os.environ[ORDERS]).open() as lines:
             yield from (line.removesuffix("\n") for line in lines)
     else:
-        yield from (SAVE, END)
+        yield from (MEASURE, SAVE, END)
 
 
 def _train(job: Job, held: worker.Held, orders: Iterator[str]) -> str | None:

@@ -178,8 +178,7 @@ class Trainer:
     def _prepare(self) -> tuple[Scorer, Any]:
         """Score everything that stays fixed through the round, with one model on the GPU at a time."""
         job, held = self.job, self.held
-        is_own_reference = job.reference == job.model and not job.adapter
-        if job.reference and not is_own_reference:
+        if job.reference:
             if job.trainer.zero < 3:
                 self._leave_the_gpu()
             self._score_with_reference()
@@ -196,7 +195,7 @@ class Trainer:
             distributed.move(held.engine, self.device, away=False)
         scorer, engine = held.scorer, held.engine
         held.is_away, scorer.positions_run = False, 0
-        if is_own_reference:
+        if job.is_own_reference:
             self._note_reference(engine, scorer.packed)
         if job.temperature != 1:
             self._note_tempering(engine, scorer.packed)

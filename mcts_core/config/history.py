@@ -59,6 +59,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "search.repair_temperature": 0.0,
     "search.restart_temperature": 0.6,
     "train.average_rounds": 1,
+    "flow.save_minutes": 0.0,
 }
 # Settings that stored runs hold, and that nothing reads any longer.
 REMOVED_SETTINGS = ("search.min_promise",)
@@ -83,6 +84,7 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "engine.cache_mb": 2048,
     "trainer.row_tokens": 1024,
     "warm_start.epochs": 1,
+    "flow.keep_models": None,
 }
 
 

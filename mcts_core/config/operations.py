@@ -111,9 +111,12 @@ class FlowConfig(Section):
     """How long a stage may take to start once a worker has taken it, as when it waits for a node."""
     patience: Free[PositiveInt | None] = None
     """Stop when this many evaluations in a row have not beaten the best on validation."""
-    keep_models: Free[PositiveInt | None] = None
-    """Keep the weights of round 0, the best round, this many last rounds, and what it takes to redo the very last. By
-    default, all."""
+    save_minutes: Free[NonNegativeFloat] = 10
+    """Save the weights once this much training is unsaved; a kill then costs no more. A round that is evaluated is
+    always saved."""
+    keep_models: Free[PositiveInt | None] = 3
+    """Keep this many of the latest saves, beside those of round 0, the best round and the one that the last round began
+    from. Any other round is trained again when its weights are asked for. With null, keep every save."""
     grading_workers: Free[PositiveInt] = 4
     """Processes of our own graders, and sandboxes, at once."""
     scratch_dir: Free[str | None] = None

@@ -77,6 +77,11 @@ class Config(Section):
         return self.searches and self.search.sampling == "overlapped"
 
     @property
+    def lag(self) -> int:
+        """How many rounds lie between the training of some weights and the search that samples with them."""
+        return 2 if self.overlaps else 1
+
+    @property
     def leaves_setbacks(self) -> bool:
         """Whether the round after one that did harm builds on the best round instead."""
         return self.train.promotion != "latest" and self.search.sampling != "overlapped"

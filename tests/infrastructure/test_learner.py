@@ -45,10 +45,10 @@ def test_ranks_that_live_on_give_what_new_ones_do_and_hand_over_what_they_save(m
         learner.learn(first)
         assert not list(first.output.iterdir())  # the engine waits for no file
         learner.save()
-        learner.holds = "first"
+        learner.holds = 1
         second = job_for(tmp_path / "second", model, first.output, trainer, settings, handover=memory)
         hidden = (first.output / "state").rename(tmp_path / "hidden")  # so that only living ranks can go on
-        learner.learn(second, follows="first")
+        learner.learn(second, follows=1)
         handed = load_file(memory / file)
         assert not (second.output / "model").exists()
         living = learner.save()

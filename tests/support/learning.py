@@ -5,6 +5,7 @@ from statistics import fmean
 import torch
 
 from infra import models
+from infra.runs.resolving import model_of
 from mcts_core.learning.examples import Bundle
 from mcts_core.learning.pairs import PairRule
 from mcts_core.learning.row_loss import RowLoss
@@ -50,7 +51,7 @@ def examples(record, number, most=MOST_BUNDLES):
 def assert_learned(record, number=1, most=MOST_BUNDLES):
     bundles = examples(record, number, most)
     centred = record.header["config"]["train"]["objective"] in ("ppo", "value")
-    before, after = (merit(record.model(each), bundles, centred) for each in (number - 1, number))
+    before, after = (merit(model_of(record, each, trust=True), bundles, centred) for each in (number - 1, number))
     assert after - before > CLEAR_GAIN, f"round {number} went from {before:.4f} to {after:.4f}"
 
 

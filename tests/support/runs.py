@@ -13,7 +13,7 @@ import pytest
 
 from flows.cli import main
 from flows.recipes.configuring import load_config
-from flows.scheduling.stages import Stage, perform
+from flows.scheduling.table import Stage, perform
 from infra.run import Run
 from infra.runs.record import RunRecord
 
@@ -63,6 +63,8 @@ def opened(out, *overrides, recipe="smoke"):
 def do(run, number, *stages):
     for name in stages:
         perform(run, Stage(name, number))
+        if name == "train":
+            perform(run, Stage("save", number))
 
 
 def one_round(out, *overrides, recipe="smoke", stages=("search", "pairs", "train")):

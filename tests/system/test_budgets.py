@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flows.scheduling.stages import Stage, perform
+from flows.scheduling.table import Stage, perform
 from infra.store.journal import Journal
 from mcts_core.search.curriculum import Backlog
 from tasks import search

@@ -3,59 +3,23 @@
 The engine and the trainer are scripted. What they give follows from all that they are asked, and from the weights.
 """
 
-import functools
-import os
 import random
-import shutil
 from typing import Literal, get_args, get_origin
 
 import pytest
-import torch
 from pydantic import ValidationError
 
-import infra.run
 from flows.recipes.configuring import load_config
-from flows.scheduling import rounds, stages
-from infra import models, workbench
-from infra.run import Run
-from infra.runs.record import RunRecord
-from infra.runs.writing import fork
 from infra.runs.writing.fingerprints import work_of
-from infra.trainer.job import Result
 from mcts_core import Config, UserError
 from mcts_core.config import apply_overrides, built_in
 from mcts_core.config.loading import as_overrides
 from mcts_core.config.readers import CHOOSERS, all_settings, read_by, settings_of, unread, values_of
 from mcts_core.config.section import Section
-from mcts_core.engine import Sample, Usage
-from mcts_core.learning.examples import Bundle, Pair, Trace
-from mcts_core.learning.objectives.batch import Baseline
-from mcts_core.learning.schedule import learning_rate
-from mcts_core.modelling.scoring import Scores
-from mcts_core.seeds import derive_seed, fingerprint
-from tasks import train
-from tasks.evaluate import regrade
 from tests.support.acting import SHOP
-from tests.support.learning import row_loss
+from tests.support.stand_ins import BASE, METHODS, advance, results, what_training_does
 
-BASE = ["data.train.count=60", "data.validation_size=4", "data.test_size=2", "search.problems=5", "rounds=1"]
-BASE += ["warm_start.problems=4", "tracking.enabled=false", "tiny={layers: 1, heads: 1, head_width: 4}"]
-METHODS = {
-    "puct": ["search.iterations=1", "search.first_step_factor=2"],
-    "repair": [
-        "search.strategy=repair",
-        "search.judge.kind=outcome",
-        "train.objective=tree",
-        "train.learning_rate=null",
-    ],
-    "sample": [
-        "search.strategy=sample",
-        "search.judge.kind=self",
-        "train.objective=grpo",
-        "train.promotion=best_if_worse",
-    ],
-    "solutions": ["train.objective=sft", "train.sft_source=solutions"],
-}
+pytestmark = pytest.mark.usefixtures("stand_ins")
 # These name services and places, or put real trainers and engines in place of the scripted ones.
 OUTSIDE = ("flow.pools", "flow.search_shards", "flow.scratch_dir", "tracking", "trainer.hostfile", "engine.urls")
 TEXTS = {
@@ -86,113 +50,6 @@ TEXTS = {
     "warm_start.stop_accuracy": 0.5,
     "rounds": 2,
 }
-
-
-class ScriptedModel:
-    def __init__(self, placement, worker):
-        config = placement.config.engine
-        self.usage, self.kind = Usage(), (config.precision, config.cpu_precision, config.kind, config.arguments)
-
-    async def load_weights(self, folder, probe=None, adapter=None):
-        self.weights, self.tokenizer = models.weights_fingerprint(folder), models.load_tokenizer(folder)
-
-    def _rng(self, *asked):
-        return random.Random(derive_seed(self.weights, str(self.kind), str(asked)))
-
-    def _encode(self, text):
-        return self.tokenizer.encode(text, add_special_tokens=False)
-
-    async def sample(self, prefix, draws, *, affinity=""):
-        question, _, begun = self.tokenizer.decode(prefix).rpartition(" ")[2].removeprefix("<s>").partition("\n")
-        total = sum(map(int, question.replace("-", "+-").split("+"))) if question[:1].isdigit() else 0
-        samples = []
-        for draw in draws:
-            rng = self._rng(prefix, draw)
-            rest = f"####{total + rng.choice([0, 0, 1, 2])}"
-            tokens = [*self._encode(rest if "\n" in begun else f"x={rng.randrange(99)}\n{rest}"), 1][: draw.max_tokens]
-            alternatives = [[(rng.randrange(20, 40), -rng.random()) for _ in range(draw.alternatives)] for _ in tokens]
-            samples.append(
-                Sample(tokens, [-rng.random() for _ in tokens], "eos" if tokens[-1] == 1 else "length", alternatives)
-            )
-        return samples
-
-    async def score(self, prefix, tokens, *, affinity=""):
-        return [-self._rng(prefix, token).random() for token in tokens]
-
-    score_next = score
-
-    async def release(self): ...
-
-    close = release
-
-
-def what_training_does(config):
-    """Read off the real loss and schedule, and else from the settings that the trainer itself uses."""
-    torch.manual_seed(0)
-    on_pairs = config.definition.on_pairs or (config.objective == "tree" and config.contrast != "none")
-    pairs = [Pair([], [5, 6], [7, 8], 0.2)] if on_pairs else []
-    traces = [] if config.definition.on_pairs else [Trace([], [5, 6], weight, 1, [-0.1, -3.0]) for weight in (1, -1)]
-    scores, baseline = -torch.rand(4, 2 * len(pairs) + len(traces), 2), torch.rand(3, len(traces), 2)
-    mask = torch.ones_like(scores[0], dtype=torch.bool)
-    known = Baseline(scores[1] if config.needs_reference else None, *baseline, candidate_scores=scores[1, ..., None])
-    own = Scores(scores[0], mask, scores[2], candidate_scores=scores[3, ..., None])
-    loss = row_loss([Bundle("", [0], pairs, traces)], own, known, config)["loss"]
-    rates = [learning_rate(config.learning_rate or sum(config.movement), config, 0, done, 9) for done in range(9)]
-    used = config.model_dump(include={"epochs", "adam_betas", "weight_decay", "max_grad_norm", "keep_optimizer"})
-    lora = config.lora.model_dump() if config.lora.rank else None
-    return float(loss), rates, used, lora, config.updates or config.batch_size
-
-
-def scripted_training(job):
-    files = [file and fingerprint(file.read_text()) for file in (job.examples, job.lessons)]
-    starts = [folder and models.weights_fingerprint(folder) for folder in (job.model, job.reference)]
-    lessons = job.lessons and (job.train.ptx_weight, job.train.ptx_batch_size)
-    stopping = (
-        job.stop_loss,
-        job.stop_window,
-        job.average_updates,
-        job.round_share,
-        job.goal and (job.goal.accuracy, job.goal.check_every),
-    )
-    asked = (
-        files,
-        starts,
-        lessons,
-        stopping,
-        job.seed,
-        job.first_update,
-        job.trainer.precision,
-        what_training_does(job.train),
-    )
-    shutil.copytree(job.model, job.output / "model")
-    (job.output / "model/model.safetensors").write_text(fingerprint(str(asked)))
-    if job.handover:
-        shutil.copytree(job.output / "model", job.handover, dirs_exist_ok=True)
-    return Result([{"loss": 0.0}], None, True, 0, 0.0, movement=0.01 if job.own_samples else None, peak_rate=1e-4)
-
-
-class ScriptedLearner:
-    def __init__(self, on_poll): ...
-
-    def learn(self, job, *_):
-        self.result = scripted_training(job)
-
-    def save(self):
-        return self.result
-
-    def close(self): ...
-
-
-@pytest.fixture(autouse=True)
-def scripted(monkeypatch):
-    monkeypatch.setattr(workbench, "create_engine", ScriptedModel)
-    monkeypatch.setattr(workbench, "Learner", ScriptedLearner)
-    for module in (infra.run, train):  # the scripted learner makes no adapter
-        monkeypatch.setattr(module, "takes_adapters", lambda _: False)
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # a fifth of the time
-    for module in (stages, rounds):
-        monkeypatch.setattr(module, "as_task", lambda work, *_: work())
-    monkeypatch.setattr(rounds.BackgroundReports, "add", lambda *_: None)
 
 
 def another_value(key, value, rng):
@@ -226,21 +83,6 @@ def changed(config, keys, rng):
         except ValidationError:
             continue  # it does not go with the others
     return config
-
-
-def advance(out, config, siblings=(), parent=None, number=0):
-    config = Config.model_validate(config.model_dump(mode="json"))  # a default of 1 becomes 1.0, as in a changed one
-    with Run(str(out), config) as run:
-        if parent:
-            fork.fork(parent, number, run.writer, functools.partial(regrade, run, parent))
-        with run.writer.advancing():
-            run.siblings = list(siblings)
-            rounds.advance(run)
-    return RunRecord(str(out))
-
-
-def results(record):
-    return {name: {file: stored.sha256 for file, stored in m.files.items()} for name, m in record.manifests.items()}
 
 
 def assert_as_if_fresh(folder, first, config):

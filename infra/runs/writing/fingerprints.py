@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from infra import models
-from infra.runs.manifest import Manifest
+from infra.runs.manifest import STAGES, Manifest
 from infra.runs.plugins import edited
-from infra.runs.record import RunRecord, resolve_model, split_round
+from infra.runs.record import RunRecord, split_round
+from infra.runs.resolving import resolve_model
 from infra.store.sealed import REMEDY
 from mcts_core.config import Config, flatten
 from mcts_core.config.effects import Work
@@ -15,14 +16,14 @@ from mcts_core.config.history import ADDED_SETTINGS
 from mcts_core.config.readers import is_for_good, read_by, values_of
 from mcts_core.errors import UserError
 
-_STAGES: dict[str, list[Work]] = {"prepare": ["prepare"], "search": ["search", "tree"], "pairs": ["pairs"]}
 _MODES: dict[str, list[Work]] = {"greedy": [], "search": ["tree"], "sample": ["sample"], "best_of_n": ["sample"]}
 
 
 def work_of(number: int, stage: str) -> list[Work]:
-    if stage == "train":
-        return ["train" if number else "warm_start"]
-    return ["evaluate"] if stage.startswith("eval-") else _STAGES.get(stage, [])
+    """The kinds of work that a stage does, and whose settings it so depends on."""
+    if (number, stage) == (0, "train"):
+        return ["warm_start"]
+    return ["evaluate"] if stage.startswith("eval-") else STAGES.get(stage, [])
 
 
 def evaluation_settings(config: Config, mode: str, judged: bool) -> dict[str, Any]:

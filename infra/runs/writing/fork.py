@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
+from itertools import product
 from pathlib import Path
 
 from infra import models
@@ -47,18 +48,19 @@ def _edited_files(manifest: Manifest) -> list[str]:
     )
 
 
-def borrow(writer: Writer, siblings: Iterable[RunRecord], number: int, stages: Iterable[str]) -> None:
-    """Take these stages from a sibling. One that differs in a setting for speed is there to be timed."""
-    for stage in stages:
-        speeds = read_by(writer.config, work_of(number, stage), "speed")
-        for other in siblings:
-            alike = speeds == read_by(other.config, work_of(number, stage), "speed")
-            if (
-                alike
-                and (found := other.get(number, stage))
-                and holds(other, found, writer.config, writer.record.manifests)
-            ):
-                copy_stages(other, writer, [found])
+def borrow(writer: Writer, siblings: Iterable[RunRecord], names: Iterable[str]) -> None:
+    """Copy these stages from a sibling, where it has made them as this run would.
+
+    A sibling that differs in a setting for speed is there to be timed, and so lends nothing that depends on it.
+    """
+    for name, other in product(names, siblings):
+        found = other.manifests.get(name)
+        if not found:
+            continue
+        work = work_of(found.round, found.stage)
+        is_alike = read_by(writer.config, work, "speed") == read_by(other.config, work, "speed")
+        if is_alike and holds(other, found, writer.config, writer.record.manifests):
+            copy_stages(other, writer, [found])
 
 
 def copy_stages(source: RunRecord, writer: Writer, manifests: Iterable[Manifest]) -> None:
@@ -91,7 +93,8 @@ def _link_or_copy(file: Path, to: Path) -> None:
 def fork(parent: RunRecord, number: int, writer: Writer, regrade: Callable[[Manifest], bool]) -> None:
     """Give the writer's run the parent's rounds before `number`, and those stages of that round that still hold.
 
-    An earlier evaluation that the new settings would score otherwise goes to `regrade`, or else is owed.
+    An earlier evaluation that the new settings would score otherwise goes to `regrade`. Failing that, it is made
+    again if its round's weights are stored, and else the round no longer competes.
     """
     run = writer.record
     origin = Origin(run=parent.address, id=parent.header["id"], round=number, copied=False)
@@ -117,7 +120,7 @@ def fork(parent: RunRecord, number: int, writer: Writer, regrade: Callable[[Mani
         run.header["plugins"] = writer.plugins.keep(writer.config)
         write_header(run.store, run.header)
         copy_stages(parent, writer, stages)
-        owed = {manifest.round for manifest in outdated if not regrade(manifest)}
+        owed = {manifest.round for manifest in outdated if not regrade(manifest) and run.has_weights(manifest.round)}
         run.header |= {"fork": origin | {"copied": True}, "owed": sorted(owed)}
         write_header(run.store, run.header)
 
@@ -139,10 +142,4 @@ def _stages_for(parent: RunRecord, number: int, config: Config) -> tuple[list[Ma
     for manifest in sorted(parent.manifests.values(), key=lambda manifest: manifest.place):
         if manifest.round == number and holds(parent, manifest, config, kept):
             kept[manifest.name] = manifest
-    trained = any(manifest.round == number and manifest.stage == "train" for manifest in kept.values())
-    if number and not trained and not parent.has_model(number - 1):
-        raise UserError(
-            f"round {number} would run again from the weights of round {number - 1}, which were removed under "
-            "flow.keep_models; fork from a round that follows one which has them"
-        )
     return list(kept.values()), outdated

@@ -3,13 +3,14 @@
 import logging
 import secrets
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from infra import models
 from infra.machine.home import home
 from infra.runs.ledger import Ledger
-from infra.runs.manifest import ATTEMPT, Manifest
+from infra.runs.manifest import ATTEMPT, SAVE, Manifest, stage_name
 from mcts_core.errors import UserError
 from mcts_core.seeds import fingerprint
 
@@ -24,6 +25,20 @@ class Scratch:
         identity = fingerprint(self.run.header["id"], self.run.address)  # a copy has the id of its original
         root = Path(self.base).absolute() / identity if self.base else self.store.local("scratch")
         return (root or home() / "scratch" / identity) / name.replace("/", "-")
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[Path]:
+        """A new folder for one attempt at the work `name`. Whatever earlier attempts have left is removed."""
+        parent = self.folder(name)
+        shutil.rmtree(parent, ignore_errors=True)
+        own = parent / secrets.token_hex(4)
+        own.mkdir(parents=True)
+        try:
+            yield own
+        finally:
+            shutil.rmtree(own, ignore_errors=True)
+            with suppress(OSError):  # another attempt has begun
+                parent.rmdir()
 
     def shared(self, model: Path) -> Path:
         """The model where other machines see it. One from the hub is at first only in this machine's cache."""
@@ -46,8 +61,21 @@ class Scratch:
             attempts = {entry.name for entry in local.iterdir()}
         unneeded = {f"{stage}/{name}" for name in filter(ATTEMPT.fullmatch, attempts)} - {manifest.folder}
         try:
-            for folder in (*unneeded, f"partial/{manifest.name}"):
+            for folder in (*unneeded, f"partial/{_work_finished_by(manifest)}"):
                 self.store.delete(folder)
         except UserError as refusal:  # the stage stands all the same
             log.warning("Work in progress was not removed: %s", refusal)
         shutil.rmtree(self.folder(manifest.name), ignore_errors=True)
+
+
+def _work_finished_by(manifest: Manifest) -> str:
+    """The stage whose work in progress a commit makes needless.
+
+    A round's last checkpoint is the quickest way back to its weights. So it outlasts the round's training, until the
+    round is saved or the next is trained.
+    """
+    if manifest.stage == SAVE:
+        return stage_name(manifest.round, "train")
+    if manifest.stage == "train":
+        return stage_name(max(0, manifest.round - 1), "train")
+    return manifest.name

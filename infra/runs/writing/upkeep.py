@@ -12,6 +12,7 @@ from infra.runs.manifest import (
     FORMAT,
     HEADER,
     HEADER_COPY,
+    SAVE,
     STAGES,
     Header,
     Manifest,
@@ -30,7 +31,7 @@ from mcts_core.errors import DamagedFileError, LeaseError, UserError
 from mcts_core.plugins.finding import checksum_of
 
 LEASE_SECONDS = 120
-FIRST_STAGE = stage_name(0, STAGES[0])
+FIRST_STAGE = stage_name(0, "prepare")
 _ATTEMPT_FILE = re.compile(r"(rounds/(\d{4,}/[^/]+)/[0-9a-f]{8})/.+")
 _OF_A_STAGE = re.compile(r"(?:rounds|partial)/(\d{4,}/[^/]+)(?=/)")
 
@@ -90,6 +91,7 @@ class Survey(RunRecord):
                 yield Damage(key, "does not match its checksum" if key in self.keys else "is missing")
         needed = {name for manifest in self.manifests.values() for name in manifest.inputs}
         begun = set(self.attempts().values()) if self._alone or not self.working() else set()
+        begun = {name for name in begun if not name.endswith(f"/{SAVE}")}  # a removed save goes manifest first
         for name in sorted(needed | begun):
             if manifest_key(name) not in self.keys:
                 cause = "is missing" if name in needed else "is missing, or its stage was cut off as it ended"
@@ -117,20 +119,8 @@ class Survey(RunRecord):
         begun = {found[1] for found in map(_OF_A_STAGE.match, self.keys) if found}
         return begun | set(filter(None, map(stage_of, self.keys)))
 
-    def first_that_can_run(self, name: str) -> str:
-        """That stage, or if the weights that it needs are gone, the first of the round after the last that has them."""
-        number, order = place_of(name)
-        if order == len(STAGES) or not number or self._has_weights(number - 1):
-            return name
-        return stage_name(max(filter(self._has_weights, range(number)), default=0) + 1, "search")
-
-    def _has_weights(self, number: int) -> bool:
-        with suppress(UserError):  # a manifest on the way to them is damaged, and is dropped in its own right
-            return self.has_model(number)
-        return True
-
     def to_redo(self, names: Collection[str]) -> list[str]:
-        """These stages and all that follow from them, the latest first. Nothing follows from an evaluation."""
+        """These stages and all that follow from them, the latest first. Nothing follows from a save or a score."""
         first = min((place for place in map(place_of, names) if place[1] < len(STAGES)), default=None)
         doomed = {name for name in self.stages() if name in names or (first and place_of(name) >= first)}
         return sorted(doomed, key=lambda name: (place_of(name), name), reverse=True)
@@ -156,7 +146,7 @@ class Survey(RunRecord):
     def _header_without(self, stages: list[str]) -> Header:
         header: Header = self.header | {"redone": self.header.get("redone", 0) + bool(stages)}
         remade = [number for number, order in map(place_of, stages) if order < len(STAGES)]
-        owed = {*header.get("owed", ()), *(place_of(name)[0] for name in stages)}
+        owed = {*header.get("owed", ()), *(place_of(name)[0] for name in stages if "/eval-" in name)}
         header["owed"] = sorted(number for number in owed if not remade or number < min(remade))
         if remade and (origin := header.get("fork")):
             header["fork"] = origin | {"round": min(origin["round"], *remade)}

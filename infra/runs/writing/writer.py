@@ -15,7 +15,7 @@ from infra.runs.ledger import write_header
 from infra.runs.manifest import FORMAT, Details, Manifest, manifest_key, stage_name
 from infra.runs.record import RunRecord
 from infra.runs.writing.fingerprints import changed_settings, circumstances, refuse_changes, work_of
-from infra.runs.writing.leases import Leases
+from infra.runs.writing.leases import RUN, Leases
 from infra.runs.writing.scratch import Scratch
 from infra.store.base import ConflictError
 from infra.store.files import patiently
@@ -54,10 +54,11 @@ class Draft:
 
 
 class Writer:
-    def __init__(self, record: RunRecord, config: Config, under: Leases | None = None) -> None:
-        """`under` are another thread's leases. Those that it holds now must hold for this one's commits too."""
+    """Adds stages to one run, under one config."""
+
+    def __init__(self, record: RunRecord, config: Config) -> None:
         self.record, self.config = record, config
-        self.leases = Leases(record.store, config.flow.lease_seconds, under)
+        self.leases = Leases(record.store, config.flow.lease_seconds)
         self.scratch = Scratch(record, config.flow.scratch_dir)
         self.plugins = plugins.KeptPlugins(record)
 
@@ -80,7 +81,7 @@ class Writer:
     def advancing(self, recipes: dict[str, Any] | None = None) -> Iterator[None]:
         """Take the whole run. Record the config, which stages on other machines read, and the recipes behind it."""
         self.check()
-        with self.holding("run"):
+        with self.holding(RUN):
             self.check()
             record = self.record
             header = record.header or {"id": secrets.token_hex(8), "created": time.time(), "recipes": {}}
@@ -92,6 +93,7 @@ class Writer:
             if kept := self.plugins.keep(self.config):
                 record.header["plugins"] = kept
             write_header(record.store, record.header)
+            shutil.rmtree(self.scratch.folder(f"weights-{RUN}"), ignore_errors=True)  # those of a killed process
             if record.manifests:  # the last process may have been killed right after its last commit
                 self.scratch.tidy(max(record.manifests.values(), key=lambda manifest: manifest.time))
             yield
@@ -119,22 +121,16 @@ class Writer:
     def draft(
         self, number: int, stage: str, inputs: Iterable[Manifest] = (), settings: dict[str, Any] | None = None
     ) -> Iterator[Draft]:
-        parent = self.scratch.folder(stage_name(number, stage))
-        shutil.rmtree(parent, ignore_errors=True)  # what a killed attempt left
-        scratch = parent / secrets.token_hex(4)
-        (scratch / "output").mkdir(parents=True)
+        """Begin a stage that is made from the stages `inputs`. Unless it is committed, the block's end removes it."""
         settings = self.settings(number, stage) if settings is None else self.plugins.stamp(settings)
-        try:
+        with self.scratch.attempt(stage_name(number, stage)) as scratch:
+            (scratch / "output").mkdir()
             yield Draft(number, stage, settings, {m.name: m.fingerprint for m in inputs}, scratch)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-            if parent.is_dir() and not any(parent.iterdir()):
-                parent.rmdir()
 
     def commit(
         self, draft: Draft, summary: dict[str, Any], details: Details | None = None, earlier: float = 0
     ) -> Manifest:
-        """`earlier` is time spent on the stage outside this draft."""
+        """Store the draft's files, and then its manifest. `earlier` is time spent on the stage outside the draft."""
         number, stage, folder = draft.round, draft.stage, draft.folder
         files = self.record.files.put(draft.output, folder)
         times = earlier + time.monotonic() - draft.started, time.time()
