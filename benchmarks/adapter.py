@@ -21,7 +21,7 @@ from infra.trainer.job import Job
 from infra.trainer.learner import train_once
 from mcts_core import records
 from mcts_core.config import EngineConfig, PromptConfig, TrainConfig, TrainerConfig
-from mcts_core.learning.examples import Bundle, Trace
+from mcts_core.learning.examples import ExampleGroup, Trace
 from mcts_core.modelling.packing import completions
 from mcts_core.modelling.scoring import Scorer
 
@@ -35,12 +35,12 @@ RANK, RATE = 32, 2e-5
 
 
 @torch.no_grad()
-def loss_of(model: Any, bundles: list[Bundle]) -> float:
+def loss_of(model: Any, bundles: list[ExampleGroup]) -> float:
     scores = Scorer(model, packing=False)(completions(bundles))
     return float(-(scores.scores.sum(-1) / scores.mask.sum(-1)).mean())
 
 
-async def served_loss(folder: Path, bundles: list[Bundle]) -> float:
+async def served_loss(folder: Path, bundles: list[ExampleGroup]) -> float:
     engine = EmbeddedEngine(EngineConfig(precision="bfloat16"))
     await engine.load_weights(folder)
     losses = [-fmean(await engine.score(bundle.prompt, bundle.traces[0].tokens)) for bundle in bundles]
@@ -51,7 +51,7 @@ async def served_loss(folder: Path, bundles: list[Bundle]) -> float:
 def main() -> None:
     base, figures = models.find_model(MODEL), {}
     encoded = map(models.load_prompter(base, PromptConfig()).encode, SENTENCES)
-    bundles = [Bundle("", tokens[:1], traces=[Trace([], tokens[1:])]) for tokens in encoded]
+    bundles = [ExampleGroup("", tokens[:1], traces=[Trace([], tokens[1:])]) for tokens in encoded]
     before, served_before = (
         loss_of(models.load_model(base, "float32"), bundles),
         asyncio.run(served_loss(base, bundles)),

@@ -31,7 +31,7 @@ from infra.engines.embedded.requests import Request
 from infra.engines.embedded.runner import Runner
 from mcts_core.engine import BFLOAT16_TOLERANCE, Sampling, Tokens, Usage
 from mcts_core.learning import losses
-from mcts_core.learning.examples import Bundle, Pair
+from mcts_core.learning.examples import ExampleGroup, Pair
 from mcts_core.modelling.packing import Completion, completions
 from mcts_core.modelling.scoring import Scorer
 
@@ -74,12 +74,12 @@ class Rig:
     def text(self, length: int) -> Tokens:
         return self.rng.choices(range(2, self.config.vocab_size), k=length)
 
-    def tree(self) -> Bundle:
+    def tree(self) -> ExampleGroup:
         """Four nested pairs."""
         path = self.text(4 * self.step)
         starts = range(0, len(path), self.step)
         pairs = [Pair(path[:start], path[start : start + self.step], self.text(self.step)) for start in starts]
-        return Bundle("", self.text(self.step), pairs)
+        return ExampleGroup("", self.text(self.step), pairs)
 
     def synchronize(self) -> float:
         if self.device == "cuda":
@@ -103,7 +103,7 @@ class Rig:
         return logits[0].float().log_softmax(-1).cpu()
 
 
-def pair_loss(scorer: Scorer, tree: Bundle) -> torch.Tensor:
+def pair_loss(scorer: Scorer, tree: ExampleGroup) -> torch.Tensor:
     scores = scorer(completions([tree]))
     chosen, rejected = losses.nll(scores.scores, scores.mask).chunk(2)
     return (losses.dpo(rejected - chosen, 1.0) + chosen).mean()

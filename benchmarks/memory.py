@@ -25,7 +25,7 @@ from infra.trainer.learner import train_once
 from mcts_core import records
 from mcts_core.config import Config, TinyModelConfig
 from mcts_core.engine import Sampling, together
-from mcts_core.learning.examples import Bundle, Pair
+from mcts_core.learning.examples import ExampleGroup, Pair
 
 MEGABYTE = 1 << 20
 BASE = ["train.objective=dpo", "train.epochs=2", "train.keep_optimizer=false", "prompt.max_tokens=512"]
@@ -50,7 +50,8 @@ def job_for(config: Config, work: Path, reference: Path) -> Job:
     """Each rank gets one full row."""
     rng, side = random.Random(0), config.trainer.row_tokens // 2 - 4
     bundles = [
-        Bundle("", text(rng, 8), [Pair([], text(rng, side), text(rng, side))]) for _ in range(config.trainer.ranks or 1)
+        ExampleGroup("", text(rng, 8), [Pair([], text(rng, side), text(rng, side))])
+        for _ in range(config.trainer.ranks or 1)
     ]
     records.write_lines(work / "examples.jsonl", bundles)
     return Job(

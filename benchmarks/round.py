@@ -7,8 +7,8 @@ import time
 from benchmarks import handover
 from benchmarks.measuring import GSM8K, run_command
 from benchmarks.table import publish
-from infra.runs.pace import pace
 from infra.runs.record import RunRecord
+from infra.runs.views.pace import pace
 
 SIZES = ["rounds=1", "search.problems=24", "data.validation_size=16", "data.test_size=0", "prompt.max_tokens=768"]
 SIZES += ["prompt.response_tokens=160"]

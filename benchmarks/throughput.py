@@ -21,7 +21,7 @@ from infra.machine.footprint import CPU_ROW_TOKENS
 from infra.run import Run
 from infra.runs.manifest import EXAMPLES
 from mcts_core import records
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.modelling.packing import Completion, completions
 
 SETTINGS = ["model=HuggingFaceTB/SmolLM2-360M-Instruct", "engine.kind=sglang", "engine.servers=1", "trainer.ranks=1"]
@@ -67,7 +67,7 @@ def plain_training(model: str, examples: str, budget: int, updates: int) -> dict
     device = models.default_device()
     policy = models.load_model(Path(model), "float32").to(device).train()
     optimizer = torch.optim.AdamW(policy.parameters(), 1e-6, fused=True)
-    bundles, started = list(records.read_lines(Bundle, Path(examples))), time.perf_counter()
+    bundles, started = list(records.read_lines(ExampleGroup, Path(examples))), time.perf_counter()
     for update in range(updates):
         for batch in _batches(completions(bundles[update::updates]), budget):
             rows = [torch.tensor(item.tokens) for item in batch]

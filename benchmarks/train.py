@@ -21,20 +21,24 @@ from infra.trainer.job import Job
 from infra.trainer.learner import train_once
 from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.pairs import PairRule
 
 RATE = 1e-5
 LOSS_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.03}
 
 
-async def search_pairs(folder: Path, data: str, count: int) -> list[Bundle]:
+async def search_pairs(folder: Path, data: str, count: int) -> list[ExampleGroup]:
     config, engine = search.CONFIG, EmbeddedEngine(search.CONFIG.engine)
     await engine.load_weights(folder)
     trees, _ = await search.grow(engine, folder, search.load_problems(data, count), count)
     await engine.close()
     found = [(tree, PairRule(config.pairs, config.prompt.max_tokens)(tree, 0)[0]) for tree in trees]
-    return [Bundle(tree.problem, tree.prompt, [pair.as_pair(tree) for pair in pairs]) for tree, pairs in found if pairs]
+    return [
+        ExampleGroup(tree.problem, tree.prompt, [pair.as_pair(tree) for pair in pairs])
+        for tree, pairs in found
+        if pairs
+    ]
 
 
 def make_examples(examples: str, data: str, count: int) -> dict[str, float]:
@@ -74,7 +78,7 @@ def trl(examples: str, pairs: int, micro_batch: int, precision: str) -> dict[str
 
     rows = [
         {"prompt_ids": bundle.prompt + pair.prefix, "chosen_ids": pair.chosen, "rejected_ids": pair.rejected}
-        for bundle in records.read_lines(Bundle, Path(examples))
+        for bundle in records.read_lines(ExampleGroup, Path(examples))
         for pair in bundle.pairs
     ]
     rows.sort(key=lambda row: len(row["prompt_ids"]) + max(len(row["chosen_ids"]), len(row["rejected_ids"])))

@@ -12,7 +12,7 @@ from infra.engines import uses_sglang
 from infra.machine.home import set_default_environment
 from infra.run import Run
 from infra.runs.record import RunRecord
-from infra.runs.results import RunResult, open_run
+from infra.runs.views.results import RunResult, open_run
 from mcts_core.config import Config
 from mcts_core.config.loading import as_overrides
 from mcts_core.errors import UserError

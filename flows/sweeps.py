@@ -16,8 +16,8 @@ from flows.recipes.grid import variants
 from flows.scheduling.logs import attach_logging
 from flows.scheduling.pools import runs_at_once
 from infra.processes.stopping import interrupt_all
-from infra.runs.compare import over_seeds
 from infra.runs.record import RunRecord
+from infra.runs.views.compare import over_seeds
 from infra.store import open_store
 from mcts_core.errors import FinalError, LeaseError, UserError
 from tasks.report import render_sweep

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from infra import models
 from infra.machine.home import set_default_environment
-from infra.runs.export import ranked_anew, rows_of
 from infra.runs.resolving import resolve_model
 from infra.runs.trust import GRADING, SERVING, config_of
+from infra.runs.views.export import ranked_anew, rows_of
 from infra.workbench import Workbench
 from mcts_core.config import Config
 from mcts_core.config.loading import as_overrides

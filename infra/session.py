@@ -18,7 +18,7 @@ from mcts_core import records
 from mcts_core.config import Config
 from mcts_core.errors import UserError
 from mcts_core.evaluation.health import SearchTally
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.scale import Scale
 from mcts_core.learning.schedule import next_peak
 from mcts_core.learning.traces import from_trees
@@ -90,15 +90,15 @@ class Session(OpenSearcher):
                 raise UserError(f"{tree!r:.80} is no tree; give `learn` what `search` has returned")
             tally.add(tree)
         rewards = [*self._reward_range, *tally.extremes]
-        bundles = [each for each in from_trees(trees, self.config, number, Counter(), Scale.of(rewards)) if each.size]
-        figures = _search_figures(trees) | {"examples": sum(bundle.size for bundle in bundles), "updates": 0}
-        if bundles:
-            figures |= _training_figures(self._train(number, bundles))
+        groups = [each for each in from_trees(trees, self.config, number, Counter(), Scale.of(rewards)) if each.size]
+        figures = _search_figures(trees) | {"examples": sum(group.size for group in groups), "updates": 0}
+        if groups:
+            figures |= _training_figures(self._train(number, groups))
         self._rounds = number
         self._reward_range = [min(rewards), max(rewards)] if rewards else []
         if self._unsaved_seconds > 60 * self.config.flow.save_minutes:
             self._save_for_ourselves()
-        if bundles:
+        if groups:
             self._serve()
         return figures
 
@@ -121,11 +121,11 @@ class Session(OpenSearcher):
         else:
             self._bench.serve(self._log.base())
 
-    def _train(self, number: int, bundles: list[Bundle]) -> Result:
+    def _train(self, number: int, groups: list[ExampleGroup]) -> Result:
         """Train the round `number`, and make its weights the latest."""
         train = self.config.train
         examples = self._folder / f"examples-{number}.jsonl"
-        records.write_lines(examples, bundles)
+        records.write_lines(examples, groups)
         objective_file = source_file(train.objective) if is_address(train.objective) else None
         training = Training(
             round=number,

@@ -26,7 +26,7 @@ from mcts_core.engine import Engine, Stopwatch
 from mcts_core.grading.grader import Grader
 from mcts_core.problems.types import Problem, Question
 from mcts_core.search.episodes import Episodes
-from mcts_core.search.judges.judge import JudgeContext, Scorer
+from mcts_core.search.judges.judge import JudgeContext, RewardScorer
 from mcts_core.search.merging import Merger
 from mcts_core.search.searcher import Searcher
 from mcts_core.seeds import derive_seed
@@ -149,7 +149,7 @@ class Workbench:
         prompter = prompter.within(getattr(engine, "longest", None))
         search = self.config.search.model_copy(update={"judge": judge})
 
-        def open_reward_model(name: str) -> Scorer:
+        def open_reward_model(name: str) -> RewardScorer:
             from infra.engines.reward import RewardModel
 
             return RewardModel(resolve_model(name), prompter, self.config.engine)

@@ -27,7 +27,7 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Kit:
+class Toolset:
     """What an environment offers for one row."""
 
     schemas: list[Message]
@@ -96,7 +96,7 @@ class Episode(Protocol):
 class Environment(Protocol):
     config: EnvironmentConfig
 
-    async def kit(self, row: Mapping[str, Any], tried: bool = True) -> Kit:
+    async def toolset(self, row: Mapping[str, Any], tried: bool = True) -> Toolset:
         """With `tried`, it has the findings of a trial, which is made first if there has been none."""
 
     async def open(self) -> Episode:

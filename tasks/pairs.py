@@ -14,7 +14,7 @@ from mcts_core import records
 from mcts_core.config import Source
 from mcts_core.errors import UnwritableError, UserError
 from mcts_core.learning import given
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.gate import Gate
 from mcts_core.learning.preferences import read_pairs, with_or_without_prompts
 from mcts_core.learning.scale import Scale
@@ -36,38 +36,38 @@ def make_pairs(run: Run, number: int) -> None:
     check_given_files(run)
     inputs = [run.record.require(number, "search") if config.searches else run.record.require(0, "prepare")]
     if config.searches:
-        bundles = from_trees(
+        groups = from_trees(
             run.record.trees(number), config, number, dropped, Scale.of(run.record.reward_range(number))
         )
     elif config.train.data:
-        bundles = from_sources(run, config.train.data, objective.on_pairs, dropped)
+        groups = from_sources(run, config.train.data, objective.on_pairs, dropped)
     else:
         problems, prompter = run.plan(number).problems(), run.prompter
-        bundles = (given.encode_solution(p, prompter, dropped, run.bench.asked(p, prompter)) for p in problems)
+        groups = (given.encode_solution(p, prompter, dropped, run.bench.asked(p, prompter)) for p in problems)
 
     counts = dict.fromkeys(("problems", "problems_with_examples", "pairs", "traces", "held_out", "tokens"), 0)
     share = config.train.held_out if objective.head == "reward" else 0
     with run.writer.draft(number, "pairs", inputs) as draft:
         with (draft.output / EXAMPLES).open("wb") as examples, (draft.output / HELD_OUT).open("wb") as held_out:
-            for bundle in bundles:
+            for group in groups:
                 counts["problems"] += 1
-                if not bundle.size:
+                if not group.size:
                     continue
                 counts["problems_with_examples"] += 1
                 if config.train.tokens and counts["tokens"] >= config.train.tokens:
-                    dropped["over_budget"] += bundle.size
+                    dropped["over_budget"] += group.size
                     continue
-                counts["tokens"] += cost(bundle) - len(bundle.prompt)
+                counts["tokens"] += cost(group) - len(group.prompt)
                 # By the prompt alone, so that a problem is on the same side in every round.
-                held = derive_seed(config.data.seed, str(bundle.prompt)) % 10_000 < share * 10_000
-                counts["held_out" if held else "pairs"] += len(bundle.pairs)
-                counts["traces"] += len(bundle.traces)
-                (held_out if held else examples).write(records.dump(bundle) + b"\n")
+                held = derive_seed(config.data.seed, str(group.prompt)) % 10_000 < share * 10_000
+                counts["held_out" if held else "pairs"] += len(group.pairs)
+                counts["traces"] += len(group.traces)
+                (held_out if held else examples).write(records.dump(group) + b"\n")
         if config.train.data and not counts["pairs"] + counts["traces"]:
             raise UserError(f"train.data gave nothing to train on: {dict(dropped)}")
         if config.train.ptx_data:
-            lessons = from_sources(run, config.train.ptx_data, False, dropped)
-            records.write_lines(draft.output / PTX_EXAMPLES, (bundle for bundle in lessons if bundle.size))
+            ptx = from_sources(run, config.train.ptx_data, False, dropped)
+            records.write_lines(draft.output / PTX_EXAMPLES, (group for group in ptx if group.size))
         summary: dict[str, Any] = counts | {"dropped": dict(sorted((+dropped).items()))}
         if config.searches and (kept := counts["traces"] or counts["pairs"]):
             summary["tokens_per_example"] = inputs[0].summary["sampled_tokens"] / kept
@@ -92,7 +92,7 @@ def check_given_files(run: Run) -> None:
             )
 
 
-def from_sources(run: Run, wanted: Sequence[Source], pairs: bool, dropped: Counter[str]) -> Iterator[Bundle]:
+def from_sources(run: Run, wanted: Sequence[Source], pairs: bool, dropped: Counter[str]) -> Iterator[ExampleGroup]:
     """Examples from given files or other runs, without held-out problems. `dropped` counts what is left out."""
     gate = Gate(run.record.held_out(), run.prompter, run.config.data.near_match)
     for source in sources.expand(wanted):
@@ -102,18 +102,16 @@ def from_sources(run: Run, wanted: Sequence[Source], pairs: bool, dropped: Count
             raise UserError(
                 f"this objective learns from trees, so train.data must name runs, and {source.source} is none"
             )
-        bundles = _of_another_run(run, *found, pairs or own_view) if found else _encoded(run, source, pairs, dropped)
-        bundles = gate.admitted(bundles, dropped)
+        groups = _of_another_run(run, *found, pairs or own_view) if found else _encoded(run, source, pairs, dropped)
+        groups = gate.admitted(groups, dropped)
         if source.count or source.proportion:
-            usable = [bundle for bundle in bundles if bundle.size]
-            chosen = take(
-                usable, source, lambda bundle: derive_seed(run.config.data.seed, records.dump(bundle).decode())
-            )
-            bundles = (bundle for _, bundle in chosen)
-        yield from bundles
+            usable = [group for group in groups if group.size]
+            chosen = take(usable, source, lambda group: derive_seed(run.config.data.seed, records.dump(group).decode()))
+            groups = (group for _, group in chosen)
+        yield from groups
 
 
-def _encoded(run: Run, source: Source, pairs: bool, dropped: Counter[str]) -> Iterator[Bundle]:
+def _encoded(run: Run, source: Source, pairs: bool, dropped: Counter[str]) -> Iterator[ExampleGroup]:
     """The examples of one file or generator, as token ids: preference pairs, or else supervised traces."""
     if source.source in GENERATORS:
         if pairs:
@@ -123,7 +121,7 @@ def _encoded(run: Run, source: Source, pairs: bool, dropped: Counter[str]) -> It
         )
         return
     rows, environment = sources.rows(source, seed=run.config.data.seed), run.bench.environment
-    own = environment and source in run.config.train.data and run.bench.wait(environment.kits()).get("")
+    own = environment and source in run.config.train.data and run.bench.wait(environment.toolsets()).get("")
     for row in with_or_without_prompts(rows) if pairs else rows:
         try:
             if pairs:
@@ -136,7 +134,7 @@ def _encoded(run: Run, source: Source, pairs: bool, dropped: Counter[str]) -> It
             dropped[str(reason)] += 1
 
 
-def _of_another_run(run: Run, other: RunRecord, number: int | None, own_view: bool) -> Iterator[Bundle]:
+def _of_another_run(run: Run, other: RunRecord, number: int | None, own_view: bool) -> Iterator[ExampleGroup]:
     """Another run's trees as examples: this run's objective's with `own_view`, or else their best answers."""
     if models.load_tokenizer(other.starting_model()).get_vocab() != run.prompter.tokenizer.get_vocab():
         raise UserError(f"{other.address} has another tokenizer; export its pairs as text, and train on that file")

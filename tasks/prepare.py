@@ -36,6 +36,7 @@ TOKENISED_TOGETHER = 1024
 
 
 def prepare(run: Run) -> None:
+    """Read the run's problems, split and check them, and commit them as its frozen sets, unless that is done."""
     if run.record.get(0, "prepare"):
         return
     config = run.config
@@ -210,6 +211,9 @@ def check_kinds(config: Config, kinds: dict[str, dict[str, int]], check_sandbox:
 
 
 def source_checksums(config: Config) -> dict[str, str]:
-    """Of the local files that are still there. A run needs only its frozen copy, but a changed file is refused."""
+    """The checksums of the local data files that are still there.
+
+    A run needs only its frozen copy of them, but a file that has changed is refused.
+    """
     given = [] if config.data.frozen else [*config.data.train, *config.data.validation, *config.data.test]
     return sources.checksums(given)

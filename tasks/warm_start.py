@@ -8,7 +8,7 @@ from pathlib import Path
 from infra.machine.footprint import Shape
 from infra.run import Run
 from infra.runs.manifest import EXAMPLES
-from infra.trainer.batches import BundleFile
+from infra.trainer.batches import ExampleFile
 from infra.trainer.job import Goal, Job
 from infra.trainer.planning import trainer_settings
 from mcts_core import records
@@ -38,7 +38,7 @@ def plan(run: Run, work: Path) -> tuple[Job, list[int]]:
     can_check = _can_validate(run) and not config.environment.is_set
     seeks_best = warm.seeks_best and can_check and Shape.of(model).parameters <= LARGEST_CHECKED
     passes = MOST_PASSES if seeks_best else warm.epochs or UNCHECKED_PASSES
-    updates_a_pass = len(BundleFile(work / EXAMPLES).batches(warm.batch_size, seed))
+    updates_a_pass = len(ExampleFile(work / EXAMPLES).batches(warm.batch_size, seed))
     settings = TrainConfig(
         objective="sft",
         epochs=passes,
@@ -84,9 +84,9 @@ def _write_solutions(run: Run, file: Path) -> list[int]:
     with file.open("wb") as lines:
         for place, problem in enumerate(run.record.problems(TRAIN) if TRAIN in run.record.sets else ()):
             asked = run.bench.asked(problem, run.prompter) if problem.worked or problem.solution else None
-            bundle = encode_solution(problem, run.prompter, Counter(), asked)
-            if bundle.size:
-                lines.write(records.dump(bundle) + b"\n")
+            group = encode_solution(problem, run.prompter, Counter(), asked)
+            if group.size:
+                lines.write(records.dump(group) + b"\n")
                 taken.append(place)
             if len(taken) == run.config.warm_start.problems:
                 break

@@ -162,7 +162,7 @@ class Doctor:
             return "the least will do"
         placement = self.placement
         if uses_sglang(self.config.engine):
-            servers = len(self.config.engine.urls or placement.seats)
+            servers = len(self.config.engine.urls or placement.slots)
             search = f"{servers} SGLang server(s)" + (f" of {placement.split} GPUs" if placement.split > 1 else "")
         else:
             search = f"engine.batch_mb={placement.engine.batch_mb}, engine.cache_mb={placement.engine.cache_mb}"

@@ -62,7 +62,7 @@ def preflight(run: Run) -> None:
         run.bench.grader.check(tried, bool(config.environment.factory))
     if config.environment.is_set and not (pools.search and pools.evaluate):
         assert run.bench.environment is not None
-        run.bench.wait(run.bench.environment.kits())
+        run.bench.wait(run.bench.environment.toolsets())
 
 
 def warn_of_unread(run: Run, recipes: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from flows import api
 from flows.cli.arguments import Out, Recipe, Settings
 from flows.publishing.summary import print_status
 from infra.runs.record import RunRecord
-from infra.runs.status import status
+from infra.runs.views.status import status
 from infra.tracking.client import CHAMPION, local_uri, tracking_uri
 
 log = logging.getLogger("mcts_dpo")

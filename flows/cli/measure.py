@@ -17,14 +17,14 @@ from infra import models
 from infra.data import sources
 from infra.machine.home import home
 from infra.run import Run
-from infra.runs.compare import compare as compare_rounds
-from infra.runs.export import export_pairs
 from infra.runs.manifest import stage_name
 from infra.runs.record import RunRecord, find_run, open_round
 from infra.runs.resolving import model_of
-from infra.runs.status import INTERVAL_SECONDS, is_running, live_figures
-from infra.runs.status import status as run_status
 from infra.runs.trust import GRADING, SERVING, config_of
+from infra.runs.views.compare import compare as compare_rounds
+from infra.runs.views.export import export_pairs
+from infra.runs.views.status import INTERVAL_SECONDS, is_running, live_figures
+from infra.runs.views.status import status as run_status
 from infra.runs.writing.fingerprints import refuse_changes
 from infra.store import disk
 from mcts_core.config import Config, EvalMode, Source

@@ -14,7 +14,7 @@ from infra.runs.record import RunRecord
 from infra.runs.trust import needs_trust, stored_code
 from mcts_core.config.readers import values_of
 from mcts_core.errors import UserError
-from mcts_core.evaluation.prospects import Prospects, prospects
+from mcts_core.evaluation.preview import Preview, preview_of
 from mcts_core.problems.splits import TRAIN
 from tasks.evaluate import evaluate_set
 
@@ -28,7 +28,7 @@ def _refuse_stored_code(record: RunRecord, recipe: str | None, settings: list[st
         raise needs_trust(record, keys)
 
 
-def _table(found: Prospects) -> list[list[str]]:
+def _table(found: Preview) -> list[list[str]]:
     shares = {"pass@1": found.pass_at_1, f"pass@{found.samples}": found.pass_at_k}
     rewards = {"mean reward": found.reward, f"best of {found.samples}": found.best_reward}
     cells = {"problems": str(found.problems)}
@@ -70,7 +70,7 @@ def preview(
             perform(run, Stage("train"))
             # From the end, since the warm start has learned from the beginning.
             stage = evaluate_set(run, 0, "preview", "sample", list(islice(reversed(graded), problems))).stage
-            found = prospects(run.record.predictions(0, stage))
+            found = preview_of(run.record.predictions(0, stage))
     if as_json:
         print(json.dumps(asdict(found) | {"promising": found.promising, "advice": found.advice}, indent=1))
     else:

@@ -12,13 +12,13 @@ from prefect.runtime import flow_run
 
 from flows.publishing.registry import model_name, register_rounds, stored_address, upload_champion
 from infra.runs.manifest import EXAMPLES, Manifest
-from infra.runs.pace import pace
 from infra.runs.record import RunRecord
-from infra.runs.status import round_status
+from infra.runs.views.pace import pace
+from infra.runs.views.status import round_status
 from infra.runs.writing.fingerprints import work_of
 from infra.tracking.client import STORE_TAG, Tracker, describe_failure, metric_name, owner_of
 from mcts_core.config.readers import read_by
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.text_pairs import text_pairs
 from mcts_core.problems.splits import TRAIN, VALIDATION
 
@@ -167,7 +167,7 @@ class _Mirror:
         if manifest.stage == "prepare":
             self._log_data(manifest)
         elif manifest.stage == "pairs" and manifest.summary["pairs"]:
-            rows = text_pairs(run.read(Bundle, manifest, EXAMPLES), run.prompter(), manifest.round)
+            rows = text_pairs(run.read(ExampleGroup, manifest, EXAMPLES), run.prompter(), manifest.round)
             tracker.log_table(child, "pairs.json", list(islice(rows, TABLE_ROWS)))
         elif manifest.stage == "train":
             self._log_training(manifest, child)

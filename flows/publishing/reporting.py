@@ -10,7 +10,7 @@ from prefect import artifacts
 from flows.publishing.mirror import mirror
 from flows.publishing.summary import markdown_table, rounds_table
 from infra.runs.record import RunRecord
-from infra.runs.status import status
+from infra.runs.views.status import status
 
 log = logging.getLogger("mcts_dpo")
 

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from infra.runs.record import RunRecord
-from infra.runs.status import round_status
+from infra.runs.views.status import round_status
 from tasks.evaluate import describe_score
 
 log = logging.getLogger("mcts_dpo")

@@ -42,7 +42,7 @@ def create_engine(placement: Placement, worker: int | None = None) -> Engine:
         if config.engine.urls:
             return SGLangEngine(config.engine)
         rank = config.train.lora.rank if takes_adapters(placement) else 0
-        return SGLangEngine(config.engine, Fleet(config.engine, placement.seats, rank, worker, placement.kind))
+        return SGLangEngine(config.engine, Fleet(config.engine, placement.slots, rank, worker, placement.kind))
     from infra.engines.embedded.engine import EmbeddedEngine
 
     return EmbeddedEngine(placement.engine, core_sharers=2 if placement.side_by_side else 1)

@@ -24,7 +24,7 @@ from infra.processes.children import Child, allow_many_files, python_module
 from infra.sandbox import Bubblewrap
 from mcts_core.config import Config
 from mcts_core.config.environment import PYTHON
-from mcts_core.environment import Kit
+from mcts_core.environment import Toolset
 from mcts_core.errors import MctsDpoError, UserError
 from mcts_core.plugins.finding import source_file
 from mcts_core.seeds import fingerprint
@@ -45,7 +45,7 @@ class Processes:
         self._settings: dict[str, Any] = {"tools": own, "factory": factory, "files": files, "folder": str(self._folder)}
         self._settings["views"] = bool(config.grading.function)
         self._host: tuple[Child, socket.socket] | None = None
-        self._kits: dict[str, Kit] = {}
+        self._toolsets: dict[str, Toolset] = {}
         self._tried: set[str] = set()
         self._imports_anew = False
         self._describing, self._trying = asyncio.Lock(), asyncio.Lock()
@@ -65,15 +65,15 @@ class Processes:
                 self._host = Child(words, log, {"OMP_NUM_THREADS": "1"}, [theirs.fileno()]), ours
         return self._host[0]
 
-    async def kits(self) -> dict[str, Kit]:
+    async def toolsets(self) -> dict[str, Toolset]:
         """By the name that a row's `environment` gives, which is empty where there is one for all."""
         async with self._describing:
-            if not self._kits:
+            if not self._toolsets:
                 described = {name: await self._ask_once("describe", name) for name in await self._ask_once("names")}
                 if PYTHON in self.config.tools:
                     await asyncio.to_thread(self._sandbox.check)
-                self._kits = {name: self._completed(Kit(**kit)) for name, kit in described.items()}
-        return self._kits
+                self._toolsets = {name: self._completed(Toolset(**toolset)) for name, toolset in described.items()}
+        return self._toolsets
 
     async def _ask_once(self, *request: str) -> Any:
         episode = await self.open()
@@ -82,27 +82,29 @@ class Processes:
         finally:
             await episode.erase()
 
-    def _completed(self, kit: Kit) -> Kit:
-        schemas = [*([python_tool.SCHEMA] if PYTHON in self.config.tools else []), *kit.schemas]
+    def _completed(self, toolset: Toolset) -> Toolset:
+        schemas = [*([python_tool.SCHEMA] if PYTHON in self.config.tools else []), *toolset.schemas]
         names = [schema["function"]["name"] for schema in schemas]
         if len(set(names)) < len(names):
             raise UserError(f"two tools have one name, among {', '.join(names)}")
         # A class that forbids branching knows of effects which whoever writes the config may not.
-        branching = "never" if kit.branching == "never" else self.config.branching or kit.branching
-        by_users_code = bool(kit.reward_name or self._grading.function)
-        kit = replace(kit, schemas=schemas, branching=branching, graded_by_us=not by_users_code)
-        return replace(kit, scores_cut_off=by_users_code and self._grading.cut_off == "graded")
+        branching = "never" if toolset.branching == "never" else self.config.branching or toolset.branching
+        by_users_code = bool(toolset.reward_name or self._grading.function)
+        toolset = replace(toolset, schemas=schemas, branching=branching, graded_by_us=not by_users_code)
+        return replace(toolset, scores_cut_off=by_users_code and self._grading.cut_off == "graded")
 
     async def _name_for(self, row: Row) -> str:
-        kits = await self.kits()
-        if (name := "" if "" in kits else str(row.get("environment"))) not in kits:
-            raise UserError(f"a row's `environment` must be one of {', '.join(kits)}, and is {row.get('environment')}")
+        toolsets = await self.toolsets()
+        if (name := "" if "" in toolsets else str(row.get("environment"))) not in toolsets:
+            raise UserError(
+                f"a row's `environment` must be one of {', '.join(toolsets)}, and is {row.get('environment')}"
+            )
         return name
 
-    async def kit(self, row: Mapping[str, Any], tried: bool = True) -> Kit:
+    async def toolset(self, row: Mapping[str, Any], tried: bool = True) -> Toolset:
         if tried:
             await self.try_out([row])
-        return (await self.kits())[await self._name_for(row)]
+        return (await self.toolsets())[await self._name_for(row)]
 
     async def try_out(self, rows: Iterable[Row]) -> None:
         """Try each environment that these rows name and that has not been tried, and act on what is found."""
@@ -112,14 +114,14 @@ class Processes:
         async with self._trying:
             for name in sorted(by_name.keys() - self._tried):
                 if self._settings["tools"] or self.config.factory:
-                    self._heed(name, await self._findings(self._kits[name], by_name[name]))
+                    self._heed(name, await self._findings(self._toolsets[name], by_name[name]))
                 self._tried.add(name)
 
-    async def _findings(self, kit: Kit, rows: list[Row]) -> Findings:
+    async def _findings(self, toolset: Toolset, rows: list[Row]) -> Findings:
         # Rows whose prompts differ are the likeliest to differ in their kind of task.
         varied = list({str(row.get("prompt")): row for row in rows}.values())
-        own = [schema for schema in kit.schemas if schema is not python_tool.SCHEMA]
-        trial = Trial(lambda: self._start(lambda: None, is_watched=True), kit, own)
+        own = [schema for schema in toolset.schemas if schema is not python_tool.SCHEMA]
+        trial = Trial(lambda: self._start(lambda: None, is_watched=True), toolset, own)
         await self.places.lock()  # against the trials of other shards
         try:
             return await trial.findings((varied if len(varied) > 1 else rows)[:ROWS], bool(self.config.factory))
@@ -130,7 +132,7 @@ class Processes:
         self.places.fit(found.episode_bytes)
         what = f"The environment {name or self.config.factory}" if self.config.factory else "The set of tools"
         if found.unrepeatable:
-            self._kits[name] = replace(self._kits[name], branching="never", repeats=False)
+            self._toolsets[name] = replace(self._toolsets[name], branching="never", repeats=False)
             log.warning(
                 "%s is not branched, and gets whole episodes, because %s. If its chance is seeded and that does no "
                 "harm, set environment.branching=replay; if all its state is in attributes, environment.branching=copy",

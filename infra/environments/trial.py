@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from infra.environments.process import Process
-from mcts_core.environment import Call, Kit, Message
+from mcts_core.environment import Call, Message, Toolset
 from mcts_core.errors import PluginError
 
 Row = Mapping[str, Any]
@@ -78,9 +78,11 @@ def _made_up(schema: Message, variant: int) -> Any:
 class Trial:
     """It calls each tool with made-up arguments, unless the environment says that its calls have effects outside."""
 
-    def __init__(self, open_watched: Callable[[], Awaitable[Process]], kit: Kit, tools: Sequence[Message]) -> None:
-        self._open, self._kit = open_watched, kit
-        self._tools = {} if kit.branching == "never" else {t["function"]["name"]: t["function"] for t in tools}
+    def __init__(
+        self, open_watched: Callable[[], Awaitable[Process]], toolset: Toolset, tools: Sequence[Message]
+    ) -> None:
+        self._open, self._toolset = open_watched, toolset
+        self._tools = {} if toolset.branching == "never" else {t["function"]["name"]: t["function"] for t in tools}
 
     async def findings(self, rows: Sequence[Row], has_class: bool) -> Findings:
         """If a tool has to be left out on the way, it begins again, so that all episodes make the same calls."""
@@ -107,7 +109,7 @@ class Trial:
         if not (disturbance or seen or unseen) and self._tools:
             disturbance = await self._disturbance(first, rows[0], rows[-1])
         # A copy has its original's task. Whoever declares `replay` vouches for what we cannot see.
-        unrepeatable = {"copy": "", "replay": seen}.get(str(self._kit.branching), seen or doubt)
+        unrepeatable = {"copy": "", "replay": seen}.get(str(self._toolset.branching), seen or doubt)
         return Findings(unrepeatable, disturbance, max(a.at_end["memory"] for a, _ in pairs))
 
     async def _disturbance(self, alone: _Record, row: Row, other: Row) -> str:
@@ -131,7 +133,7 @@ class Trial:
                 await meanwhile()
             await self._pass(episode, record, variant + 1)
             with suppress(PluginError):  # a reward need not make sense of made-up calls
-                record.reward = (await episode.end())[0] if self._kit.reward_name else None
+                record.reward = (await episode.end())[0] if self._toolset.reward_name else None
             record.at_end = await episode.ask("inspect")
             return record
         finally:

@@ -31,7 +31,7 @@ def with_cpu_budgets(engine: EngineConfig, memory: int) -> EngineConfig:
 
 
 @dataclass(frozen=True)
-class Seat:
+class ServerSlot:
     """Where one SGLang server runs, and the flags that make it fit there."""
 
     gpus: Sequence[str] = ()
@@ -152,19 +152,19 @@ class Placement:
         return split
 
     @functools.cached_property
-    def seats(self) -> list[Seat]:
+    def slots(self) -> list[ServerSlot]:
         engine, gpus = self.config.engine, self.engine_gpus
         if not gpus:
-            return [Seat()] * (engine.servers or 1)
+            return [ServerSlot()] * (engine.servers or 1)
         each = len(gpus) if self.has_own_replicas else self.split
         if (engine.servers or 1) * each > len(gpus):
             raise UserError(f"{engine.servers or 1} SGLang server(s) of {each} GPU(s) do not fit on {len(gpus)} GPU(s)")
-        seats = []
+        slots = []
         for place in range(engine.servers or len(gpus) // each):
             flags = ["--tp-size", str(self.split)] if self.split > 1 else []
             flags += ["--enable-memory-saver"] if self.take_turns else []
             if self._crowded or (self.judges and not place):
                 share = self._engine_bytes(beside_judge=not place) / self.machine.total_bytes
                 flags += ["--mem-fraction-static", f"{max(share, 0.05):.2f}"]
-            seats.append(Seat(gpus[place * each : (place + 1) * each], flags))
-        return seats
+            slots.append(ServerSlot(gpus[place * each : (place + 1) * each], flags))
+        return slots

@@ -56,7 +56,7 @@ class Ledger:
         return record.require_whole()
 
     def require_whole(self) -> Self:
-        """A fork that was cut off has only some of its rounds, and would pass for a shorter run."""
+        """Return the run. Raises `UserError` for a fork that was cut off, which would pass for a shorter run."""
         if (origin := self.header.get("fork")) and not origin["copied"]:
             raise UserError(
                 f"{self.address} is a fork that was cut off while it copied. Its `mcts-dpo fork "
@@ -72,6 +72,7 @@ class Ledger:
                 self._take_in(header)
 
     def _take_in(self, header: Header) -> None:
+        """Adopt a header that was just read, and read the manifests that are new."""
         if header.get("redone") != self.header.get("redone"):
             self.manifests = {}
         self.header = _with_todays_settings(header)
@@ -87,7 +88,11 @@ class Ledger:
         return records.load(Manifest, read_sealed(self.store, manifest_key(name)))
 
     def _read_header(self) -> Header | None:
-        """The copy is written second, so where it is, the header must be too."""
+        """Read the header, or return None if there is no run here.
+
+        Its copy is written second. So a copy without a header means damage, unless the header has only just been
+        written.
+        """
         with suppress(FileNotFoundError):
             return cast(Header, json.loads(read_sealed(self.store, HEADER)))
         try:
@@ -104,21 +109,22 @@ class Ledger:
 
     @property
     def config(self) -> Config:
-        """What the run last ran with."""
+        """The config that the run last ran with."""
         return validate(Config, self.header["config"])
 
     def snapshot(self) -> Self:
-        """The run as it stands now, for another thread."""
+        """A copy of this record that later commits do not change, for another thread to read."""
         view = copy.copy(self)
         view.files = Files(self.store, self.files.verified)
         return view
 
     @property
     def shown_config(self) -> dict[str, Any]:
-        """The same, for publishing."""
+        """The config as a dict, without anything that looks like a secret."""
         return dict(without_secrets(self.header["config"]))
 
     def get(self, number: int, stage: str) -> Manifest | None:
+        """The manifest of a round's stage, or None if that stage is not finished."""
         return self.manifests.get(stage_name(number, stage))
 
     def require(self, number: int, stage: str) -> Manifest:
@@ -127,6 +133,7 @@ class Ledger:
         raise UserError(f"{self.address} has no finished {stage} stage in round {number}")
 
     def summary(self, number: int, stage: str) -> dict[str, Any]:
+        """The figures of a round's stage. They are empty if it is not finished."""
         manifest = self.get(number, stage)
         return manifest.summary if manifest else {}
 
@@ -138,4 +145,5 @@ class Ledger:
         return self.files.get(manifest.folder, wanted) / name
 
     def read(self, kind: type[Record], manifest: Manifest, name: str) -> Iterator[Record]:
+        """The records in one of a stage's JSON Lines files."""
         return records.read_lines(kind, self.fetch(manifest, name))

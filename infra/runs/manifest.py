@@ -28,6 +28,8 @@ EXAMPLES, HELD_OUT, PTX_EXAMPLES = "examples.jsonl", "held_out.jsonl", "lessons.
 
 
 class KeptPlugin(TypedDict):
+    """What a run records of a user's plug-in, of which it keeps a copy."""
+
     checksum: str
     file: str
     """Where it was on the machine that started the run."""
@@ -45,7 +47,7 @@ class Origin(TypedDict):
 
 
 class Header(TypedDict, total=False):
-    """Empty where there is no run yet."""
+    """What a run says about itself as a whole, in `run.json`. It is empty where there is no run yet."""
 
     format: int
     id: str
@@ -69,7 +71,7 @@ class Header(TypedDict, total=False):
 
 @with_config(ConfigDict(extra="allow"))
 class Details(TypedDict, total=False):
-    """What later stages need and people do not."""
+    """The facts about a stage that later stages need, and that are shown to no one. Each stage has some."""
 
     # prepare: a hub name and its revision, or a folder and its weights' fingerprint; and local files' checksums
     model: str
@@ -106,18 +108,24 @@ class Manifest:
     """A finished stage. Writing this one small file is the commit."""
 
     format: int
+    """The version of the store's format that it was written in."""
     round: int
     stage: str
+    """Its name within the round, such as `search` or `eval-validation-greedy`."""
     settings: dict[str, Any]
     """The settings that its result depends on."""
     inputs: dict[str, str]
     """The fingerprints of the stages that it read."""
     folder: str
+    """Where its files are in the store."""
     files: dict[str, StoredFile]
+    """Their checksums and sizes, by their paths within that folder."""
     summary: dict[str, Any]
     """Its figures, as `status --json` and MLflow show them."""
     seconds: float
+    """How long it took."""
     time: float
+    """When it was committed, in Unix time."""
     details: Details = field(default_factory=Details)
 
     @property
@@ -134,7 +142,7 @@ class Manifest:
 
     @property
     def stands_aside(self) -> bool:
-        """All but a run's own greedy evaluations carry their settings in the name, and so conflict with nothing."""
+        """Whether it is an extra evaluation, whose settings are part of its name and so bind no later command."""
         return self.is_evaluation and not self.stage.endswith("-greedy")
 
     def has(self, name: str) -> bool:
@@ -143,6 +151,7 @@ class Manifest:
 
     @property
     def fingerprint(self) -> str:
+        """A hash of its settings, inputs and files. The stages that are made from it record this."""
         return fingerprint(self.settings, self.inputs, {name: file.sha256 for name, file in self.files.items()})
 
 

@@ -33,6 +33,8 @@ def stored(header: Header) -> dict[str, str]:
 
 
 class KeptPlugins:
+    """The copies that a run keeps of its plug-ins: users' files that its settings name."""
+
     def __init__(self, run: Ledger) -> None:
         self.run = run
 
@@ -68,7 +70,10 @@ class KeptPlugins:
         return places
 
     def stamp(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """A stage's settings, and their plug-ins' checksums: the recorded ones, on which all machines agree."""
+        """Add the checksums of the plug-ins that a stage's settings name.
+
+        Those that the run has recorded come first, since all machines agree on them.
+        """
 
         def checksum(address: str) -> str:
             return self._kept[address]["checksum"] if address in self._kept else finding.checksum(address) or ""
@@ -94,7 +99,7 @@ class KeptPlugins:
 
 
 def _change(address: str, checksum: str, modules: Mapping[str, str]) -> str | None:
-    """How a plug-in differs from these checksums. What this machine lacks does not."""
+    """Say how a plug-in differs from these checksums, or return None. A file that this machine lacks is no change."""
     if checksum and finding.checksum(address) not in (None, checksum):
         return f"the file of {address} has changed"
     now = imports.checksums(address) if modules else {}
@@ -103,7 +108,7 @@ def _change(address: str, checksum: str, modules: Mapping[str, str]) -> str | No
 
 
 def edited(settings: Mapping[str, Any]) -> dict[str, str]:
-    """The plug-ins of a finished stage whose files are no longer what it ran."""
+    """Say which plug-ins have been edited since a stage with these settings ran them, by setting."""
     found = {}
     for key, addresses in plugins_in(settings).items():
         checksums = settings.get(CHECKSUM.format(key), "").split(" ")

@@ -35,9 +35,11 @@ class RunRecord(Ledger):
         return [name for name in self.sets if name.startswith(TEST)]
 
     def problems(self, name: str) -> Iterator[Problem]:
+        """The problems of one frozen set, such as `train`."""
         return self.read(Problem, self.require(0, "prepare"), f"data/{name}.jsonl")
 
     def held_out(self) -> list[Problem]:
+        """All validation and test problems."""
         return [problem for name in self.sets if name != TRAIN for problem in self.problems(name)]
 
     def trees(self, number: int) -> Iterator[Tree]:
@@ -47,7 +49,10 @@ class RunRecord(Ledger):
         return list(self.read(Prediction, self.require(number, stage), "predictions.jsonl"))
 
     def evaluations(self, number: int) -> dict[str, Manifest]:
-        """By set for greedy decoding, else by `SET/MODE`. Of two with different settings, the later one."""
+        """A round's evaluations, by the set's name for greedy decoding and else by `SET/MODE`.
+
+        Of two that differ only in their settings, the later one is given.
+        """
         found = sorted(
             (m for m in self.manifests.values() if m.round == number and m.is_evaluation), key=lambda m: m.time
         )
@@ -63,7 +68,7 @@ class RunRecord(Ledger):
         return {number: manifest.summary for number, manifest in found.items() if manifest}
 
     def validation_scores(self) -> dict[int, float]:
-        """The figures by which rounds are ranked."""
+        """The validation score of each round that has one. Rounds are ranked by these."""
         return ranking(self.validation_summaries(), self._gain)
 
     @functools.cached_property
@@ -71,16 +76,17 @@ class RunRecord(Ledger):
         return {}
 
     def _gain(self, before: int, after: int) -> float:
-        """Kept, since it reads both rounds' predictions, and the best round is asked for often."""
+        """The mean change on validation from one round to another. It is cached, since it reads all predictions."""
         stage = evaluation_stage(VALIDATION)
         if (key := tuple(self.require(number, stage).folder for number in (before, after))) not in self._gains:
             self._gains[key] = change_between(self.predictions(before, stage), self.predictions(after, stage)).mean
         return self._gains[key]
 
     def reward_range(self, number: int, settings: Mapping[str, Any] | None = None) -> list[float]:
-        """The extremes of the rewards without a threshold that searches have met, up to this round and by its grader.
+        """The lowest and highest rewards that the searches up to a round have met, under that round's grader.
 
-        `settings` are those of that round's search, if it is not yet committed.
+        Only rewards that no threshold makes right or wrong count. `settings` are those of the round's search, if it is
+        not yet committed.
         """
 
         def grader(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,7 +98,7 @@ class RunRecord(Ledger):
         return [summary[end] for summary in alike for end in ("lowest_reward", "highest_reward")]
 
     def best(self, up_to: int | None = None) -> int | None:
-        """The earliest round with the highest validation score. With nothing to go by, the latest."""
+        """The earliest round with the highest validation score. If no round has a score, the latest."""
         rounds = [number for number in self.rounds if up_to is None or number <= up_to]
         scores = {number: score for number, score in self.validation_scores().items() if number in rounds}
         if any(self.require(number, "train").details.get("reward") for number in rounds):
@@ -127,7 +133,7 @@ class RunRecord(Ledger):
         ]
 
     def stored_files(self, manifest: Manifest) -> dict[str, StoredFile]:
-        """Those of a stage's files that have not been removed on purpose."""
+        """A stage's files, less the weights that `flow.keep_models` has removed from a round of format 1."""
         retired = manifest.stage == "train" and self.get(manifest.round, "retired")
         return {name: file for name, file in manifest.files.items() if not (retired and "/" in name)}
 
@@ -149,6 +155,7 @@ class RunRecord(Ledger):
         return models.load_prompter(self.starting_model(), self.config.prompt)
 
     def starting_model(self) -> Path:
+        """A local folder with the model that the run was given, from before any warm start."""
         prepared = self.require(0, "prepare")
         if name := prepared.details.get("model"):
             folder = models.find_model(name, prepared.details.get("revision"))

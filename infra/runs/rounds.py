@@ -19,12 +19,15 @@ BACKLOG = "backlog.json"
 
 @dataclass(frozen=True)
 class RoundPlan:
+    """What one round works on. It is worked out anew from the record, so every machine comes to the same."""
+
     record: RunRecord
     config: Config
     number: int
 
     @property
     def size(self) -> int:
+        """How many problems the round takes; under a token budget, the most."""
         return min(self.config.search.problems, self.record.sets.get(TRAIN, 0))
 
     @property
@@ -47,7 +50,7 @@ class RoundPlan:
 
     @property
     def sampled_by(self) -> int:
-        """The round whose weights search it. A judge cannot sample."""
+        """The round whose weights search it. That is round 0 if a judge is trained, since a judge cannot sample."""
         if self.config.search.sampling == "offline" or self.config.train.definition.makes_judge:
             return 0
         return max(0, self.number - self.config.lag) if self.config.overlaps else self.start
@@ -59,11 +62,12 @@ class RoundPlan:
         return [self.record.require(self.number, "pairs"), self.record.require(self.start, "train")]
 
     def has_unseen_problems(self) -> bool:
+        """Whether enough training problems are left that no earlier round has had."""
         needed = 1 if self.config.search.tokens else self.size
         return bool(self.config.train.data) or self.backlog().fresh + needed <= self.record.sets.get(TRAIN, 0)
 
     def backlog(self) -> Backlog:
-        """As the earlier rounds left it."""
+        """How far the earlier rounds have come through the training set, and which problems they left unsolved."""
         since = 0
         for earlier in reversed(range(1, self.number)):
             search = self.record.get(earlier, "search")
@@ -75,7 +79,7 @@ class RoundPlan:
         return Backlog(len(self._warm_started()) + since, [])
 
     def problems(self) -> Iterator[Problem]:
-        """The next stretch of the frozen order, after the warm start's; it wraps round when all have been seen."""
+        """The round's problems: the next stretch of the training set, which begins anew once all have been seen."""
         order = self._balanced() if self.config.search.balance_origins else self._in_order()
         wanted = set(order)
         with self.record.fetch(self.record.require(0, "prepare"), f"data/{TRAIN}.jsonl").open("rb") as file:
@@ -87,6 +91,7 @@ class RoundPlan:
             yield from (records.load(Problem, line) for _, line in lines)
 
     def _in_order(self) -> list[int]:
+        """The places of the round's problems in the training set. The warm start's count as the first ones."""
         total = self.record.sets[TRAIN]
         taken = dict.fromkeys(place for place in self._warm_started() if place < total)
         places = [*taken, *(place for place in range(total) if place not in taken)]
@@ -96,6 +101,7 @@ class RoundPlan:
         ]
 
     def _balanced(self) -> list[int]:
+        """The places of the round's problems, with an equal share from each origin."""
         by_origin = defaultdict(list)
         for place, problem in enumerate(self.record.problems(TRAIN)):
             by_origin[problem.origin].append(place)

@@ -39,6 +39,7 @@ class StoredLog:
         return self.record.model(0)
 
     def saved(self, number: int) -> SavedWeights | None:
+        """A round's stored weights, or None. A part is fetched only when it is asked for."""
         record = self.record
         if number == 0:
             stored = record.trained_by(0).details.get("probe")
@@ -72,6 +73,7 @@ class StoredLog:
         )
 
     def training(self, number: int) -> Training:
+        """How a finished round was trained. Raises `UserError` if its objective or teacher cannot be had as it was."""
         trained = self.record.require(number, "train")
         self._check_objective(trained)
         training = self.planned(number, trained.details["start"], self._config_of(trained))

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from infra.runs.ledger import Ledger
 from infra.runs.manifest import stage_name
-from infra.runs.status import INTERVAL_SECONDS, LIVE
+from infra.runs.views.status import INTERVAL_SECONDS, LIVE
 from infra.tracking.client import Tracker
 from mcts_core.config import TrackingConfig
 from mcts_core.errors import MctsDpoError

@@ -43,6 +43,7 @@ def join() -> torch.device:
 
 
 def _settings(job: Job, device: torch.device) -> dict[str, Any]:
+    """DeepSpeed's config for a job."""
     train, trainer = job.train, job.trainer
     half = models.dtype_of(trainer.precision) == torch.bfloat16
     # Without ZeRO, DeepSpeed sends bfloat16 down an older path whose updates strayed from float32's in our tests.
@@ -79,6 +80,7 @@ def loading(job: Job, device: torch.device) -> Iterator[None]:
 
 
 def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
+    """Wrap the model in a DeepSpeed engine, with AdamW."""
     train = job.train
     if job.trainer.gradient_checkpointing:
         scorer.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
@@ -104,7 +106,10 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
 
 
 def _dither(engine: Any, seed: int) -> None:
-    """The model that runs and is saved is the optimizer's float32 copy, rounded. So it too shows small updates."""
+    """Add noise below bfloat16's precision to the optimizer's float32 weights.
+
+    The model that runs and is saved is those weights, rounded. With the noise, it shows small updates on average.
+    """
     for name, parameter in engine.module.named_parameters():
         if parameter.requires_grad:
             safe_set_full_fp32_param(parameter, dithered(safe_get_full_fp32_param(parameter), name, seed))
@@ -118,6 +123,7 @@ class Float32Sums:
         self._parameters, self._sums = list(engine.module.parameters()) if needed else [], dict[Tensor, Tensor]()
 
     def take(self) -> None:
+        """Move the gradients of the last backward pass into the sums."""
         for parameter in self._parameters:
             if parameter.grad is None:
                 continue
@@ -128,6 +134,7 @@ class Float32Sums:
             parameter.grad = None
 
     def give_back(self) -> None:
+        """Make the sums the parameters' gradients, for the optimizer's step."""
         while self._sums:
             parameter, whole = self._sums.popitem()
             parameter.grad = whole.to(parameter.dtype)
@@ -151,7 +158,7 @@ def move(engine: Any, device: torch.device, away: bool) -> None:
 
 @contextmanager
 def for_scoring(job: Job, scorer: Scorer, device: torch.device) -> Iterator[Any]:
-    """A model that is not trained. Under ZeRO-3 it needs an engine, which gathers each layer as it runs."""
+    """Give the model in a form that can score. Under ZeRO-3 that takes an engine, which gathers each layer."""
     if job.trainer.zero < 3:
         yield scorer
         return
@@ -172,7 +179,7 @@ def restore(engine: Any, job: Job, folder: Path, tag: str) -> dict[str, Any]:
 
 
 def whole_state(engine: Any, without_frozen: bool = False) -> dict[str, Tensor]:
-    """Every rank must call this. Under ZeRO-3, a plain `state_dict` holds empty tensors."""
+    """The model's state dict, gathered from any shards. Every rank must call this."""
     if engine.zero_optimization_stage() == 3:
         return dict(engine._zero3_consolidated_16bit_state_dict(without_frozen) or {})
     return dict(engine.module_state_dict(exclude_frozen_parameters=without_frozen))
@@ -195,6 +202,7 @@ def unrounded_state(engine: Any, without_frozen: bool = False) -> dict[str, Tens
 
 
 def gather(value: Any) -> list[Any]:
+    """Every rank's value, in the order of the ranks."""
     values = [value] * dist.get_world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value)
@@ -202,6 +210,6 @@ def gather(value: Any) -> list[Any]:
 
 
 def total(figures: Mapping[str, float]) -> dict[str, float]:
-    """Sums over ranks, which may each have only some of the figures."""
+    """Sum each figure over the ranks, which may each have only some of them."""
     parts = gather(dict(figures))
     return {name: sum(part.get(name, 0.0) for part in parts) for name in sorted(set().union(*parts))}

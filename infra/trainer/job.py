@@ -46,7 +46,7 @@ class Job:
     model: Path
     """The weights to start from; under LoRA, those that the adapter sits on."""
     examples: Path
-    """A file with one `Bundle` a line."""
+    """A file with one `ExampleGroup` a line."""
     reference: Path | None = None
     """The reference model or the teacher, if the loss has one."""
     is_own_reference: bool = False

@@ -37,7 +37,7 @@ def rank_count(config: TrainerConfig) -> int:
 
 
 def state_layout(config: TrainerConfig) -> dict[str, Any]:
-    """A DeepSpeed checkpoint loads only into the layout that wrote it."""
+    """The number of ranks, the ZeRO stage and the precision. A DeepSpeed checkpoint loads only into the same."""
     automatic = "bfloat16" if gpu_count() else "float32"
     return {
         "ranks": rank_count(config),
@@ -67,6 +67,7 @@ def _log(name: str) -> Path:
 
 
 def _take_server() -> ForkServer:
+    """An idle fork server, or else a new one."""
     while _idle:
         server = _idle.pop()
         if server.child.exit_code is None:
@@ -77,6 +78,8 @@ def _take_server() -> ForkServer:
 
 
 class RankError(Exception):
+    """A rank has ended with an error."""
+
     def __init__(self, command: Command, code: int) -> None:
         self.command, self.code = command, code
 
@@ -87,13 +90,13 @@ class RankError(Exception):
 
 
 def check_disk(job: Job, last_words: str) -> None:
-    """A full disk shows as all kinds of error, so it is looked for before any is believed."""
+    """Raise `FinalError` if the disk is full. That shows as all kinds of error, so it is looked for first."""
     if "No space left on device" in last_words or shutil.disk_usage(job.work).free < FULL_DISK_BYTES:
         raise FinalError(f"the disk that holds {job.work} is full. Free some space, and run the same command again")
 
 
 class LocalRanks:
-    """Forks of a server that has done the imports. They take orders until they are told to end."""
+    """Ranks on this machine, forked from a server that has done the imports. They take orders until told to end."""
 
     takes_orders = True
 
@@ -133,7 +136,7 @@ class LocalRanks:
                 raise RankError(self._commands[ended[0]], ended[1])
 
     def end(self, idle: bool) -> None:
-        """Idle ranks leave their server for the next ones. The logs of any others are kept."""
+        """End the ranks. Idle ones leave their server for the next; any others are killed, and their logs kept."""
         deadline = time.monotonic() + EXIT_SECONDS
         if idle:
             self.order(END)
@@ -153,7 +156,7 @@ class LocalRanks:
 
 
 class HostfileRanks:
-    """They do one job, and save it at once."""
+    """Ranks that DeepSpeed's launcher starts on several machines. They do one job, save it, and end."""
 
     takes_orders = False
 
@@ -167,7 +170,7 @@ class HostfileRanks:
         self._launcher = Child(words, _log("launcher"), environment | {"PYTHONSAFEPATH": "1"}, folder=job.work)
 
     def order(self, line: str) -> None:
-        """They need none."""
+        """Do nothing, since these ranks measure and save unasked."""
 
     def watch(self) -> None:
         time.sleep(POLL_SECONDS)

@@ -24,7 +24,7 @@ class _OutOfMemoryError(Exception):
 
 
 def lighter(job: Job) -> Job:
-    """The same updates in less memory: rows of half the size, and from the second time on, recomputed activations."""
+    """The same job in less memory: with rows of half the size, and from the second call on, recomputed activations."""
     sizes = {"row_tokens": job.row_tokens, "logit_chunk": job.trainer.logit_chunk}
     changes = {name: max(min(SMALLEST, size), size // 2) for name, size in sizes.items()}
     changes["gradient_checkpointing"] = job.trainer.gradient_checkpointing or job.split_trees
@@ -110,6 +110,7 @@ class Learner:
         return True
 
     def _finish(self, order: str, answer: str) -> Result:
+        """Give the ranks an order, wait for the event `answer`, and return the job's result."""
         assert self._ranks is not None
         self._idle = False
         try:
@@ -142,6 +143,7 @@ class Learner:
         return (job.train, job.trainer) == (self._job.train, self._job.trainer)
 
     def _begin(self, job: Job) -> None:
+        """Write a job to its folder, and give it to the living ranks or start new ones with it."""
         self._job, self._idle, self.holds = job, False, None
         shutil.rmtree(job.output, ignore_errors=True)
         job.output.mkdir(parents=True)
@@ -172,7 +174,7 @@ class Learner:
         raise failure.explained(self._job)
 
     def _follow(self, last: str, on_event: Callable[[Event], None]) -> Any:
-        """Pass events on, up to the one called `last`, and return what that holds."""
+        """Pass the ranks' progress to `on_event` until the event `last` comes, and return what that holds."""
         while True:
             event = next(self._events)
             if last in event:
@@ -187,6 +189,7 @@ class Learner:
 
 
 def train_once(job: Job, on_event: Callable[[Event], None] = lambda _: None) -> Result:
+    """Do one job with ranks of its own, and save it."""
     learner = Learner()
     try:
         learner.learn(job, on_event)

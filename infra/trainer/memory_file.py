@@ -18,8 +18,10 @@ def address_of(descriptor: int) -> Path:
 
 @contextmanager
 def folder_in_memory(folder: Path, name: str) -> Iterator[Path]:
-    """A new folder whose file `name` takes no disk. Unlike one in /dev/shm, it needs no room there, and no crash can
-    leave it behind."""
+    """Give a new folder whose file `name` lies in memory, until the block ends.
+
+    Unlike a file in /dev/shm, it needs no room there, and no crash can leave it behind.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     descriptor = os.memfd_create(name)
@@ -32,7 +34,10 @@ def folder_in_memory(folder: Path, name: str) -> Iterator[Path]:
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Any]) -> None:
-    """In the safetensors format. Its library would put a file on disk in this one's place, or make two more copies."""
+    """Write tensors into an existing file, in the safetensors format.
+
+    That format's own library would put a file on disk in this one's place, or make two more copies.
+    """
     import torch
 
     widest_first = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # so that each is aligned

@@ -29,7 +29,7 @@ class Training:
     start: int
     """The round that made the weights which it goes on from."""
     examples: Path
-    """A file with one `Bundle` a line."""
+    """A file with one `ExampleGroup` a line."""
     first_update: int = 0
     """How many updates those weights have had."""
     peak_rate: float | None = None

@@ -26,6 +26,7 @@ def _load(job: Job, folder: Path) -> Any:
 
 
 def _adapted(job: Job, model: Any) -> Any:
+    """The model under its LoRA adapter, if the job has one: the saved adapter, or else a new one."""
     lora = job.train.lora
     if not lora.rank:
         return model
@@ -41,7 +42,7 @@ def _adapted(job: Job, model: Any) -> Any:
 
 
 def _freeze_vision_tower(model: Any) -> None:
-    """Text never reaches it, and ZeRO expects a gradient for whatever is trained."""
+    """Leave the parts that read images untrained. Text never reaches them, and ZeRO expects gradients for all else."""
     parts = (model.get_decoder(), model.get_output_embeddings() or model.score)
     textual = {id(parameter) for part in parts for parameter in part.parameters()}
     for parameter in model.parameters():
@@ -66,7 +67,10 @@ def build_scorer(job: Job, device: torch.device, reference: Path | None = None) 
 
 
 def _on_cpu(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Tied weights stay one tensor. Under ZeRO-1 and 2 all are views of one buffer, and would pass for tied."""
+    """Copy a state dict to main memory, with tied weights as one tensor and all others apart.
+
+    Under ZeRO-1 and 2 all tensors are views of one buffer, and would be taken for tied.
+    """
     copies: dict[tuple[int, torch.Size], torch.Tensor] = {}
     for tensor in state.values():
         if (key := (tensor.data_ptr(), tensor.shape)) not in copies:
@@ -93,7 +97,7 @@ class Trained:
 
     @functools.cached_property
     def _whole(self) -> tuple[Any, dict[str, torch.Tensor]]:
-        """A model that knows its tensors' names on disk, which servers go by, and those tensors."""
+        """The whole model's tensors, with a model that knows the names which they have on disk."""
         if self.job.train.lora.rank or self.job.averages:
             return self.model, self.model.state_dict()
         sharded = self.job.trainer.zero == 3
@@ -109,7 +113,7 @@ class Trained:
         )
 
     def hand_over(self, folder: Path) -> None:
-        """Fill a folder that has either the adapter's file or the model's, in memory."""
+        """Write the new weights into a folder in memory: the adapter if it has a file for one, and else the model."""
         if (folder / ADAPTER_FILE).is_symlink():
             write_tensors(folder / ADAPTER_FILE, self._adapter(folder))
             return

@@ -20,7 +20,7 @@ from mcts_core.plugins import finding, loading
 
 
 def _restart_if_cuda_is_lost() -> None:
-    """A fork cannot use CUDA if any import of its parent has started the driver. A new interpreter can."""
+    """Start a new interpreter if this forked one cannot use CUDA, as when its parent has started the driver."""
     try:
         if torch.cuda.device_count():
             torch.cuda.init()
@@ -29,7 +29,7 @@ def _restart_if_cuda_is_lost() -> None:
 
 
 def _orders() -> Iterator[str]:
-    """A rank that DeepSpeed's launcher has started gets none, and does one job."""
+    """Yield the learner's orders. A rank that DeepSpeed's launcher has started has no pipe, and gets fixed ones."""
     if ORDERS in os.environ:
         with Path(os.environ[ORDERS]).open() as lines:
             yield from (line.removesuffix("\n") for line in lines)
@@ -62,6 +62,7 @@ def _train(job: Job, held: worker.Held, orders: Iterator[str]) -> str | None:
 
 
 def main() -> None:
+    """Join the other ranks, and do one job after another until the order to end."""
     if __name__ != "__main__":
         _restart_if_cuda_is_lost()
     job = records.load(Job, Path(sys.argv[-1]).read_bytes())  # DeepSpeed's launcher puts its own arguments first

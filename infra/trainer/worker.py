@@ -9,22 +9,22 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from infra import models
 from infra.machine import allocator
-from infra.trainer import averaging, distributed, examiner, policy
-from infra.trainer.batches import Batch, Batches
+from infra.trainer import averaging, distributed, policy, validation
+from infra.trainer.batches import Batches, Update
 from infra.trainer.job import MODEL, STATE, Job, Result
-from infra.trainer.watch import Watch
+from infra.trainer.monitor import MovementMonitor
 from mcts_core import records
 from mcts_core.engine import Probe
 from mcts_core.errors import FinalError
 from mcts_core.evaluation.statistics import proportion
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.normaliser import Normaliser
 from mcts_core.learning.objectives import ppo
 from mcts_core.learning.objectives.batch import Baseline
@@ -40,7 +40,7 @@ TAG = "checkpoint"
 TEACHERS_TOKENS = 20  # the likeliest at each position, at which the two models are compared
 
 
-def _score(model: Any, row: list[Bundle], candidates: torch.Tensor | int = 0, temperature: float = 1) -> Scores:
+def _score(model: Any, row: list[ExampleGroup], candidates: torch.Tensor | int = 0, temperature: float = 1) -> Scores:
     scores: Scores = model(completions(row, temperature) or [FILLER], candidates)
     return scores
 
@@ -59,7 +59,7 @@ class Held:
 
 
 class Trainer:
-    """One round: `learn`, and then `report`, `save` or both."""
+    """One rank's part in one round of training. Call `learn`, and then `report`, `save` or both."""
 
     def __init__(self, job: Job, held: Held) -> None:
         self.job, self.held, self.device, self.began = job, held, held.device, time.time()
@@ -68,7 +68,7 @@ class Trainer:
         self.loss = RowLoss(job.train)
         self.baselines: dict[tuple[int, int], Baseline] = {}
         self.curve: list[dict[str, float]] = []
-        self.best = examiner.Best()
+        self.best = validation.Best()
         self.positions, self.seconds, self.next_check = 0, 0.0, 0
         self.normaliser: dict[str, Any] | None = None
         self.result: Result | None = None
@@ -81,7 +81,7 @@ class Trainer:
         scorer, engine = self._prepare()
         probe_tokens = completions(list(self.batches.file.read([0])))[0].tokens[-PROBE_TOKENS:]
         before = self._probe(engine, probe_tokens)
-        self.watch = Watch(self.batches.file, job.seed, job.row_tokens, engine) if job.own_samples else None
+        self.monitor = MovementMonitor(self.batches.file, job.seed, job.row_tokens, engine) if job.own_samples else None
         if job.round_share is None:
             self.held.average = {}
         elif not distributed.gather(bool(self.held.average))[0]:  # only the first rank has it
@@ -137,7 +137,7 @@ class Trainer:
     def _measure(self) -> None:
         """Set `result`. This is the round's last work on the device."""
         scorer, engine = self.held.scorer, self.held.engine
-        moved, entropy = self.watch.finish(engine, scorer.head) if self.watch else (None, None)
+        moved, entropy = self.monitor.finish(engine, scorer.head) if self.monitor else (None, None)
         held_out, self.normaliser = self._measure_rewards(engine, scorer) if scorer.is_reward_model else ({}, None)
         result = Result(self.curve, self.probe, scorer.packed, self.positions, self.seconds, held_out, scorer.obstacle)
         result = replace(result, movement=moved, entropy=entropy, peak_rate=self.peak, best_update=self.best.update)
@@ -145,11 +145,11 @@ class Trainer:
 
     def _make_updates(self, scorer: Scorer, engine: Any) -> None:
         """Make the updates that are left after any checkpoint, unless a goal is met sooner."""
-        job, watch = self.job, self.watch
+        job, monitor = self.job, self.monitor
         if job.checkpoint:
             saved = distributed.restore(engine, job, job.checkpoint, TAG)
             self.curve, self.held.average = saved["curve"], saved.get("average", {})
-            self.best = examiner.Best(**saved.get("best", {}))
+            self.best = validation.Best(**saved.get("best", {}))
             self.next_check, self.peak = saved.get("next_check", 0), saved.get("peak", self.peak)
         order = self.batches.order()
         while not self._is_done(engine, scorer, len(order)):
@@ -157,8 +157,8 @@ class Trainer:
             number = order[len(self.curve)]
             rate = learning_rate(self.peak, job.train, job.first_update, len(self.curve), len(order))
             self.curve.append(self._update(engine, number, self.batches.load(number, scorer.packed), rate))
-            if watch and job.train.learning_rate is None and len(self.curve) < len(order):
-                self._brake(watch, engine)
+            if monitor and job.train.learning_rate is None and len(self.curve) < len(order):
+                self._brake(monitor, engine)
             if job.average_updates > 1 and len(self.curve) % job.average_every == 0:
                 self._fold_in(engine, job.average_every / min(len(self.curve), job.average_updates))
             self.seconds += time.perf_counter() - started
@@ -176,7 +176,10 @@ class Trainer:
         self.positions += scorer.positions_run
 
     def _prepare(self) -> tuple[Scorer, Any]:
-        """Score everything that stays fixed through the round, with one model on the GPU at a time."""
+        """Load the model if this rank has none, and score whatever stays fixed through the round.
+
+        Only one model is on the GPU at a time. Returns the model, and the DeepSpeed engine around it.
+        """
         job, held = self.job, self.held
         if job.reference:
             if job.trainer.zero < 3:
@@ -231,7 +234,7 @@ class Trainer:
         started = time.perf_counter()
         for number in range(len(self.batches)):
             for place, row in enumerate(self.batches.load(number, packed).rows):
-                if any(bundle.size for bundle in row):
+                if any(group.size for group in row):
                     yield (
                         self.baselines.setdefault((number, place), Baseline()),
                         row,
@@ -245,14 +248,14 @@ class Trainer:
         """Work out PPO's advantages, whitened over all the tokens of the round."""
         mine = Moments()
         for baseline, row, scores in self._pass(model, packed, self.job.temperature):
-            ppo.estimate_advantages(row, scores, baseline, cast(ppo.Settings, self.job.train))
+            ppo.estimate_advantages(row, scores, baseline, self.job.train.narrowed_to(ppo.Settings))
             mine = mine.merged(Moments.of(baseline.advantages[scores.mask[: len(baseline.advantages)]].tolist()))
         moments = reduce(Moments.merged, distributed.gather(mine))
         for baseline in self.baselines.values():
             assert baseline.advantages is not None
             baseline.advantages = (baseline.advantages - moments.mean) / (moments.deviation + 1e-8)
 
-    def _update(self, engine: Any, number: int, batch: Batch, rate: float) -> dict[str, float]:
+    def _update(self, engine: Any, number: int, batch: Update, rate: float) -> dict[str, float]:
         """Make one optimizer step on a batch, and return the means of the loss's figures."""
         train, sums, gradients = self.job.train, Counter[str](), distributed.Float32Sums(engine, len(batch.rows))
         for place, row in enumerate(batch.rows):
@@ -263,9 +266,7 @@ class Trainer:
             loss = 0 * torch.stack([output.sum() for output in outputs if output is not None]).sum()
             if row:
                 figures = self.loss(row, scores, baseline, batch.mean_length)
-                loss += figures["loss"] / batch.examples + train.ptx_weight * figures["ptx_loss"] / max(
-                    1, batch.lessons
-                )
+                loss += figures["loss"] / batch.examples + train.ptx_weight * figures["ptx_loss"] / max(1, batch.ptx)
                 sums.update({name: float(figure.detach()) for name, figure in figures.items()})
             engine.backward(loss * self.ranks)  # DeepSpeed averages over ranks
             gradients.take()
@@ -280,9 +281,9 @@ class Trainer:
         means = {name: figure / batch.examples for name, figure in totals.items()} | {"learning_rate": rate}
         if (norm := engine.get_global_grad_norm()) is not None and math.isfinite(norm):
             means["gradient_norm"] = float(norm)
-        return means | ({"ptx_loss": ptx_loss / batch.lessons} if batch.lessons else {})
+        return means | ({"ptx_loss": ptx_loss / batch.ptx} if batch.ptx else {})
 
-    def _candidates(self, row: list[Bundle], baseline: Baseline) -> torch.Tensor | int:
+    def _candidates(self, row: list[ExampleGroup], baseline: Baseline) -> torch.Tensor | int:
         """The teacher's likeliest tokens at each position of a row, or 0 without a teacher.
 
         A row that the teacher has not scored gets stand-ins, since every rank must call the same modules.
@@ -297,10 +298,10 @@ class Trainer:
             else baseline.candidates
         )
 
-    def _brake(self, watch: Watch, engine: Any) -> None:
+    def _brake(self, monitor: MovementMonitor, engine: Any) -> None:
         """Lower the rate within a round that has already gone too far."""
         if len(self.curve) in BRAKE_AFTER:
-            moved = distributed.gather(watch.movement(engine))[0]
+            moved = distributed.gather(monitor.movement(engine))[0]
             if moved > TOO_FAR * max(self.job.train.movement):
                 self.peak = next_peak(self.peak, moved, self.job.train)
 
@@ -337,7 +338,7 @@ class Trainer:
         if not goal or len(self.curve) < (self.next_check or goal.check_every):
             return False
         reached = fmean(map(bool, self._examine(scorer, self._weights(engine))))
-        self.next_check = len(self.curve) + examiner.updates_to_next_check(goal, reached)
+        self.next_check = len(self.curve) + validation.updates_to_next_check(goal, reached)
         return self.next_check == len(self.curve)
 
     def _is_past_its_best(self, engine: Any, scorer: Scorer, is_last: bool) -> bool:
@@ -350,14 +351,14 @@ class Trainer:
             self.best.note(self._examine(scorer, weights), len(self.curve), weights if self.rank == 0 else {})
         return self.best.is_behind_us
 
-    def _examine(self, scorer: Scorer, weights: dict[str, torch.Tensor]) -> examiner.Rewards:
+    def _examine(self, scorer: Scorer, weights: dict[str, torch.Tensor]) -> validation.Rewards:
         """What the weights earn on the goal's problems. The first rank measures it, and all get it."""
-        job, rewards = self.job, examiner.Rewards()
+        job, rewards = self.job, validation.Rewards()
         assert job.goal is not None
         if self.rank == 0:
             policy.Trained(job, scorer, weights).save()
             threads = torch.get_num_threads()
-            rewards = asyncio.run(examiner.examine(job.goal, job.output / MODEL))
+            rewards = asyncio.run(validation.examine(job.goal, job.output / MODEL))
             torch.set_num_threads(threads)  # the engine took the other ranks' share
         return list(distributed.gather(rewards)[0])
 
@@ -383,6 +384,7 @@ class Trainer:
         return asdict(proportion(wins)) if self.job.held_out else {}, saved
 
     def _save_state(self, engine: Any, folder: Path) -> None:
+        """Write DeepSpeed's checkpoint, with this round's progress and any moving average."""
         progress = {"curve": self.curve, "next_check": self.next_check, "peak": self.peak}
         progress |= {"average": self.held.average, "best": vars(self.best)}
         adapter_only = bool(self.job.train.lora.rank)

@@ -1,12 +1,17 @@
-"""Whole sections: the settings that all methods have, joined with those that each method's own file adds."""
+"""The sections that name a method: `search`, a `judge` and `train`.
+
+Each method has a class of settings in its own file, and is handed an instance of that class alone. The section takes
+the keys of all its methods, so that a recipe keeps its values when a fork or a sweep names another method.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, create_model, model_validator
 
 from mcts_core.config.built_in import JUDGES, OBJECTIVES, STRATEGIES
 from mcts_core.config.effects import Changes, Free, Judges, Searches
+from mcts_core.config.plugin_settings import as_declared
 from mcts_core.config.search import JudgeSettings, StepSettings
 from mcts_core.config.section import OneOrMany, Plugin, Section, one_of_or_address
 from mcts_core.config.train import CHOOSY, TrainSettings
@@ -22,10 +27,14 @@ def own_settings(table: Mapping[str, str]) -> dict[str, type[Section]]:
     return {name: loading.load(name, name, table).settings for name in table}
 
 
-def _joined(table: Mapping[str, str]) -> Any:
-    parts = list(dict.fromkeys(own_settings(table).values()))
-    fullest = [part for part in parts if not any(other is not part and issubclass(other, part) for other in parts)]
-    return type("Joined", tuple(fullest), {"__module__": __name__})
+def _with_keys_of(table: Mapping[str, str], shared: type[Section]) -> Any:
+    """A section with the `shared` settings, and with every key that one of the table's methods adds."""
+    added: dict[str, Any] = {}
+    for own in own_settings(table).values():
+        for key in own.model_fields:
+            if key not in shared.model_fields:
+                added[key] = (own.model_fields[key].annotation, own.model_fields[key])
+    return create_model(f"All{shared.__name__}", __base__=shared, **added)
 
 
 if TYPE_CHECKING:  # so that code outside a method's file is checked against the shared settings alone
@@ -33,7 +42,9 @@ if TYPE_CHECKING:  # so that code outside a method's file is checked against the
     _Judge = JudgeSettings
     _Train = TrainSettings
 else:
-    _Search, _Judge, _Train = _joined(STRATEGIES), _joined(JUDGES), _joined(OBJECTIVES)
+    _Search = _with_keys_of(STRATEGIES, StepSettings)
+    _Judge = _with_keys_of(JUDGES, JudgeSettings)
+    _Train = _with_keys_of(OBJECTIVES, TrainSettings)
 
 
 class JudgeConfig(_Judge):
@@ -66,6 +77,13 @@ class TrainConfig(_Train):
         """The record that `objective` names. A user's bare function is taken for a loss on pairs, with a reference."""
         found = loading.load(self.objective, "train.objective", OBJECTIVES)
         return found if isinstance(found, Objective) else Objective(found, needs_reference=True)
+
+    @property
+    def own(self) -> TrainSettings:
+        """These settings as the objective that they name is handed them."""
+        if self.objective in OBJECTIVES:
+            return self.narrowed_to(self.definition.settings)
+        return as_declared(self, self.definition.settings, "train")
 
     @property
     def teacher_model(self) -> str | None:

@@ -1,15 +1,19 @@
 """What all sections of the config share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from mcts_core.plugins.finding import is_address
 
+Own = TypeVar("Own", bound="Section")
+
 
 class Section(BaseModel):
+    """A group of settings. It cannot be changed, and refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -18,6 +22,10 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
         hide_input_in_errors=True,
     )
+
+    def narrowed_to(self, own: type[Own]) -> Own:
+        """These settings as an instance of one method's own class, which has only those that the method declares."""
+        return own.model_construct(**{name: getattr(self, name) for name in own.model_fields})
 
 
 def as_list(value: Any) -> Any:

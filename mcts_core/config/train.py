@@ -26,7 +26,7 @@ _IMITATING = When("by `sft`", lambda config: config.train.definition.imitates)
 _MAKING_JUDGE = When("when a judge is trained", lambda config: config.train.definition.makes_judge)
 _REWARD_HEAD = When("by `reward`", lambda config: config.train.definition.head == "reward")
 _WITH_REFERENCE = When("by a loss that needs a reference model", lambda config: config.train.needs_reference)
-_WITH_LESSONS = When("with `train.ptx_data`", lambda config: config.train.ptx_data)
+_WITH_PTX = When("with `train.ptx_data`", lambda config: config.train.ptx_data)
 _WITH_LORA = When("with `train.lora.rank`", lambda config: config.train.lora.rank)
 _BY_SIZE = When("without `train.updates`", lambda config: not config.train.updates)
 _STEERED = When("without `train.learning_rate`", lambda config: config.train.learning_rate is None)
@@ -108,9 +108,9 @@ class TrainSettings(Section):
     """The model of round 0, or the one that each round starts from."""
     ptx_data: Selects[Sources] = []
     """A supervised set to mix into any objective."""
-    ptx_weight: Annotated[NonNegativeFloat, Changes("train", when=_WITH_LESSONS)] = 0.1
+    ptx_weight: Annotated[NonNegativeFloat, Changes("train", when=_WITH_PTX)] = 0.1
     """The weight of its loss."""
-    ptx_batch_size: Annotated[PositiveInt, Changes("train", when=_WITH_LESSONS)] = 8
+    ptx_batch_size: Annotated[PositiveInt, Changes("train", when=_WITH_PTX)] = 8
     """Its conversations in each update."""
     batch_size: Annotated[PositiveInt, Changes("train", when=_BY_SIZE)] = 16
     """Pairs or traces an update. A problem's examples stay together, so an update may hold a few more."""

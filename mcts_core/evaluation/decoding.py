@@ -59,7 +59,7 @@ async def decode(
     prompt = prompter.prompt(question)
     if (room := prompter.room(prompt)) <= 0:
         return Decoded([Response("", 0, cut_off=True)], 0, 0)
-    if mode == "search" and episodes and not episodes.kit.repeats:
+    if mode == "search" and episodes and not episodes.toolset.repeats:
         mode = "best_of_n"  # which is all that a search can do there
     if mode == "search":
         tree = await searcher.blind(question, seed, episodes)
@@ -98,7 +98,7 @@ async def _drawn(
 
 async def _played(searcher: Searcher, shared: Episodes, number: int, draw: Sampling) -> tuple[Response, int]:
     """One whole episode, and the tokens that were sampled."""
-    episodes = shared if shared.kit.repeats else await shared.apart(number)
+    episodes = shared if shared.toolset.repeats else await shared.apart(number)
     prompt = searcher.prompter.prompt(episodes.question)
     if searcher.prompter.room(prompt) <= 0:
         episodes.give_way()

@@ -80,7 +80,7 @@ class Trace:
 
 
 @dataclass(frozen=True, slots=True)
-class Bundle:
+class ExampleGroup:
     """One problem's examples, which share prefixes and so train together."""
 
     problem: str
@@ -91,7 +91,7 @@ class Bundle:
     """The preferences. Beside traces, they are contrasts at those traces' forks, and no examples of their own."""
     traces: list[Trace] = field(default_factory=list)
     """The continuations for the round's objective."""
-    lessons: list[Trace] = field(default_factory=list)
+    ptx: list[Trace] = field(default_factory=list)
     """Supervised continuations that are mixed into that objective (PTX)."""
 
     @property

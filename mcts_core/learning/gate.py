@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.problems.overlap import BATCH, HeldOut
 from mcts_core.problems.types import Problem, Question, normalise
 from mcts_core.text.prompts import Prompter, with_choices
@@ -30,7 +30,7 @@ class Gate:
         self._frame = {line.strip() for frame in frames for line in frame.splitlines()}
         self._around = next((line.split(_SLOT) for line in self._frame if _SLOT in line), ["", ""])
 
-    def admitted(self, bundles: Iterable[Bundle], dropped: Counter[str]) -> Iterator[Bundle]:
+    def admitted(self, bundles: Iterable[ExampleGroup], dropped: Counter[str]) -> Iterator[ExampleGroup]:
         remaining = iter(bundles)
         while batch := list(islice(remaining, BATCH)):
             for bundle, held in zip(batch, self.holds_out(list(map(self._asked, batch))), strict=True):
@@ -47,7 +47,7 @@ class Gate:
             for text, match in zip(texts, matches, strict=True)
         ]
 
-    def _asked(self, bundle: Bundle) -> str:
+    def _asked(self, bundle: ExampleGroup) -> str:
         """What comes before the bundle's last reply, without the run's own template, instruction and examples."""
         context = bundle.prompt + max((trace.prefix for trace in bundle.traces), key=len, default=[])
         lines = (line.strip() for line in self.prompter.decode(context).splitlines())

@@ -9,7 +9,7 @@ from mcts_core.config import Source
 from mcts_core.engine import Tokens, shared_length
 from mcts_core.environment import Message
 from mcts_core.errors import UnwritableError
-from mcts_core.learning.examples import Bundle, Pair, Trace
+from mcts_core.learning.examples import ExampleGroup, Pair, Trace
 from mcts_core.learning.preferences import STEP_BREAK, TextPair, user_turn
 from mcts_core.problems.calls import conversation_with_calls, tools_of
 from mcts_core.problems.dialogues import UNSCORED, parse_dialogue, says_no, with_system
@@ -29,7 +29,7 @@ MAX_BUNDLE_PAIRS = 16  # a bundle is never split between rows, so this bounds a 
 
 def encode_pairs(
     pairs: list[TextPair], prompter: Prompter, dropped: Counter[str], tools: Sequence[Message] = ()
-) -> Iterator[Bundle]:
+) -> Iterator[ExampleGroup]:
     """Pairs that share one prompt. Each part is encoded by itself, so both sides get the same prompt ids.
 
     A conversation is offered its row's tools, and else `tools`.
@@ -50,7 +50,7 @@ def encode_pairs(
         else:
             kept.append(encoded)
     for start in range(0, len(kept), MAX_BUNDLE_PAIRS):
-        yield Bundle(fingerprint(prompt), prompt, pairs=kept[start : start + MAX_BUNDLE_PAIRS])
+        yield ExampleGroup(fingerprint(prompt), prompt, pairs=kept[start : start + MAX_BUNDLE_PAIRS])
 
 
 def _pair_of_texts(pair: TextPair, prompter: Prompter) -> Pair:
@@ -77,7 +77,7 @@ def _pair_with_calls(pair: TextPair, prompter: Prompter) -> Pair:
 
 def encode_instruction(
     row: Row, source: Source, prompter: Prompter, dropped: Counter[str], tools: Sequence[Message] = ()
-) -> Bundle:
+) -> ExampleGroup:
     """Chat messages, MOSS, xLAM, Glaive, Alpaca, Firefly, prompt and completion, or a problem with a worked solution.
 
     A conversation is offered its row's tools, and else `tools`.
@@ -116,7 +116,9 @@ def encode_instruction(
     return _supervised(replies, prompter, dropped)
 
 
-def _with_calls(messages: list[Message], tools: Sequence[Message], prompter: Prompter, dropped: Counter[str]) -> Bundle:
+def _with_calls(
+    messages: list[Message], tools: Sequence[Message], prompter: Prompter, dropped: Counter[str]
+) -> ExampleGroup:
     """All that follows a user's turn is one episode, encoded as search would have made it."""
     replies: list[_Reply] = []
     for acts, run in groupby(range(len(messages)), lambda place: messages[place]["role"] in ("assistant", "tool")):
@@ -130,7 +132,7 @@ def _with_calls(messages: list[Message], tools: Sequence[Message], prompter: Pro
 
 def encode_solution(
     problem: Problem, prompter: Prompter, dropped: Counter[str], asked: Question | None = None
-) -> Bundle:
+) -> ExampleGroup:
     """`asked` is its question as an environment has completed it."""
     reference = prompter.reference(problem)
     if not (problem.worked or reference):
@@ -141,16 +143,16 @@ def encode_solution(
         )
     except UnwritableError as cause:
         dropped[str(cause)] += 1
-        return Bundle("", [])
+        return ExampleGroup("", [])
     return _supervised([(prompter.prompt(asked or problem.without_labels()), tokens, observed)], prompter, dropped)
 
 
-def _supervised(replies: list[_Reply], prompter: Prompter, dropped: Counter[str]) -> Bundle:
+def _supervised(replies: list[_Reply], prompter: Prompter, dropped: Counter[str]) -> ExampleGroup:
     """Each reply is scored in its own context; packing stores what the contexts share once."""
     fitting = [reply for reply in replies if len(reply[0] + reply[1]) <= prompter.config.max_tokens]
     dropped += Counter({"too_long": len(replies) - len(fitting), "no_response": not replies})
     if not fitting:
-        return Bundle("", [])
+        return ExampleGroup("", [])
     shared = min(shared_length(fitting[0][0], context) for context, *_ in fitting)
     traces = [Trace(context[shared:], reply, observed=observed) for context, reply, observed in fitting]
-    return Bundle(fingerprint(fitting[0][0]), fitting[0][0][:shared], traces=traces)
+    return ExampleGroup(fingerprint(fitting[0][0]), fitting[0][0][:shared], traces=traces)

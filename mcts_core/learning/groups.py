@@ -11,11 +11,11 @@ from mcts_core.config.section import Section
 from mcts_core.config.train import TrainSettings
 from mcts_core.grading.verdict import GRADED
 from mcts_core.learning.advantages import Method, group_weights
-from mcts_core.learning.examples import Bundle, Trace
+from mcts_core.learning.examples import ExampleGroup, Trace
 from mcts_core.search.tree import Node, Tree
 
 # From a batch of trees to one bundle a tree, and the candidates left out, by reason.
-TraceView = Callable[[Sequence[Tree], Any], tuple[list[Bundle], Counter[str]]]
+TraceView = Callable[[Sequence[Tree], Any], tuple[list[ExampleGroup], Counter[str]]]
 
 
 class GroupConfig(Section):
@@ -36,10 +36,10 @@ class Settings(TrainSettings):
     group: GroupConfig = GroupConfig()
 
 
-def each_tree(read: Callable[[Tree, Any], Bundle]) -> TraceView:
+def each_tree(read: Callable[[Tree, Any], ExampleGroup]) -> TraceView:
     """The view of a function that needs to see only one tree."""
 
-    def view(trees: Sequence[Tree], config: TrainSettings) -> tuple[list[Bundle], Counter[str]]:
+    def view(trees: Sequence[Tree], config: TrainSettings) -> tuple[list[ExampleGroup], Counter[str]]:
         bundles = [read(tree, config) for tree in trees]
         return bundles, Counter("no_signal" for bundle in bundles if not bundle.size)
 
@@ -66,7 +66,7 @@ class _Weighing:
     imitates: bool = False
     """Steps that the model did not sample count too, and only rewards above the floor do."""
 
-    def __call__(self, trees: Sequence[Tree], config: Settings) -> tuple[list[Bundle], Counter[str]]:
+    def __call__(self, trees: Sequence[Tree], config: Settings) -> tuple[list[ExampleGroup], Counter[str]]:
         dropped: Counter[str] = Counter()
         members = [member for index, tree in enumerate(trees) for member in self._members(index, tree, config, dropped)]
         # A node that stands for several samples counts that often in its group's statistics.
@@ -84,7 +84,7 @@ class _Weighing:
         weights = group_weights(forks, rewards, self.method, config.group.deviation)
         weight_of = {id(member): weight for member, weight in zip(samples, weights, strict=True)}
 
-        bundles = [Bundle(tree.problem, tree.prompt) for tree in trees]
+        bundles = [ExampleGroup(tree.problem, tree.prompt) for tree in trees]
         for member in members:
             if self.imitates and member.reward <= floors[member.tree, member.fork.id]:
                 dropped["below_floor"] += 1

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from mcts_core.engine import Tokens
-from mcts_core.learning.examples import Bundle, Pair
+from mcts_core.learning.examples import ExampleGroup, Pair
 from mcts_core.search.leaves import answers
 from mcts_core.search.tree import Tree
 from mcts_core.text.prompts import Prompter
 
 
-def whole_answers(bundle: Bundle, tree: Tree | None, prompter: Prompter) -> Bundle:
+def whole_answers(bundle: ExampleGroup, tree: Tree | None, prompter: Prompter) -> ExampleGroup:
     """Each side carried on to the end of an answer: the best that follows the chosen, the worst after the rejected.
 
     TRL ends every side with EOS, so a step would teach it to stop in mid-answer. A pair that cannot be finished, or
@@ -45,7 +45,7 @@ def _first_turn(side: Tokens, prompter: Prompter) -> Tokens:
     return side[: next((place for place, token in enumerate(side, 1) if token in prompter.end_tokens), len(side))]
 
 
-def text_pairs(bundles: Iterable[Bundle], prompter: Prompter, number: int) -> Iterator[dict[str, Any]]:
+def text_pairs(bundles: Iterable[ExampleGroup], prompter: Prompter, number: int) -> Iterator[dict[str, Any]]:
     """TRL's tokenizer adds BOS and EOS, so they are left out here."""
     adds_bos = bool(prompter.begin(""))
     for bundle in bundles:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from mcts_core.grading.verdict import GRADED, UNGRADED
-from mcts_core.learning.examples import Bundle, Pair, Trace, joined
+from mcts_core.learning.examples import ExampleGroup, Pair, Trace, joined
 from mcts_core.search.leaves import by_token
 from mcts_core.search.tree import Node, Tree
 
 
-def right_answers(searched: Tree, contrast: str, by_reward: bool) -> Bundle:
+def right_answers(searched: Tree, contrast: str, by_reward: bool) -> ExampleGroup:
     """Each right answer from where it leaves the earlier ones, and a contrast wherever it leaves a wrong branch."""
     tree, seen = by_token(searched), set[int]()
-    bundle = Bundle(tree.problem, tree.prompt)
+    bundle = ExampleGroup(tree.problem, tree.prompt)
     right = [node for node in tree.nodes if node.verdict == "correct" and not node.is_broken_off]
     has_rewards = any(node.reward is not None and node.verdict not in UNGRADED for node in tree.nodes)
     wanted = _best_rewarded(tree) if by_reward and has_rewards else right
@@ -40,7 +40,7 @@ def _best_rewarded(tree: Tree) -> list[Node]:
     return [best] if best.verdict == "correct" or min(tree.rewards(tree.root)) < best.earned else []
 
 
-def step_advantages(searched: Tree) -> Bundle:
+def step_advantages(searched: Tree) -> ExampleGroup:
     """Each stretch between forks, weighted by how much it raises the mean reward."""
     tree, traces = by_token(searched), []
     for step in tree.nodes[1:]:
@@ -48,22 +48,22 @@ def step_advantages(searched: Tree) -> Bundle:
         advantage = _mean(tree.rewards(step)) - _mean(tree.rewards(fork))
         if advantage and tree.rewards(step) and not tree.copied(step) and not step.observed:
             traces.append(Trace.sampled(tree.response(fork), [step], advantage, len(tree.outcomes(step))))
-    return Bundle(tree.problem, tree.prompt, traces=traces)
+    return ExampleGroup(tree.problem, tree.prompt, traces=traces)
 
 
-def every_token(searched: Tree) -> Bundle:
+def every_token(searched: Tree) -> ExampleGroup:
     """Each stretch between forks, counted once for each answer through it. No answer needs a grade."""
     tree, traces = by_token(searched), []
     for step in (step for step in tree.nodes[1:] if not step.observed):
         count = sum(node.count for node in tree.subtree(step) if node.ending)
         traces.append(Trace(tree.response(_parent(tree, step)), step.tokens, count=max(1, count)))
-    return Bundle(tree.problem, tree.prompt, traces=traces)
+    return ExampleGroup(tree.problem, tree.prompt, traces=traces)
 
 
-def value_targets(searched: Tree) -> Bundle:
+def value_targets(searched: Tree) -> ExampleGroup:
     """The response up to each fork and leaf, weighted by the mean reward, from 0 to 1, of the answers that follow."""
     tree = by_token(searched)
-    bundle = Bundle(tree.problem, tree.prompt)
+    bundle = ExampleGroup(tree.problem, tree.prompt)
     for node in (node for node in tree.nodes[1:] if tree.outcomes(node) and not node.observed):
         tokens, observed = joined(tree.path(node))
         bundle.traces.append(Trace([], tokens, min(1.0, max(0.0, _mean(tree.rewards(node)))), observed=observed))

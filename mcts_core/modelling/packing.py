@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mcts_core.engine import Tokens, shared_length
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +24,8 @@ class Completion:
         return [place for place in places if place - self.start not in skipped] if skipped else places
 
 
-def completions(bundles: Sequence[Bundle], temperature: float = 1.0) -> list[Completion]:
-    """All chosen sides, then all rejected sides, then the traces, then the lessons. `temperature` is the traces'."""
+def completions(bundles: Sequence[ExampleGroup], temperature: float = 1.0) -> list[Completion]:
+    """All chosen sides, then all rejected sides, then the traces, then the PTX traces. `temperature` is the traces'."""
 
     def after(context: Tokens, tokens: Tokens, observed: Sequence[int], temperature: float = 1.0) -> Completion:
         return Completion(context + tokens, len(context), observed, temperature)
@@ -34,7 +34,7 @@ def completions(bundles: Sequence[Bundle], temperature: float = 1.0) -> list[Com
         *(after(b.prompt + p.prefix, p.chosen, p.chosen_observed) for b in bundles for p in b.pairs),
         *(after(b.prompt + p.prefix, p.rejected, p.rejected_observed) for b in bundles for p in b.pairs),
         *(after(b.prompt + t.prefix, t.tokens, t.observed, temperature) for b in bundles for t in b.traces),
-        *(after(b.prompt + t.prefix, t.tokens, t.observed) for b in bundles for t in b.lessons),
+        *(after(b.prompt + t.prefix, t.tokens, t.observed) for b in bundles for t in b.ptx),
     ]
 
 
@@ -70,7 +70,7 @@ def pack(sequences: Sequence[Tokens]) -> Packed:
     return row
 
 
-def cost(bundle: Bundle, packed: bool = True) -> int:
+def cost(bundle: ExampleGroup, packed: bool = True) -> int:
     """The positions that a bundle takes in a forward pass."""
     sequences = sorted(completion.tokens for completion in completions([bundle]))
     if not packed:
@@ -78,14 +78,14 @@ def cost(bundle: Bundle, packed: bool = True) -> int:
     return sum(len(b) - shared_length(a, b) for a, b in zip([[], *sequences], sequences, strict=False))
 
 
-def split(bundle: Bundle, budget: int, packed: bool = True) -> list[Bundle]:
+def split(bundle: ExampleGroup, budget: int, packed: bool = True) -> list[ExampleGroup]:
     """Parts that fit the budget, or hold one example. Their losses add up to the whole's; shared text runs twice."""
-    kind = next((name for name in ("traces", "pairs") if getattr(bundle, name)), "lessons")
+    kind = next((name for name in ("traces", "pairs") if getattr(bundle, name)), "ptx")
     examples = getattr(bundle, kind)
     if len(examples) < 2 or cost(bundle, packed) <= budget:
         return [bundle]
     first = replace(bundle, **{kind: examples[: len(examples) // 2]})
-    rest = Bundle(bundle.problem, bundle.prompt, **{kind: examples[len(examples) // 2 :]})
+    rest = ExampleGroup(bundle.problem, bundle.prompt, **{kind: examples[len(examples) // 2 :]})
     return split(first, budget, packed) + split(rest, budget, packed)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcts_core.config.environment import PYTHON
 from mcts_core.engine import Tokens, together
-from mcts_core.environment import Call, Ended, Environment, Episode, Kit, Message
+from mcts_core.environment import Call, Ended, Environment, Episode, Message, Toolset
 from mcts_core.errors import UserError
 from mcts_core.grading.verdict import Written
 from mcts_core.problems.types import Problem
@@ -38,7 +38,7 @@ class _DivergedError(Exception):
 
 
 @dataclass
-class _Seat:
+class _Rollout:
     """A rollout's episode, from when it first needs one. `at` is the exchange whose state it has."""
 
     episode: Episode | None = None
@@ -56,18 +56,20 @@ class Episodes:
     The problem's row goes to the environment alone.
     """
 
-    def __init__(self, environment: Environment, prompter: Prompter, problem: Problem, kit: Kit, seed: int) -> None:
-        self.environment, self.prompter, self.kit, self.config = environment, prompter, kit, environment.config
+    def __init__(
+        self, environment: Environment, prompter: Prompter, problem: Problem, toolset: Toolset, seed: int
+    ) -> None:
+        self.environment, self.prompter, self.toolset, self.config = environment, prompter, toolset, environment.config
         self.counts = Counter[str]()
         self._problem = problem
         self._row: Mapping[str, Any] = problem.columns
-        self._seed, self._turns, self._root, self._spare = seed, Turns(prompter), Exchange(), _Seat()
+        self._seed, self._turns, self._root, self._spare = seed, Turns(prompter), Exchange(), _Rollout()
         self._ends: dict[tuple[int, ...], Ended | None] = {}
         self._opened: list[Episode] = []
         self._opening = ""
-        self._offered = offered(problem, kit)
+        self._offered = offered(problem, toolset)
         self.question = replace(problem.without_labels(), tools=json.dumps(self._offered, ensure_ascii=False))
-        if kit.graded_by_us and not problem.instruction:  # a row that is read for an environment gets none
+        if toolset.graded_by_us and not problem.instruction:  # a row that is read for an environment gets none
             self.question = replace(self.question, instruction=None)
 
     @classmethod
@@ -83,7 +85,7 @@ class Episodes:
         if environment is None:
             yield None
             return
-        episodes = cls(environment, prompter, problem, await environment.kit(problem.columns, tried), seed)
+        episodes = cls(environment, prompter, problem, await environment.toolset(problem.columns, tried), seed)
         try:
             yield await episodes._begin()
         finally:
@@ -93,7 +95,7 @@ class Episodes:
         """Episodes with a start and a question of their own, for one rollout in an environment that does not repeat."""
         if not number:
             return self
-        other = Episodes(self.environment, self.prompter, self._problem, self.kit, derive_seed(self._seed, number))
+        other = Episodes(self.environment, self.prompter, self._problem, self.toolset, derive_seed(self._seed, number))
         other.counts, other._opened = self.counts, self._opened
         return await other._begin()
 
@@ -110,7 +112,7 @@ class Episodes:
             return self
         self._spare.episode = episode = await self._open()  # the first rollout takes it over
         self._opening, self._spare.at = await episode.reset(self._row, self._seed), self._root
-        if self.kit.branching == "copy":
+        if self.toolset.branching == "copy":
             self._root.copy = await episode.copy()
         self.question = replace(self.question, text=self.question.text + self._turns.as_text(self._opening))
         return self
@@ -124,7 +126,7 @@ class Episodes:
         return places
 
     def can_branch_after(self, response: Tokens) -> bool:
-        return self.kit.branching != "never" or not self._root.next_in(response)
+        return self.toolset.branching != "never" or not self._root.next_in(response)
 
     def is_waiting(self, response: Tokens) -> bool:
         """Whether the response ends with a turn whose calls have no results yet."""
@@ -146,8 +148,8 @@ class Episodes:
 
     async def answer(self, response: Tokens, room: int) -> Node:
         """The results of the calls that a response ends with."""
-        async with self._seated(response) as seat:
-            return (await self._answer(seat, *self._root.last_in(response), room - len(response)))[0]
+        async with self._rollout_at(response) as rollout:
+            return (await self._answer(rollout, *self._root.last_in(response), room - len(response)))[0]
 
     async def carry_on(self, response: Tokens, write: Write, room: int, scored: bool) -> list[Node]:
         """The turns and results from `response` to the episode's end. `write` samples each turn.
@@ -156,22 +158,22 @@ class Episodes:
         be reached again later. Only `written` shows that reward.
         """
         nodes, (last, turn), response = list[Node](), self._root.last_in(response), list(response)
-        async with self._seated(response) as seat:
+        async with self._rollout_at(response) as rollout:
             while not (nodes and nodes[-1].ending):
                 if self._calls_tools(turn):
-                    (node, last), turn = await self._answer(seat, last, turn, room - len(response)), []
+                    (node, last), turn = await self._answer(rollout, last, turn, room - len(response)), []
                 else:
                     node = await write(response)
                     turn = turn + node.tokens
                     self._settled(node, last, turn, room - len(response) - len(node.tokens))
                 nodes.append(node)
                 response += node.tokens
-            if (scored or self.kit.branching == "never") and self._is_scored(nodes[-1]):
-                await self._end(seat, response)
+            if (scored or self.toolset.branching == "never") and self._is_scored(nodes[-1]):
+                await self._end(rollout, response)
         return nodes
 
     def _is_scored(self, node: Node) -> bool:
-        return node.ending in ("eos", "stop") or (node.is_cut_off and self.kit.scores_cut_off)
+        return node.ending in ("eos", "stop") or (node.is_cut_off and self.toolset.scores_cut_off)
 
     async def written(self, response: Tokens, node: Node) -> Written:
         """A finished episode for the grader. Its text is its last turn, so that no result passes for an answer."""
@@ -182,34 +184,34 @@ class Episodes:
         if not self._is_scored(node):
             return Written(text, True, response, node.count)
         if tuple(response) not in self._ends:
-            async with self._seated(response) as seat:
-                await self._end(seat, response)
+            async with self._rollout_at(response) as rollout:
+                await self._end(rollout, response)
         ended, ids = self._ends[tuple(response)], self._without_cut_results(response, last)
         return Written(text, node.is_cut_off, ids, node.count, ended, "" if ended else DIVERGED)
 
     @asynccontextmanager
-    async def _seated(self, response: Tokens) -> AsyncIterator[_Seat]:
+    async def _rollout_at(self, response: Tokens) -> AsyncIterator[_Rollout]:
         if not self.can_branch_after(response):
             raise UserError("the environment forbids branching, and this search needs it; use `repair` or `sample`")
-        seat = _Seat()
+        rollout = _Rollout()
         try:
-            yield seat
+            yield rollout
         finally:
-            seat.leave()
+            rollout.leave()
 
-    async def _reach(self, seat: _Seat, goal: Exchange) -> Episode:
+    async def _reach(self, rollout: _Rollout, goal: Exchange) -> Episode:
         """An episode in the state that follows the exchange `goal`.
 
         It starts from the last copy on the way there, or from `reset`, and makes the calls after that again.
         """
-        if not seat.episode and self._spare.episode:
-            seat.episode, seat.at, self._spare = self._spare.episode, self._spare.at, _Seat()
-        seat.episode = episode = seat.episode or await self._open()
-        if seat.at is goal:
+        if not rollout.episode and self._spare.episode:
+            rollout.episode, rollout.at, self._spare = self._spare.episode, self._spare.at, _Rollout()
+        rollout.episode = episode = rollout.episode or await self._open()
+        if rollout.at is goal:
             return episode
         path = goal.path()
         start = max((place for place, exchange in enumerate(path) if exchange.copy), default=0)
-        if seat.at is not path[start]:
+        if rollout.at is not path[start]:
             if copy := path[start].copy:
                 await episode.restore(copy)
             elif await episode.reset(self._row, self._seed) != self._opening:
@@ -218,12 +220,12 @@ class Episodes:
             for place, call in enumerate(exchange.calls, exchange.earlier_calls):
                 if not self._changed_the_state(call):
                     continue
-                if self.kit.branching == "never":
+                if self.toolset.branching == "never":
                     raise _DivergedError
                 self.counts["replayed"] += 1
                 if await episode.call(call.name, call.arguments, place) != call:
                     raise _DivergedError
-        seat.at = goal
+        rollout.at = goal
         return episode
 
     def _is_built_in(self, call: Call) -> bool:
@@ -235,17 +237,17 @@ class Episodes:
 
         Even a plain function can keep state, unless `branching=copy` says that all of it is in the class.
         """
-        has_state = self.config.factory or self.kit.branching != "copy"
+        has_state = self.config.factory or self.toolset.branching != "copy"
         return bool(has_state) and call.failure in (None, "exception", "oversized") and not self._is_built_in(call)
 
-    async def _answer(self, seat: _Seat, last: Exchange, turn: Tokens, room: int) -> tuple[Node, Exchange]:
+    async def _answer(self, rollout: _Rollout, last: Exchange, turn: Tokens, room: int) -> tuple[Node, Exchange]:
         """The results of a turn's calls, in at most `room` tokens, and the exchange that the two make."""
         message, asked = self._turns.message(turn, self._offered)
         exchange = Exchange(last, len(turn), message)
-        seat.at = exchange if seat.at is last else seat.at
+        rollout.at = exchange if rollout.at is last else rollout.at
         try:
             for call in asked[: MOST_CALLS + 1]:
-                exchange.calls.append(made := await self._call(seat, exchange, call))
+                exchange.calls.append(made := await self._call(rollout, exchange, call))
                 self.counts.update(filter(None, ["calls", made.failure]))
                 if made.failure in LOSSES and not self._is_built_in(made):
                     return replace(self._node(exchange.calls, room)[0], ending="lost"), last
@@ -255,15 +257,15 @@ class Episodes:
             return replace(self._node([lost], room)[0], ending="diverged"), last
         node, exchange.is_cut = self._node(exchange.calls, room)
         exchange.tokens = turn + node.tokens
-        if seat.episode and seat.at is exchange and self.kit.branching == "copy" and self.config.factory:
-            exchange.copy = await seat.episode.copy()
+        if rollout.episode and rollout.at is exchange and self.toolset.branching == "copy" and self.config.factory:
+            exchange.copy = await rollout.episode.copy()
         known = next((each for each in last.following if each.tokens == exchange.tokens), exchange)
         if known is exchange:
             last.following.append(exchange)
-        seat.at = known if seat.at is exchange else seat.at
+        rollout.at = known if rollout.at is exchange else rollout.at
         return node, known
 
-    async def _call(self, seat: _Seat, so_far: Exchange, call: Call) -> Call:
+    async def _call(self, rollout: _Rollout, so_far: Exchange, call: Call) -> Call:
         """The call with its result: an error for the model if it is faulty, and else what the tool returns."""
         if len(so_far.calls) == MOST_CALLS:
             return replace(call, result=tools.error(f"A turn may make {MOST_CALLS} calls."), failure="malformed")
@@ -271,14 +273,14 @@ class Episodes:
             return call
         if not any(call.name == schema["function"]["name"] for schema in self._offered):
             return replace(call, result=tools.error(f"Tool {call.name:.80} not found."), failure="unknown_tool")
-        if fault := fault_in(call, self.kit.schemas):
+        if fault := fault_in(call, self.toolset.schemas):
             return replace(call, result=tools.error(fault), failure="bad_arguments")
         place = so_far.earlier_calls + len(so_far.calls)
-        made = await (await self._reach(seat, so_far)).call(call.name, call.arguments, place)
-        if made.failure == "crash" and self.kit.branching != "never":  # the kernel may have taken its memory
-            seat.leave()
+        made = await (await self._reach(rollout, so_far)).call(call.name, call.arguments, place)
+        if made.failure == "crash" and self.toolset.branching != "never":  # the kernel may have taken its memory
+            rollout.leave()
             self.counts["retried"] += 1
-            made = await (await self._reach(seat, so_far)).call(call.name, call.arguments, place)
+            made = await (await self._reach(rollout, so_far)).call(call.name, call.arguments, place)
         return made
 
     def _node(self, calls: list[Call], room: int) -> tuple[Node, bool]:
@@ -294,7 +296,7 @@ class Episodes:
         """The response without last results that did not fit. As in TRL, a reward is not shown those."""
         return response[: len(response) - len(last.tokens) + last.written] if last.is_cut else response
 
-    async def _end(self, seat: _Seat, response: Tokens) -> None:
+    async def _end(self, rollout: _Rollout, response: Tokens) -> None:
         """Ask the environment for the reward of a finished response, and keep that with its messages for `written`."""
         last, turn = self._root.last_in(response)
         messages, results = list[Message](), list[str | None]()
@@ -307,10 +309,10 @@ class Episodes:
             is_whole = not any(call.failure for call in calls)
             messages.append(message if is_whole else tools.calling([], self.prompter.decode(turn)))
         transcript = self.prompter.text(self._without_cut_results(response, last))
-        ended = Ended(messages, self.kit.reward_name, opening=self._opening, transcript=transcript, results=results)
+        ended = Ended(messages, self.toolset.reward_name, opening=self._opening, transcript=transcript, results=results)
         try:
             if self.config.factory:
-                reward, view = await (await self._reach(seat, last)).end()
+                reward, view = await (await self._reach(rollout, last)).end()
                 ended = replace(ended, reward=reward, view=view)
             self._ends[tuple(response)] = ended
         except _DivergedError:
@@ -318,9 +320,9 @@ class Episodes:
             self._ends.setdefault(tuple(response), None)
 
 
-def offered(problem: Problem, kit: Kit) -> list[Message]:
+def offered(problem: Problem, toolset: Toolset) -> list[Message]:
     """The schemas of the tools that this problem is offered. Raises `UserError` if its row lists an unknown one."""
-    schemas = tools.offered_of(problem.tools, kit.schemas)
-    if missing := {s["function"]["name"] for s in schemas} - {s["function"]["name"] for s in kit.schemas}:
+    schemas = tools.offered_of(problem.tools, toolset.schemas)
+    if missing := {s["function"]["name"] for s in schemas} - {s["function"]["name"] for s in toolset.schemas}:
         raise UserError(f"the row `{problem.question:.60}` lists the tool {min(missing)}; add it to environment.tools")
     return schemas

@@ -5,11 +5,10 @@ import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from typing import Any, cast
 
 from mcts_core.config.built_in import STRATEGIES
 from mcts_core.config.plugin_settings import as_declared
-from mcts_core.config.search import StepSettings
+from mcts_core.config.search import LeafSettings, StepSettings
 from mcts_core.engine import Engine, together
 from mcts_core.environment import Environment
 from mcts_core.errors import UserError
@@ -89,7 +88,7 @@ class Searcher:
             question, labels = episodes.question if episodes else problem.without_labels(), None
             if problem.kind != "open":
                 grade = functools.partial(grader.grade_group, problem)
-                knows_top = grader.knows_top_reward_of(bool(episodes and episodes.kit.reward_name))
+                knows_top = grader.knows_top_reward_of(bool(episodes and episodes.toolset.reward_name))
                 reference = "" if problem.worked else self.prompter.reference(problem)
                 labels = Labels(problem.shown_answer, reference, grade, knows_top, episodes)
             tree = await self._search(question, labels, seed, episodes)
@@ -110,7 +109,7 @@ class Searcher:
         self, question: Question, labels: Labels | None, seed: int, episodes: Episodes | None, hint: str = ""
     ) -> Tree:
         """A finished tree, with values backed up from its answers."""
-        if episodes and not episodes.kit.repeats:
+        if episodes and not episodes.toolset.repeats:
             tree = await self._whole_episodes(labels, seed, episodes, hint)
         else:
             tree, expander = self._begin(question, labels, seed, episodes, hint)
@@ -137,7 +136,7 @@ class Searcher:
 
     async def _whole_episodes(self, labels: Labels | None, seed: int, shared: Episodes, hint: str) -> Tree:
         """A tree of `search.leaves` sampled episodes with no branches, for an environment that cannot be repeated."""
-        count: int = cast(Any, self.config).leaves
+        count = self.config.narrowed_to(LeafSettings).leaves
 
         async def play(number: int) -> Tree:
             episodes = await shared.apart(number + count * bool(hint))

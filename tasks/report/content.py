@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from infra.runs.manifest import EXAMPLES
 from infra.runs.record import RunRecord
-from infra.runs.status import round_status
+from infra.runs.views.status import round_status
 from mcts_core.config import flatten
 from mcts_core.evaluation.summary import Prediction
-from mcts_core.learning.examples import Bundle, Pair
+from mcts_core.learning.examples import ExampleGroup, Pair
 from mcts_core.problems.splits import VALIDATION
 from mcts_core.search.tree import Node, Tree
 from tasks.report.maths import rich_text
@@ -147,8 +147,8 @@ def _problems(record: RunRecord, number: int) -> dict[str, Any] | None:
 def _trees(record: RunRecord, number: int) -> Iterator[dict[str, Any]]:
     """Those that taught something first. Their pairs are the stored ones, so drawing a report runs no one's rule."""
     made = record.get(number, "pairs")
-    bundles = islice(record.read(Bundle, made, EXAMPLES), TREES_SEEN) if made else ()
-    pairs = {bundle.problem: bundle.pairs for bundle in bundles}
+    groups = islice(record.read(ExampleGroup, made, EXAMPLES), TREES_SEEN) if made else ()
+    pairs = {group.problem: group.pairs for group in groups}
 
     def telling(tree: Tree) -> int:
         return 2 * bool(pairs.get(tree.problem)) + (tree.solved and any(node.forced for node in tree.nodes))

@@ -12,7 +12,7 @@ from mcts_core.config import TrainConfig
 from mcts_core.config.train import NormaliserConfig
 from mcts_core.learning import losses
 from mcts_core.learning.advantages import group_weights
-from mcts_core.learning.examples import Bundle, Pair, Trace
+from mcts_core.learning.examples import ExampleGroup, Pair, Trace
 from mcts_core.learning.normaliser import Normaliser
 from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.learning.objectives.ppo import estimate_advantages
@@ -23,7 +23,7 @@ from tests.support.learning import row_loss
 
 T = torch.tensor
 # The sides share their first token. Past it, the log-ratios are 0.5 + 0.25 over two tokens, and -1 over one.
-PAIR = Bundle("", [0], [Pair([], [5, 6, 7], [5, 8], smoothing=0.2)])
+PAIR = ExampleGroup("", [0], [Pair([], [5, 6, 7], [5, 8], smoothing=0.2)])
 POLICY = Scores(T([[-1.0, -2.0, -3.0], [-1.0, -4.0, 0.0]]), T([[True, True, True], [True, True, False]]))
 REFERENCE = T([[-9.0, -2.5, -3.25], [-9.0, -3.0, 0.0]])
 
@@ -58,7 +58,7 @@ def test_reward_objective():
 
 def traced(weight, count=1):
     """One trace whose two tokens have become e^0.5 and e^-0.1 times as likely, and one lesson."""
-    bundle = Bundle("", [0], traces=[Trace([], [5, 6], weight, count, [-1.5, -1.9])], lessons=[Trace([], [7])])
+    bundle = ExampleGroup("", [0], traces=[Trace([], [5, 6], weight, count, [-1.5, -1.9])], ptx=[Trace([], [7])])
     return [bundle], Scores(
         T([[-1.0, -2.0], [-7.0, 0.0]]), T([[True, True], [True, False]]), T([[0.5, 0.1], [0.0, 0.0]])
     )
@@ -204,7 +204,10 @@ def test_a_forced_token_stays_out_of_the_importance_ratio():
         scores = Scores(T([[-1.0, -2.0]], requires_grad=True), T([[True, True]]))
         baseline = Baseline(T([[sampled, -2.0]]))
         loss = row_loss(
-            [Bundle("", [0], traces=[trace])], scores, baseline, TrainConfig(objective="grpo", average_over="answers")
+            [ExampleGroup("", [0], traces=[trace])],
+            scores,
+            baseline,
+            TrainConfig(objective="grpo", average_over="answers"),
         )["loss"]
         return float(loss.detach()), torch.autograd.grad(loss, scores.scores)[0].tolist()
 
@@ -213,7 +216,7 @@ def test_a_forced_token_stays_out_of_the_importance_ratio():
 
 
 def test_the_tree_loss_is_a_likelihood_and_a_contrast():
-    bundle = Bundle("", [0], [Pair([5], [6], [8])], [Trace([], [5, 6], weight=0.5)])
+    bundle = ExampleGroup("", [0], [Pair([5], [6], [8])], [Trace([], [5, 6], weight=0.5)])
     scores = Scores(T([[-2.0, 0.0], [-0.5, 0.0], [-1.0, -2.0]]), T([[True, False], [True, False], [True, True]]))
     loss = row_loss([bundle], scores, Baseline(), TrainConfig(objective="tree", contrast="token", contrast_weight=0.1))[
         "loss"
@@ -223,7 +226,7 @@ def test_the_tree_loss_is_a_likelihood_and_a_contrast():
 
 def test_the_value_loss_is_the_cross_entropy_of_the_share_of_right_answers():
     scores = Scores(T([[-1.0, -2.0]]), T([[True, True]]), T([[0.5, 0.5]]))
-    bundle = Bundle("", [0], traces=[Trace([], [5, 6], weight=0.25)])
+    bundle = ExampleGroup("", [0], traces=[Trace([], [5, 6], weight=0.25)])
     loss = row_loss([bundle], scores, Baseline(), TrainConfig(objective="value"))["loss"]
     assert float(loss) == pytest.approx(0.25 * softplus(2) + 0.75 * softplus(-2))
 
@@ -231,7 +234,9 @@ def test_the_value_loss_is_the_cross_entropy_of_the_share_of_right_answers():
 def test_the_clipped_share_counts_tokens_that_have_already_moved_far_enough():
     traces = [Trace([], [5, 6], weight, 1, [-1.0, -1.0]) for weight in (1, -1)]
     now, mask = torch.tensor([[-0.5, -2.0], [-0.5, -0.9]]), torch.ones(2, 2, dtype=torch.bool)
-    figures = row_loss([Bundle("", [0], traces=traces)], Scores(now, mask), Baseline(), TrainConfig(objective="grpo"))
+    figures = row_loss(
+        [ExampleGroup("", [0], traces=traces)], Scores(now, mask), Baseline(), TrainConfig(objective="grpo")
+    )
     assert figures["clipped_share"] == 0.5  # summed over the two answers: one token of the first
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcts_core.config import TrainConfig
-from mcts_core.learning.examples import Bundle, Pair, Trace
+from mcts_core.learning.examples import ExampleGroup, Pair, Trace
 from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.modelling.head import ChunkedHead
 from mcts_core.modelling.packing import Completion, completions, cost, pack, plan_rows
@@ -28,7 +28,7 @@ def nested_pairs(seed):
     for _ in range(4):
         pairs.append(Pair(prefix, chosen := text(), chosen[:2] + text(), rng.random() / 2))
         prefix = prefix + chosen
-    return Bundle("", [0, 7, 8, *text()], pairs, lessons=[Trace([], text())])
+    return ExampleGroup("", [0, 7, 8, *text()], pairs, ptx=[Trace([], text())])
 
 
 BUNDLES = [nested_pairs(0), nested_pairs(1)]

@@ -13,8 +13,8 @@ from mcts_core import Grader, Problem
 from mcts_core.config import GradingConfig
 from mcts_core.evaluation.decoding import Decoded, Response
 from mcts_core.evaluation.health import SearchTally
+from mcts_core.evaluation.preview import preview_of
 from mcts_core.evaluation.promotion import is_setback, ranking
-from mcts_core.evaluation.prospects import prospects
 from mcts_core.evaluation.summary import Prediction, change_between, summarise
 from mcts_core.grading.verdict import Written
 from mcts_core.learning.scale import Scale
@@ -118,6 +118,6 @@ def test_a_preview_asks_only_whether_rewards_differ(grader, low, high):
         decoded = Decoded([Response("", 1, False)] * 2, 0, 1)
         return Prediction("", "", "", decoded, [g.verdict for g in grades], rewards=[g.reward for g in grades])
 
-    found = prospects([sampled(low, high), sampled(low, low)])
+    found = preview_of([sampled(low, high), sampled(low, low)])
     assert found.promising and (found.mixed, found.pass_at_1) == (0.5, None)
-    assert "seldom differ in reward" in prospects([sampled(high, high)]).advice
+    assert "seldom differ in reward" in preview_of([sampled(high, high)]).advice

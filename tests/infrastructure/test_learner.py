@@ -11,7 +11,7 @@ from infra.trainer.learner import Learner, train_once
 from infra.trainer.memory_file import folder_in_memory
 from mcts_core import records
 from mcts_core.config import TrainConfig, TrainerConfig
-from mcts_core.learning.examples import Bundle, Trace
+from mcts_core.learning.examples import ExampleGroup, Trace
 from tests.infrastructure.test_trainer import PAIRS, TRACES, model  # noqa: F401
 from tests.support.models import weight_gap
 
@@ -71,6 +71,8 @@ def test_an_update_of_many_rows_adds_them_all_up_in_bfloat16(model, tmp_path, ze
         job = job_for(
             tmp_path / str(rows), model, None, {"precision": "bfloat16", "zero": zero, "row_tokens": 2}, settings
         )
-        records.write_lines(job.examples, [Bundle(str(n), [0, 10], traces=[Trace([], [20, 1])]) for n in range(rows)])
+        records.write_lines(
+            job.examples, [ExampleGroup(str(n), [0, 10], traces=[Trace([], [20, 1])]) for n in range(rows)]
+        )
         norms.append(train_once(replace(job, reference=None, own_samples=False)).curve[0]["gradient_norm"])
     assert norms[1] == pytest.approx(norms[0], rel=0.02)

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from infra.runs.pace import pace
+from infra.runs.views.pace import pace
 
 
 def record_of(**stages):

@@ -37,18 +37,18 @@ def place(tmp_path_factory):
     return place
 
 
-def flags(seat):
-    return " ".join(seat.flags)
+def flags(slot):
+    return " ".join(slot.flags)
 
 
 def test_every_gpu_gets_a_server_or_a_part_of_one(place):
-    assert [list(seat.gpus) for seat in place("7B", 3).seats] == [["GPU-0"], ["GPU-1"], ["GPU-2"]]
-    large = place("65B", 8).seats
-    assert [len(seat.gpus) for seat in large] == [4, 4] and flags(large[1]) == "--tp-size 4 --enable-memory-saver"
-    assert [len(seat.gpus) for seat in place("7B", 8, "engine.arguments=[--tp-size=2]").seats] == [2] * 4
-    assert [len(seat.gpus) for seat in place("7B", 8, "engine.arguments=[--dp-size, 8]").seats] == [8]
+    assert [list(slot.gpus) for slot in place("7B", 3).slots] == [["GPU-0"], ["GPU-1"], ["GPU-2"]]
+    large = place("65B", 8).slots
+    assert [len(slot.gpus) for slot in large] == [4, 4] and flags(large[1]) == "--tp-size 4 --enable-memory-saver"
+    assert [len(slot.gpus) for slot in place("7B", 8, "engine.arguments=[--tp-size=2]").slots] == [2] * 4
+    assert [len(slot.gpus) for slot in place("7B", 8, "engine.arguments=[--dp-size, 8]").slots] == [8]
     with pytest.raises(UserError, match="do not fit on 2"):
-        assert place("7B", 2, "engine.servers=3").seats
+        assert place("7B", 2, "engine.servers=3").slots
 
 
 def test_a_trainer_that_cannot_move_out_of_a_shared_gpu_ends():
@@ -61,7 +61,7 @@ def test_a_trainer_that_cannot_move_out_of_a_shared_gpu_ends():
 
 
 def test_a_judges_memory_is_set_aside_on_its_gpu_alone(place):
-    first, second = place("1B", 2, judges=["7B"]).seats
+    first, second = place("1B", 2, judges=["7B"]).slots
     share = float(flags(first).partition("--mem-fraction-static ")[2])
     assert 13 < (0.85 - share) * 80 < 17 and "--mem-fraction-static" not in second.flags
     assert place("1B", 1).engine.batch_mb - place("1B", 1, judges=["7B"]).engine.batch_mb > 8000
@@ -70,10 +70,10 @@ def test_a_judges_memory_is_set_aside_on_its_gpu_alone(place):
 def test_under_overlap_the_two_sides_get_their_own_gpus_or_their_own_memory(place):
     apart = place("1B", 4, "search.sampling=overlapped")
     assert (apart.engine_gpus, apart.trainer_gpus) == (["GPU-0", "GPU-1"], ["GPU-2", "GPU-3"])
-    assert apart.trainer.ranks == 2 and not apart.take_turns and flags(apart.seats[0]) == ""
-    assert len(place("1B", 4, "search.sampling=overlapped", "trainer.ranks=1").seats) == 3
-    [seat] = place("1B", 1, "search.sampling=overlapped").seats
-    assert 0.4 < float(seat.flags[-1]) < 0.6 and "--enable-memory-saver" not in seat.flags
+    assert apart.trainer.ranks == 2 and not apart.take_turns and flags(apart.slots[0]) == ""
+    assert len(place("1B", 4, "search.sampling=overlapped", "trainer.ranks=1").slots) == 3
+    [slot] = place("1B", 1, "search.sampling=overlapped").slots
+    assert 0.4 < float(slot.flags[-1]) < 0.6 and "--enable-memory-saver" not in slot.flags
 
 
 @given(st.integers(36, 80), st.sampled_from([("1B", 0), ("7B", 16)]))
@@ -93,7 +93,7 @@ def test_what_is_set_stays_and_more_memory_gives_longer_rows(place):
 
 def test_a_pools_kept_servers_give_up_their_memory_and_serve_only_a_run_that_would_start_the_same(place):
     on_pools = place("1B", 2, "search.sampling=overlapped", "flow.pools={search: gpu, train: gpu}")
-    assert flags(on_pools.seats[0]) == "--enable-memory-saver" and on_pools.kind == place("1B", 2, free=70).kind
+    assert flags(on_pools.slots[0]) == "--enable-memory-saver" and on_pools.kind == place("1B", 2, free=70).kind
     others = [place("1B", 2, judges=["7B"]), place("1B", 2, judges=["1B"]), place("1B", 2, "engine.share_gpu=false")]
     assert len({each.kind for each in (on_pools, *others)}) == 4
 

@@ -17,7 +17,7 @@ from mcts_core import records
 from mcts_core.engine import together
 from mcts_core.errors import UserError
 from mcts_core.evaluation.decoding import decode
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.learning.text_pairs import text_pairs
 from mcts_core.learning.traces import from_trees
@@ -329,7 +329,7 @@ def test_a_packed_tree_has_the_loss_of_its_episodes_one_by_one_and_no_gradient_o
     assert len(bundle.traces) == 4 and scorer.packed == packing and loss.item() == pytest.approx(expected, abs=1e-4)
 
     trace = bundle.traces[0]
-    one = Bundle("", bundle.prompt, traces=[trace])
+    one = ExampleGroup("", bundle.prompt, traces=[trace])
     row_loss([one], scorer(completions([one])), Baseline(), config.train)["loss"].backward()
     pulled = hidden[-1].grad[0].abs().sum(-1)[len(bundle.prompt) - 1 :][: len(trace.tokens)]
     assert trace.observed and torch.nonzero(pulled == 0).flatten().tolist() == trace.observed

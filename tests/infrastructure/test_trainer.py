@@ -15,21 +15,23 @@ from safetensors.torch import load_file
 from infra import models
 from infra.engines.embedded.engine import EmbeddedEngine
 from infra.trainer import launch
-from infra.trainer.examiner import Best
 from infra.trainer.job import Job
 from infra.trainer.learner import train_once
+from infra.trainer.validation import Best
 from mcts_core import records
 from mcts_core.config import EngineConfig, TrainConfig, TrainerConfig
 from mcts_core.errors import FinalError, TrainerError, UserError
-from mcts_core.learning.examples import Bundle, Pair, Trace
+from mcts_core.learning.examples import ExampleGroup, Pair, Trace
 from mcts_core.learning.schedule import movement
 from tests.support.families import as_published, with_vision_tower
 from tests.support.models import architecture, plain_logprobs, saved, weight_gap
 from tests.support.services import wait_for
 
 pytestmark = pytest.mark.slow
-PAIRS = [Bundle(str(n), [0, 10 + n], [Pair([], [*range(20, 25 + 3 * n), 1], [30 + n, 31, 1])]) for n in range(3)]
-TRACES = [Bundle(str(n), [0, 10 + n], traces=[Trace([], [20, 21 + n, 1], n % 2, 1, [-5.5] * 3)]) for n in range(3)]
+PAIRS = [ExampleGroup(str(n), [0, 10 + n], [Pair([], [*range(20, 25 + 3 * n), 1], [30 + n, 31, 1])]) for n in range(3)]
+TRACES = [
+    ExampleGroup(str(n), [0, 10 + n], traces=[Trace([], [20, 21 + n, 1], n % 2, 1, [-5.5] * 3)]) for n in range(3)
+]
 
 
 @pytest.fixture(scope="module")
@@ -206,7 +208,7 @@ def short_of_memory(tmp_path, monkeypatch):
 
 
 def test_out_of_memory_shrinks_the_rows_and_changes_no_weight(train, short_of_memory):
-    tree = [Bundle("", [0, 9], [Pair([], [*range(20 + n, 60 + n)], [90 + n, 1]) for n in range(4)]), *PAIRS]
+    tree = [ExampleGroup("", [0, 9], [Pair([], [*range(20 + n, 60 + n)], [90 + n, 1]) for n in range(4)]), *PAIRS]
     results = []
     for limit in (1000, 100):
         short_of_memory.write_text(str(limit))
@@ -284,7 +286,7 @@ def test_in_bfloat16_the_model_that_is_trained_and_probed_is_the_one_that_is_sav
 
 def test_a_round_that_goes_too_far_is_measured_and_braked_alike_on_every_rank(train, model):
     steered = {"objective": "sft", "learning_rate": None, "schedule": "constant", "job": {"own_samples": True}}
-    right = [Bundle(str(n), [0, 10 + n], traces=[Trace([], [20, 21 + n, 1])]) for n in range(3)]
+    right = [ExampleGroup(str(n), [0, 10 + n], traces=[Trace([], [20, 21 + n, 1])]) for n in range(3)]
     output, free = train(right, movement=100, **steered)
     watched = [(bundle.prompt, bundle.traces[0].tokens) for bundle in right]
     before, after = ([p for each in watched for p in plain_logprobs(m, *each)] for m in (model, output / "model"))
@@ -306,7 +308,7 @@ def test_a_policy_gradient_is_that_of_the_temperature_that_sampled(train, model,
     answers = {(20, 21, 1): 1.0, (20, 22, 1): -1.0}
     traces = [Trace([], [*ids], gain, 1, plain_logprobs(model, [0, 9], [*ids])) for ids, gain in answers.items()]
     settings = {"objective": objective, "epochs": 1, "max_grad_norm": 99, "ratio_clip": 0.01, "kl_weight": 0}
-    _, result = train([Bundle("", [0, 9], traces=traces)], {"packing": packing}, {"temperature": 0.5}, **settings)
+    _, result = train([ExampleGroup("", [0, 9], traces=traces)], {"packing": packing}, {"temperature": 0.5}, **settings)
 
     plain = models.load_model(model, "float32")
     logits = [plain(torch.tensor([[0, 9, *ids]])).logits[0, 1:-1] for ids in answers]

@@ -6,7 +6,7 @@ import torch
 
 from infra import models
 from infra.runs.resolving import model_of
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.pairs import PairRule
 from mcts_core.learning.row_loss import RowLoss
 from tests.support.models import plain_logprobs
@@ -45,7 +45,7 @@ def merit(folder, bundles, centred=False):
 
 
 def examples(record, number, most=MOST_BUNDLES):
-    return list(record.read(Bundle, record.require(number, "pairs"), "examples.jsonl"))[:most]
+    return list(record.read(ExampleGroup, record.require(number, "pairs"), "examples.jsonl"))[:most]
 
 
 def assert_learned(record, number=1, most=MOST_BUNDLES):

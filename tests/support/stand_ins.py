@@ -22,7 +22,7 @@ from infra.trainer.job import MODEL, MODEL_FILE, STATE, Result
 from infra.trainer.learner import Learner
 from mcts_core import Config
 from mcts_core.engine import Sample, Usage
-from mcts_core.learning.examples import Bundle, Pair, Trace
+from mcts_core.learning.examples import ExampleGroup, Pair, Trace
 from mcts_core.learning.objectives.batch import Baseline
 from mcts_core.learning.schedule import learning_rate
 from mcts_core.modelling.scoring import Scores
@@ -98,7 +98,7 @@ def what_training_does(config):
     mask = torch.ones_like(scores[0], dtype=torch.bool)
     known = Baseline(scores[1] if config.needs_reference else None, *baseline, candidate_scores=scores[1, ..., None])
     own = Scores(scores[0], mask, scores[2], candidate_scores=scores[3, ..., None])
-    loss = row_loss([Bundle("", [0], pairs, traces)], own, known, config)["loss"]
+    loss = row_loss([ExampleGroup("", [0], pairs, traces)], own, known, config)["loss"]
     rates = [learning_rate(config.learning_rate or sum(config.movement), config, 0, done, 9) for done in range(9)]
     used = config.model_dump(include={"epochs", "adam_betas", "weight_decay", "max_grad_norm", "keep_optimizer"})
     lora = config.lora.model_dump() if config.lora.rank else None

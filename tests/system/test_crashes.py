@@ -19,10 +19,9 @@ MOMENTS = [
     "write:eval-validation:20",
     "write:/trees/:20",
     "swap:commits/0001/search:1",  # after a stage's files, before its manifest
-    "infra.workbench.Workbench.serve:handover:1",
-    "upload:0001/train:3",  # in a save, while the engine already works with those weights
+    "infra.engines.embedded.engine.EmbeddedEngine.load_weights:handover:1",
     "delete:partial/0002/search:1",  # right after a manifest
-    "swap:commits/0002/train:1",
+    "upload:0002/save:3",  # between a round's training and its save
 ]
 
 

@@ -14,7 +14,7 @@ from infra.runs.record import RunRecord
 from infra.store.lease import Lease
 from infra.tracking.client import local_uri
 from mcts_core.errors import DamagedFileError, LeaseError
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from tests.support.learning import assert_learned
 from tests.support.models import plain_logprobs, weight_gap
 from tests.support.runs import do, lines, opened
@@ -99,8 +99,8 @@ def test_a_run_resumes_extends_and_lets_operational_settings_change(finished, fl
     assert after.require(3, "train").details["first_update"] == sum(
         after.summary(n, "train")["updates"] for n in (1, 2)
     )
-    kept = {int(file.parts[-5]) for file in finished.glob("rounds/*/train/*/model/model.safetensors")}
-    assert kept == {0, after.best(), after.best(up_to=2), 2, 3}
+    kept = {int(file.parts[-5]) for file in finished.glob("rounds/*/[st]*/*/model/model.safetensors")}
+    assert kept == {0, after.best(), 2, 3}
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_export(smoke, cli, tmp_path):
     rows = lines((tmp_path / "pairs.jsonl").read_text())
     assert len(rows) == sum(smoke.summary(number, "pairs")["pairs"] for number in (1, 2))
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
-    bundle = next(smoke.read(Bundle, smoke.require(1, "pairs"), "examples.jsonl"))
+    bundle = next(smoke.read(ExampleGroup, smoke.require(1, "pairs"), "examples.jsonl"))
     trained = bundle.prompt + bundle.pairs[0].prefix + bundle.pairs[0].chosen
     assert tokenizer.encode(rows[0]["prompt"] + rows[0]["chosen"]) == [
         t for t in trained if t != tokenizer.eos_token_id

@@ -11,8 +11,8 @@ import flows
 import infra
 from flows.publishing.summary import sweep_table
 from flows.scheduling.stages import as_task
-from infra.runs.compare import over_seeds
 from infra.runs.record import RunRecord
+from infra.runs.views.compare import over_seeds
 from mcts_core import Problem, UserError, pairs_of
 from mcts_core.config import FlowConfig
 from mcts_core.errors import EngineError

@@ -16,6 +16,7 @@ from mcts_core.config import apply_overrides, built_in
 from mcts_core.config.loading import as_overrides
 from mcts_core.config.readers import CHOOSERS, all_settings, read_by, settings_of, unread, values_of
 from mcts_core.config.section import Section
+from mcts_core.learning.row_loss import RowLoss
 from tests.support.acting import SHOP
 from tests.support.stand_ins import BASE, METHODS, advance, results, what_training_does
 
@@ -160,3 +161,11 @@ def test_no_loss_reads_a_setting_that_it_does_not_declare(objective):
     idle = [key for key in unread(config) if key.startswith("train.")]
     other = changed(config, idle, random.Random(0))
     assert other != config and what_training_does(other.train) == what_training_does(config.train)
+
+
+@pytest.mark.parametrize("objective", built_in.OBJECTIVES)
+def test_a_loss_is_handed_its_own_class_of_settings(objective):
+    train = load_config("smoke", [f"train.objective={objective}", "train.teacher=larger", "train.beta=0.7"]).train
+    handed = RowLoss(train).config
+    assert type(handed) is train.definition.settings
+    assert getattr(handed, "beta", None) == (0.7 if objective in ("tree", "dpo", "cdpo", "ipo") else None)

@@ -1,4 +1,4 @@
-"""A learner that lives across rounds, saving behind the engine, and overlapping rounds. No disturbance changes them."""
+"""A learner that lives across rounds, saves that are rare, and overlapping rounds. No disturbance changes them."""
 
 import shutil
 import signal
@@ -6,20 +6,22 @@ import threading
 from dataclasses import replace
 
 import pytest
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
 
-from infra.runs.pace import pace
+from infra.engines.embedded.engine import EmbeddedEngine
 from infra.runs.record import RunRecord
+from infra.runs.views.pace import pace
 from infra.store.folder import FolderStore
 from infra.tracking.live import LiveFeed
 from infra.trainer.learner import Learner
-from infra.workbench import Workbench
 from tasks import search
-from tasks.early import EarlyJournal
 from tests.infrastructure.test_trainer import fork_servers
 from tests.support.learning import assert_learned
 from tests.support.models import plain_logprobs, weight_gap
 from tests.support.needs import ROOT
 from tests.support.runs import command, outcome
+from tests.support.services import wait_for
 
 pytestmark = pytest.mark.slow
 QUIET = ["tracking.enabled=false", "flow.retry_seconds=0"]
@@ -41,23 +43,18 @@ def before(monkeypatch, owner, name, action):
     monkeypatch.setattr(owner, name, preceded)
 
 
+def weights_file(model):
+    return (model / "model.safetensors").resolve()
+
+
 def ranks():
     return [rank for server in fork_servers() for rank in server.children()]
 
 
-def test_one_learner_serves_all_rounds_and_the_engine_works_while_it_saves(warmed, smoke, flow, monkeypatch):
-    seen, loaded, answered = [], [], threading.Event()
-
-    def hold_the_save(learner):
-        seen.append([rank.pid for rank in ranks()])
-        assert answered.wait(120), "the engine waited for the save"
-        answered.clear()
-
-    before(monkeypatch, Learner, "save", hold_the_save)
-    before(monkeypatch, EarlyJournal, "settled", lambda journal: journal.stored or answered.set())
-    before(
-        monkeypatch, Workbench, "serve", lambda _, model, *rest: loaded.append((model / "model.safetensors").resolve())
-    )
+def test_one_learner_serves_all_rounds_and_hands_its_weights_over_in_memory(warmed, smoke, flow, monkeypatch):
+    seen, loaded = [], []
+    before(monkeypatch, Learner, "measure", lambda _: seen.append([rank.pid for rank in ranks()]))
+    before(monkeypatch, EmbeddedEngine, "load_weights", lambda _, model, *rest: loaded.append(weights_file(model)))
     flow("run", "smoke", "--out", warmed, *QUIET)
     assert seen[0] == seen[1] != [] and not ranks()
     assert ["memfd" in file.name for file in loaded[:3]] == [False, True, True]
@@ -69,7 +66,7 @@ def test_one_learner_serves_all_rounds_and_the_engine_works_while_it_saves(warme
 MOMENTS = {
     "while it waits": (search, "collect_trees", lambda run, number: number == 2),
     "in an update": (LiveFeed, "add", lambda feed, step, *_: feed.name == "train" and step == 7),
-    "in a handover": (Workbench, "serve", lambda bench, model, *_: model.name == "handover"),
+    "in a handover": (EmbeddedEngine, "load_weights", lambda engine, model, *_: model.name.startswith("handover")),
 }
 
 
@@ -92,17 +89,18 @@ def test_a_learner_that_alone_is_killed_changes_nothing(warmed, smoke, flow, mon
 
 def test_nothing_is_kept_that_was_made_with_weights_whose_save_failed(warmed, flow, monkeypatch):
     """On a GPU, a second training gives other weights. So it does here, with another seed."""
-    failed, upload, learn = [], FolderStore.upload, Learner.learn
+    failed, upload, begin = [], FolderStore.upload, Learner._begin
 
     def fail_once(store, key, file):
-        if "0001/train" in key and not failed:
+        if "0001/save" in key and not failed:
             failed.append(key)
             raise OSError("the disk hiccuped")
         upload(store, key, file)
 
     monkeypatch.setattr(FolderStore, "upload", fail_once)
-    monkeypatch.setattr(Learner, "learn", lambda self, job, *rest: learn(self, replace(job, seed=len(failed)), *rest))
-    flow("run", "smoke", "--out", warmed, *QUIET, "eval.every=2", "train.learning_rate=1e-3", "search.problems=16")
+    monkeypatch.setattr(Learner, "_begin", lambda self, job: begin(self, replace(job, seed=len(failed))))
+    output = flow("run", "smoke", "--out", warmed, *QUIET, "train.learning_rate=1e-3", "search.problems=16")
+    assert "round 1 has given other weights" in output.err
     assert failed and error_of_samples(RunRecord(str(warmed)), 2, 1) < 1e-3
 
 
@@ -135,7 +133,34 @@ def test_overlapping_rounds_sample_one_round_behind_and_survive_kills(warmed, fl
 
 def test_a_run_that_is_killed_in_an_update_of_its_living_learner_changes_nothing(warmed, smoke, flow):
     words = ["run", "smoke", "--out", warmed, *QUIET]
-    moment = "tasks.checkpoints.Checkpoints.add:0002-train:2"
+    moment = "infra.runs.writing.checkpoints.Checkpoints.add:round-2:2"
     command(ROOT / "tests/support/crash.py", moment, *words, "trainer.checkpoint_every=1", program="python", code=-9)
     assert "resuming from a checkpoint" in flow(*words).err
     assert_same(warmed, smoke)
+
+
+def test_a_kill_between_two_saves_changes_nothing_and_any_round_can_be_exported(warmed, smoke, flow, tmp_path):
+    words = ["run", "smoke", "--out", warmed, *QUIET, "eval.every=2", "train.promotion=latest"]
+    command(ROOT / "tests/support/crash.py", "upload:0002/save:2", *words, program="python", code=-9)
+    assert (RunRecord(str(warmed)).rounds, RunRecord(str(warmed)).stored_rounds) == ([0, 1, 2], [0])
+    assert "Round 1 is not saved, and is trained again" in flow(*words).err
+    record = RunRecord(str(warmed))
+    assert record.stored_rounds == [0, 2] and weight_gap(record.model(2), smoke.model(2)) < 1e-6
+    flow("export", f"{warmed}@1", "--model", tmp_path / "first")
+    assert weight_gap(tmp_path / "first", smoke.model(1)) < 1e-6
+    flow("eval", f"{warmed}@1", "--set", "validation")
+    assert outcome(RunRecord(str(warmed)))[1][1]["validation"] == smoke.validation_scores()[1]
+
+
+def test_prefect_knows_which_stage_needed_which(warmed, flow):
+    flow("run", "smoke", "--out", warmed, *QUIET, "rounds=1", "search.problems=8")
+
+    def needs():
+        with get_client(sync_client=True) as client:
+            [latest] = client.read_flow_runs(sort="START_TIME_DESC", limit=1)
+            found = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [latest.id]}))
+        names = {each.id: each.name for each in found}
+        return {each.name: {names.get(need.id) for need in each.task_inputs.get("wait_for", ())} for each in found}
+
+    wait_for(lambda: needs().get("round 1 evaluate") == {"round 1 train", "round 1 save"}, 60)
+    assert (needs()["round 1 pairs"], needs()["round 1 train"]) == ({"round 1 search"}, {"round 1 pairs"})

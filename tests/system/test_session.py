@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from infra import open_session, read_problems
+from infra.runs.resolving import model_of
 from mcts_core import UserError
 from tests.support.learning import assert_learned
 from tests.support.models import weight_gap
@@ -50,7 +51,7 @@ def test_a_session_ends_with_the_weights_of_a_run_though_its_trainer_is_killed(w
                 rank.wait(30)
         saved = session.save(tmp_path / "model")
     # The order of a batch changes the last digit of the sampled log-probabilities, which grpo reads.
-    assert weight_gap(saved, record.model(3)) < 1e-5 < weight_gap(saved, record.model(2))
+    assert weight_gap(saved, model_of(record, 3)) < 1e-5 < weight_gap(saved, model_of(record, 2))
     assert not ranks()
 
 
@@ -61,7 +62,7 @@ def test_a_session_writes_no_model_until_it_is_asked_to_and_replaces_nothing(smo
         assert session.learn([]) == {"sampled_tokens": 0, "examples": 0, "updates": 0}
         assert weight_gap(session.save(tmp_path / "before"), smoke.model(0)) == 0
         assert session.learn(session.search(problems))["updates"]
-        assert not list(sessions.rglob("*.safetensors"))
+        assert all("memfd" in file.resolve().name for file in sessions.rglob("*.safetensors"))
         for rank in ranks():
             rank.kill()
             rank.wait(30)

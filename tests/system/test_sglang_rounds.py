@@ -18,6 +18,7 @@ from infra import models
 from infra.engines.sglang.client import SGLangEngine
 from infra.engines.sglang.connection import Connection
 from infra.processes.children import Child
+from infra.store.journal import Journal
 from infra.workbench import Workbench
 from mcts_core.config import EngineConfig, GradingConfig, JudgeConfig, TinyModelConfig
 from mcts_core.engine import for_each, shared_length
@@ -26,7 +27,6 @@ from mcts_core.grading.grader import Grader
 from mcts_core.problems.generators import generate
 from mcts_core.problems.types import Question
 from mcts_core.search.judges.judge import Attempt
-from tasks.early import EarlyJournal
 from tests.support.families import as_published, with_image_processor, with_vision_tower
 from tests.support.learning import assert_learned
 from tests.support.models import plain_logprobs, saved, weight_gap
@@ -93,7 +93,7 @@ def test_two_rounds_on_two_servers_with_weights_in_memory_kept_and_killed(warmed
         assert logprob_error(record, 2, 1) < 1e-3 < 0.02 < logprob_error(record, 2, 0)
         assert_learned(record, 2)
 
-        add, killed = EarlyJournal.add, []
+        add, killed = Journal.add, []
 
         def kill_a_server(journal, *arguments):
             if run.record.get(1, "pairs") and not killed:
@@ -102,7 +102,7 @@ def test_two_rounds_on_two_servers_with_weights_in_memory_kept_and_killed(warmed
                 kill_tree(engine.fleet.servers[1].pid)
             add(journal, *arguments)
 
-        monkeypatch.setattr(EarlyJournal, "add", kill_a_server)
+        monkeypatch.setattr(Journal, "add", kill_a_server)
         with opened(disturbed, *settings) as run:
             run.bench.worker = worker.process.pid
             advance(run)

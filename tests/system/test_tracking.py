@@ -15,10 +15,10 @@ from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
 
 from flows.publishing.mirror import mirror
 from flows.publishing.registry import model_name
-from infra.runs.status import live_figures
+from infra.runs.views.status import live_figures
 from infra.tracking.client import Tracker
 from mcts_core.config import TrackingConfig
-from tasks.retire import retire_old_models
+from tasks.save import remove_old_saves
 from tests.support.browser import browser_page
 from tests.support.runs import command, do, opened
 from tests.support.services import wait_for
@@ -42,7 +42,7 @@ def test_training_figures_are_there_before_the_stage_has_ended(warmed, tracked, 
 
     seen, learn = {}, Learner.learn
 
-    def watched(learner, job, on_event, *rest):
+    def watched(learner, job, on_event, **rest):
         def follow(event):
             on_event(event)
             if not seen:  # the stage cannot end while this waits
@@ -59,7 +59,7 @@ def test_training_figures_are_there_before_the_stage_has_ended(warmed, tracked, 
                 )
                 seen["stored"] = wait_for(lambda: live_figures(run.record))
 
-        return learn(learner, job, follow, *rest)
+        return learn(learner, job, follow, **rest)
 
     monkeypatch.setattr(Learner, "learn", watched)
     with ThreadPoolExecutor(1) as thread:
@@ -76,7 +76,7 @@ def test_training_figures_are_there_before_the_stage_has_ended(warmed, tracked, 
 
 def test_the_champion_answers_in_a_fresh_process_after_the_run_is_gone(finished, tracked, mlflow_server, tmp_path):
     with opened(finished, *tracked, "flow.keep_models=1") as run:
-        retire_old_models(run, run.record.rounds[-1])
+        remove_old_saves(run, run.record.rounds[-1])
         mirror(run.record, "FINISHED")
         expected = run.record.predictions(run.record.best(), "eval-validation-greedy")[:5]
     shutil.rmtree(finished)

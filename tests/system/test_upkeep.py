@@ -51,13 +51,11 @@ def test_the_last_round_can_be_redone_however_few_models_are_kept(tmp_path, flow
     words = ["run", "smoke", "--out", tmp_path / "run", *LEAST, "rounds=3", "flow.keep_models=1"]
     flow(*words)
     before = RunRecord(str(tmp_path / "run"))
-    assert [before.has_model(number) for number in before.rounds] == [True, False, True, True]
+    assert [before.has_weights(number) for number in before.rounds] == [True, False, True, True]
     flow("redo", f"{before.address}@3", "--yes")
     flow(*words)
-    assert (
-        RunRecord(before.address).require(3, "train").files["model/model.safetensors"]
-        == before.require(3, "train").files["model/model.safetensors"]
-    )
+    weights = "model/model.safetensors"
+    assert RunRecord(before.address).require(3, "save").files[weights] == before.require(3, "save").files[weights]
 
 
 def test_redoing_a_copy_leaves_the_originals_runs_in_mlflow(tmp_path, flow):

@@ -10,7 +10,7 @@ from typing import Any
 
 from infra.engines.sglang.server import Server, launch_command
 from infra.machine.home import home
-from infra.machine.placement import Seat
+from infra.machine.placement import ServerSlot
 from infra.processes.keeper import Note
 from mcts_core.config import EngineConfig
 from mcts_core.engine import together
@@ -23,7 +23,7 @@ class Fleet:
     def __init__(
         self,
         config: EngineConfig,
-        seats: Sequence[Seat] = (Seat(),),
+        slots: Sequence[ServerSlot] = (ServerSlot(),),
         adapter_rank: int = 0,
         worker: int | None = None,
         kind: str = "",
@@ -31,12 +31,12 @@ class Fleet:
         """With a `worker`'s process id, servers are kept for its next stage that has the same `kind` and settings."""
         adapting = ["--enable-lora", "--max-lora-rank", str(adapter_rank), "--lora-target-modules", "all"]
         self.config, self.adapts = config, bool(adapter_rank)
-        self.seats = [replace(seat, flags=[*seat.flags, *adapting]) for seat in seats] if adapter_rank else seats
+        self.slots = [replace(slot, flags=[*slot.flags, *adapting]) for slot in slots] if adapter_rank else slots
         self.servers: dict[int, Server] = {}
         self.resting: set[str] = set()
         """The addresses of those that have given up their GPU memory."""
         flags = config.model_dump(include={"precision", "deterministic", "arguments", "share_gpu"})
-        self._kind = fingerprint(launch_command(config), flags, kind, adapter_rank, [seat.gpus for seat in seats])
+        self._kind = fingerprint(launch_command(config), flags, kind, adapter_rank, [slot.gpus for slot in slots])
         self._note = None
         if worker and config.keep_seconds:
             self._note = Note.take(home() / "servers" / f"worker-{worker}.json", worker, config.keep_seconds)
@@ -61,12 +61,12 @@ class Fleet:
     async def start_missing(self, model: Path) -> list[str]:
         """Start a server wherever none is alive, and return their addresses."""
         started = []
-        for place, seat in enumerate(self.seats):
+        for place, slot in enumerate(self.slots):
             if (old := self.servers.get(place)) and old.is_alive:
                 continue
             if old:
                 old.stop()
-            self.servers[place] = server = Server.start(self.config, model, seat.gpus, seat.flags)
+            self.servers[place] = server = Server.start(self.config, model, slot.gpus, slot.flags)
             log.info("Starting SGLang; its log is %s", server.log)
             started.append(server)
         await together(asyncio.to_thread(self._await, server) for server in started)

@@ -27,23 +27,28 @@ def work_of(number: int, stage: str) -> list[Work]:
 
 
 def evaluation_settings(config: Config, mode: str, judged: bool) -> dict[str, Any]:
+    """The settings that an evaluation depends on, by its mode of decoding and whether a judge takes part."""
     return read_by(config, ["evaluate", *_MODES[mode]]) | (read_by(config, ["judge"]) if judged else {})
 
 
 def circumstances(config: Config, number: int, stage: str) -> dict[str, Any]:
-    """What shapes a stage's result, and yet may change in the course of a run."""
+    """The settings that shape a stage's result and yet may change in the course of a run, such as precision."""
     if stage == "prepare":
         return {"rows are kept for grading.function": bool(config.grading.function)}
     return read_by(config, work_of(number, stage), "rounding")
 
 
 def same_circumstances(record: RunRecord, manifest: Manifest, config: Config) -> bool:
-    """A stage from before they were recorded is taken to have had those that its run last ran with."""
+    """Whether `config` has the circumstances that a finished stage had.
+
+    A stage from before they were recorded is taken to have had those that its run last ran with.
+    """
     stored = circumstances(record.config, manifest.round, manifest.stage)
     return manifest.details.get("circumstances", stored) == circumstances(config, manifest.round, manifest.stage)
 
 
 def changed_settings(record: RunRecord, manifest: Manifest, config: Config) -> dict[str, str]:
+    """The settings that a finished stage depends on and that `config` changes, each with a text for the user."""
     now = values_of(config)
 
     def changes(before: dict[str, Any]) -> dict[str, str]:
@@ -64,7 +69,7 @@ def differences(record: RunRecord, manifest: Manifest, config: Config) -> dict[s
 
 
 def _replaced_teacher(manifest: Manifest) -> dict[str, str]:
-    """For a teacher that is a folder or a run on this machine. The stage that trains checks any other."""
+    """Say so if a stage's teacher now has other weights. Only one on this machine's disk is checked here."""
     teacher, before = manifest.settings.get("train.teacher"), manifest.details.get("teacher")
     if not (teacher and before and Path(split_round(teacher)[0]).expanduser().is_dir()):
         return {}

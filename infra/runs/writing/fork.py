@@ -24,7 +24,7 @@ from mcts_core.errors import UserError
 
 
 def holds(source: RunRecord, manifest: Manifest, config: Config, known: Mapping[str, Manifest]) -> bool:
-    """Whether a run with this config, and the `known` stages, would make this one as the source has it."""
+    """Whether a run with this config and the `known` stages would make the very stage that `source` has."""
     inputs = {name: known[name].fingerprint for name in manifest.inputs if name in known}
     return (
         manifest.stage != "retired"
@@ -64,7 +64,7 @@ def borrow(writer: Writer, siblings: Iterable[RunRecord], names: Iterable[str]) 
 
 
 def copy_stages(source: RunRecord, writer: Writer, manifests: Iterable[Manifest]) -> None:
-    """Into a run whose lease is held. A stage counts only once its files are there."""
+    """Copy finished stages into the writer's run, whose lease must be held. Each one's manifest goes last."""
     run = writer.record
     for manifest in manifests:
         if manifest.name in run.manifests:

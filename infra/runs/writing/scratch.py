@@ -18,10 +18,13 @@ log = logging.getLogger("mcts_dpo")
 
 
 class Scratch:
+    """A run's folders for work in progress, on a disk of this machine."""
+
     def __init__(self, run: Ledger, base: str | None) -> None:
         self.run, self.store, self.base = run, run.store, base
 
     def folder(self, name: str) -> Path:
+        """The path for the work called `name`. It is not created."""
         identity = fingerprint(self.run.header["id"], self.run.address)  # a copy has the id of its original
         root = Path(self.base).absolute() / identity if self.base else self.store.local("scratch")
         return (root or home() / "scratch" / identity) / name.replace("/", "-")
@@ -41,7 +44,7 @@ class Scratch:
                 parent.rmdir()
 
     def shared(self, model: Path) -> Path:
-        """The model where other machines see it. One from the hub is at first only in this machine's cache."""
+        """Return the model where other machines can read it. One in this machine's own cache is copied there first."""
         if model.is_relative_to(self.store.local("") or home()):
             return model
         name = f"model-{models.weights_fingerprint(model)}"

@@ -38,6 +38,8 @@ _OF_A_STAGE = re.compile(r"(?:rounds|partial)/(\d{4,}/[^/]+)(?=/)")
 
 @dataclass(frozen=True)
 class Damage:
+    """One file that is missing or not as it should be."""
+
     key: str
     cause: str
     stage: str | None = None
@@ -84,7 +86,7 @@ class Survey(RunRecord):
         return [key for key in self.keys if key.startswith("leases/") and Lease(self.store, key, 0).is_held()]
 
     def verify(self) -> Iterator[Damage]:
-        """Every file is read. From S3, that downloads it."""
+        """Yield all damage to the run. This reads every file, and so downloads them from S3."""
         yield from self.damage
         for key, checksum in plugins.stored(self.header).items():
             if key not in self.keys or checksum_of(self.store.read(key)) != checksum:
@@ -103,7 +105,7 @@ class Survey(RunRecord):
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """In a folder this writes nothing, so that it works on a full disk."""
+        """Keep every other process from writing to the run. In a folder, this works on a full disk too."""
         store = self.store
         with store.locked() if isinstance(store, FolderStore) else Leases(store, LEASE_SECONDS).holding("run"):
             self.refresh()
@@ -115,7 +117,7 @@ class Survey(RunRecord):
             yield
 
     def stages(self) -> set[str]:
-        """The names of all that have left anything behind."""
+        """The names of all stages that have a manifest or a file."""
         begun = {found[1] for found in map(_OF_A_STAGE.match, self.keys) if found}
         return begun | set(filter(None, map(stage_of, self.keys)))
 
@@ -126,7 +128,7 @@ class Survey(RunRecord):
         return sorted(doomed, key=lambda name: (place_of(name), name), reverse=True)
 
     def places_of(self, stages: list[str]) -> list[str]:
-        """Their manifests, and then their folders: a stage stops counting before its files go."""
+        """What to delete to drop these stages: first their manifests, so that none counts without its files."""
         folders = [f"{kind}/{name}" for name in stages for kind in ("rounds", "partial")]
         return [place for place in (*map(manifest_key, stages), *folders) if self.files_in(place)]
 

@@ -44,12 +44,12 @@ class Draft:
 
     @property
     def folder(self) -> str:
-        """Its place in the store. Each attempt has its own, so that one that lost its lease can overwrite nothing."""
+        """Where its files will be in the store. Each attempt has its own, so that none can overwrite another's."""
         return f"rounds/{stage_name(self.round, self.stage)}/{self.scratch.name}"
 
     @property
     def output(self) -> Path:
-        """The files in this folder are what a commit stores."""
+        """The local folder to fill. A commit stores the files in it."""
         return self.scratch / "output"
 
 
@@ -79,7 +79,7 @@ class Writer:
 
     @contextmanager
     def advancing(self, recipes: dict[str, Any] | None = None) -> Iterator[None]:
-        """Take the whole run. Record the config, which stages on other machines read, and the recipes behind it."""
+        """Take the lease on the whole run, and record the config, which stages on other machines read."""
         self.check()
         with self.holding(RUN):
             self.check()
@@ -99,7 +99,10 @@ class Writer:
             yield
 
     def settings(self, number: int, stage: str) -> dict[str, Any]:
-        """What a stage's result depends on. A loss may be mended after its pairs are made, since it reads no tree."""
+        """The settings that a stage's result depends on, with their plug-ins' checksums.
+
+        Pairs do not depend on the code of a loss on pairs, so that can be mended after they are made.
+        """
         settings = self.plugins.stamp(read_by(self.config, work_of(number, stage)))
         if stage == "pairs" and self.config.train.definition.on_pairs:
             for stamp in (plugins.CHECKSUM, plugins.IMPORTS):
@@ -107,7 +110,11 @@ class Writer:
         return settings
 
     def partial_folder(self, number: int, stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> str:
-        """Where a stage keeps finished pieces between attempts. One that an earlier release began stays where it is."""
+        """Where in the store a stage keeps its finished pieces between attempts.
+
+        The name is a hash of its settings and inputs. Earlier releases hashed other settings, so a folder that one of
+        them began is looked for first.
+        """
         first_read = self.plugins.stamp(formerly_read(stage, values_of(self.config)))
         suffix = plugins.IMPORTS.format("")
         unstamped = ({k: v for k, v in read.items() if not k.endswith(suffix)} for read in (first_read, settings))
@@ -145,6 +152,7 @@ class Writer:
         return self.record.manifests[manifest.name]
 
     def _write(self, manifest: Manifest) -> None:
+        """Write a manifest, which is the commit. Raises `LeaseError` if another process has taken over."""
         record = self.record
         self.leases.confirm()
         # A stage on a pool can outlive its parent, and the run may since have been restarted with other settings.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from mcts_core.errors import PluginError
 from mcts_core.learning import losses
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,7 +70,9 @@ class Scored:
 class Batch:
     """`chosen` and `rejected` go with `pairs`, and `answers` with `traces`."""
 
-    def __init__(self, bundles: Sequence[Bundle], scores: Scores, baseline: Baseline, mean_length: float = 1) -> None:
+    def __init__(
+        self, bundles: Sequence[ExampleGroup], scores: Scores, baseline: Baseline, mean_length: float = 1
+    ) -> None:
         self.mean_length = mean_length
         """The mean number of tokens in a trace of the whole update, of which this row is a part."""
         self.pairs = [pair for bundle in bundles for pair in bundle.pairs]
@@ -78,7 +80,7 @@ class Batch:
         self.baseline, self._like = baseline, scores.scores
         sides, end = len(self.pairs), 2 * len(self.pairs) + len(self.traces)
         parts = (slice(sides), slice(sides, 2 * sides), slice(2 * sides, end), slice(end, None))
-        self.chosen, self.rejected, self.answers, self.lessons = (Scored(scores, baseline, rows) for rows in parts)
+        self.chosen, self.rejected, self.answers, self.ptx = (Scored(scores, baseline, rows) for rows in parts)
 
     def margin(self, length_exponent: float = 0) -> Tensor:
         """The chosen side's log-ratio to the reference, minus the rejected side's.

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat
 
 from mcts_core.config.effects import Trains
 from mcts_core.learning import groups, whole_tree
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.objectives.batch import Batch, Figures
 from mcts_core.learning.objectives.objective import Objective
 from mcts_core.learning.objectives.policy_gradient import ClipSettings, surrogate
@@ -30,7 +30,7 @@ def _loss(batch: Batch, config: Settings) -> Figures:
     return figures | {"loss": loss}
 
 
-def _advantages(trees: Sequence[Tree], config: Settings) -> tuple[list[Bundle], Counter[str]]:
+def _advantages(trees: Sequence[Tree], config: Settings) -> tuple[list[ExampleGroup], Counter[str]]:
     by_step = groups.each_tree(lambda tree, _: whole_tree.step_advantages(tree))
     return (by_step if config.group.of == "tree" else groups.advantaged)(trees, config)
 

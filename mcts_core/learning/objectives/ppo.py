@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from mcts_core.config.effects import Trains
 from mcts_core.config.section import Fraction, Section
 from mcts_core.learning import groups, losses
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.objectives.batch import Baseline, Batch, Figures
 from mcts_core.learning.objectives.objective import Objective
 from mcts_core.learning.objectives.policy_gradient import ClipSettings, surrogate
@@ -35,17 +35,19 @@ class PpoConfig(Section):
 class Settings(ClipSettings):
     ppo: PpoConfig = PpoConfig()
 
-    @property
-    def kl_penalty(self) -> float:
-        return KL_WEIGHT if self.kl_weight is None else self.kl_weight
+
+def _kl_penalty(config: Settings) -> float:
+    return KL_WEIGHT if config.kl_weight is None else config.kl_weight
 
 
-def estimate_advantages(bundles: Sequence[Bundle], scores: "Scores", baseline: Baseline, config: Settings) -> None:
+def estimate_advantages(
+    bundles: Sequence[ExampleGroup], scores: "Scores", baseline: Baseline, config: Settings
+) -> None:
     """Fill in PPO's values, advantages and returns, from the critic as it stood when the round began."""
     batch, ppo = Batch(bundles, scores, baseline), config.ppo
     answers, old = batch.answers, batch.sampled_logprobs
     reference = old if baseline.reference is None else answers.reference
-    rewards = losses.token_rewards(batch.weights, old, reference, answers.mask, config.kl_penalty, ppo.score_clip)
+    rewards = losses.token_rewards(batch.weights, old, reference, answers.mask, _kl_penalty(config), ppo.score_clip)
     baseline.values = answers.values
     baseline.advantages, baseline.returns = losses.gae(rewards, answers.values, answers.mask, ppo.gamma, ppo.gae_lambda)
 
@@ -61,7 +63,7 @@ def _loss(batch: Batch, config: Settings) -> Figures:
 ppo = Objective(
     _loss,
     groups.every,
-    lambda config: config.kl_penalty > 0,
+    lambda config: _kl_penalty(config) > 0,
     head="critic",
     on_policy=True,
     settings=Settings,

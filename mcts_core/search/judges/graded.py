@@ -1,7 +1,5 @@
 """The policy's own expected grade, from A to D."""
 
-from typing import cast
-
 from mcts_core.config.effects import Judges
 from mcts_core.search.judges import own_verdict
 from mcts_core.search.judges.judge import Judge, JudgeContext, JudgeKind
@@ -15,7 +13,7 @@ class Settings(own_verdict.Settings):
 
 
 def _make(context: JudgeContext) -> Judge:
-    values = cast(Settings, context.config.judge).grade_values
+    values = context.config.judge.narrowed_to(Settings).grade_values
     return own_verdict.SelfJudge(context, INSTRUCTION, "Grade?", dict(zip("DCBA", values, strict=True)))
 
 

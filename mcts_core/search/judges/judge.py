@@ -72,7 +72,7 @@ class Judge(Protocol):
         """None if the attempt cannot be judged, as when it is too long."""
 
 
-class Scorer(Protocol):
+class RewardScorer(Protocol):
     async def score(self, attempt: Attempt) -> float | None:
         """A reward model's normalised score."""
 
@@ -84,7 +84,7 @@ class JudgeContext:
     engine: Engine
     prompter: Prompter
     config: StepSettings
-    open_reward_model: Callable[[str], Scorer]
+    open_reward_model: Callable[[str], RewardScorer]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ The response comes last in the prompt, so all the steps of a tree share the rest
 """
 
 import math
-from typing import cast
 
 from mcts_core.config.effects import Judges
 from mcts_core.config.search import JudgeSettings
@@ -26,7 +25,11 @@ class SelfJudge:
     """The score is the expected value of the reply's first word, where `words` gives each one's value."""
 
     def __init__(self, context: JudgeContext, instruction: str, question: str, words: dict[str, float]) -> None:
-        self.engine, self.prompter, self.config = context.engine, context.prompter, cast(Settings, context.config.judge)
+        self.engine, self.prompter, self.config = (
+            context.engine,
+            context.prompter,
+            context.config.judge.narrowed_to(Settings),
+        )
         self.instruction, self.closing = self.config.instruction or instruction, f"\n\n{question}"
         self.token_values: dict[int, float] = {}
         for word, value in words.items():

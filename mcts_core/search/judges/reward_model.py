@@ -5,7 +5,7 @@ import math
 from mcts_core.config.effects import Judges
 from mcts_core.config.search import JudgeSettings
 from mcts_core.config.section import Url
-from mcts_core.search.judges.judge import Assessment, Attempt, JudgeKind, Scorer
+from mcts_core.search.judges.judge import Assessment, Attempt, JudgeKind, RewardScorer
 
 
 class Settings(JudgeSettings):
@@ -14,7 +14,7 @@ class Settings(JudgeSettings):
 
 
 class RewardJudge:
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, scorer: RewardScorer) -> None:
         self.scorer = scorer
 
     async def assess(self, attempt: Attempt) -> Assessment | None:

@@ -1,7 +1,6 @@
 """A step is worth the mean outcome of finishing it several times."""
 
 from dataclasses import replace
-from typing import cast
 
 from pydantic import PositiveInt
 
@@ -34,7 +33,7 @@ class RolloutJudge:
         room = self.prompter.room(attempt.prompt) - len(attempt.response)
         draws = [
             Sampling(derive_seed(attempt.seed, i), room, config.temperature, config.top_p, config.top_k, stop)
-            for i in range(cast(Settings, config.judge).rollouts)
+            for i in range(config.judge.narrowed_to(Settings).rollouts)
         ]
         before = attempt.response
         if episodes := attempt.labels.episodes:

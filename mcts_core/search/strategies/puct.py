@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Awaitable, Callable
-from typing import cast
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
@@ -34,7 +33,7 @@ class Settings(StepSettings):
 
 
 async def search(tree: Tree, expander: Expander) -> None:
-    await grow(tree, expander.expand, cast(Settings, expander.config), expander.seed)
+    await grow(tree, expander.expand, expander.config.narrowed_to(Settings), expander.seed)
 
 
 async def grow(tree: Tree, expand: Expand, config: Settings, seed: int) -> None:

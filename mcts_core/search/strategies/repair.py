@@ -8,7 +8,7 @@ import heapq
 import math
 import random
 from itertools import count
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -57,7 +57,7 @@ class _Repair:
 
     def __init__(self, tree: Tree, expander: Expander) -> None:
         self.tree, self.expander = tree, expander
-        self.config = cast(Settings, expander.config)
+        self.config = expander.config.narrowed_to(Settings)
         self.rng = random.Random(expander.seed)
         self.wanted = self.config.alternatives + 1  # the token that was taken is one of the likeliest
         self.temperature = self.config.repair_temperature

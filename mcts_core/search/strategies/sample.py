@@ -1,7 +1,5 @@
 """Whole answers, each sampled from the start: the baseline that a tree has to beat."""
 
-from typing import cast
-
 from mcts_core.config.effects import Searches
 from mcts_core.config.search import LeafSettings, SamplingSettings
 from mcts_core.search.expansion import Expander
@@ -15,7 +13,7 @@ class Settings(LeafSettings, SamplingSettings):
 
 
 async def search(tree: Tree, expander: Expander) -> None:
-    config = cast(Settings, expander.config)
+    config = expander.config.narrowed_to(Settings)
     temperatures = [0.0 if config.greedy_first and not n else config.temperature for n in range(config.leaves)]
     for group in [[t] for t in temperatures] if config.until_right and expander.labels else [temperatures]:
         await expander.finish(tree, tree.root, group)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from infra.trainer.batches import BundleFile
+from infra.trainer.batches import ExampleFile
 from mcts_core.learning.schedule import movement
 from mcts_core.modelling.head import ChunkedHead
 from mcts_core.modelling.packing import Completion, completions
@@ -13,15 +13,18 @@ from mcts_core.modelling.packing import Completion, completions
 TOKENS, FEWEST, MOST = 400, 4, 32  # tokens to watch, in about this many problems
 
 
-class Watch:
-    """Every rank scores the same rows, so all of them steer alike, and none waits for another under ZeRO-3."""
+class MovementMonitor:
+    """Measures how far the model has moved since it was made, on a sample of the round's examples.
 
-    def __init__(self, examples: BundleFile, seed: int, row_tokens: int, model: Any) -> None:
+    Every rank scores the same rows, so all of them steer alike, and none waits for another under ZeRO-3.
+    """
+
+    def __init__(self, examples: ExampleFile, seed: int, row_tokens: int, model: Any) -> None:
         places = random.Random(seed).sample(range(len(examples.sizes)), min(MOST, len(examples.sizes)))
         self.rows: list[list[Completion]] = [[]]
         watched = 0
-        for count, bundle in enumerate(examples.read(places), 1):
-            item = completions([bundle])[0]
+        for count, group in enumerate(examples.read(places), 1):
+            item = completions([group])[0]
             if self.rows[-1] and sum(len(other.tokens) for other in (*self.rows[-1], item)) > row_tokens:
                 self.rows.append([])
             self.rows[-1].append(item)

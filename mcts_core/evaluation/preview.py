@@ -12,7 +12,7 @@ MANY_CUT_OFF = 0.3
 
 
 @dataclass(frozen=True)
-class Prospects:
+class Preview:
     """Shares of the problems. One is `mixed` if its samples differ in their verdict, or in their reward."""
 
     problems: int
@@ -68,13 +68,13 @@ def _scored(prediction: Prediction) -> list[tuple[bool, float]]:
     ]
 
 
-def prospects(predictions: Sequence[Prediction]) -> Prospects:
+def preview_of(predictions: Sequence[Prediction]) -> Preview:
     scored = list(filter(None, map(_scored, predictions)))
     shares = [fmean(is_right for is_right, _ in samples) for samples in scored]
     earned = [[reward for _, reward in samples] for samples in scored]
     has_accuracy = scored and not any("scored" in prediction.verdicts for prediction in predictions)
     has_rewards = scored and any(p.rewards or p.reward is not None for p in predictions)
-    return Prospects(
+    return Preview(
         problems=len(predictions),
         samples=len(predictions[0].verdicts),
         pass_at_1=fmean(shares) if has_accuracy else None,

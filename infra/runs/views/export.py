@@ -11,22 +11,22 @@ from infra.runs.record import RunRecord
 from infra.runs.trust import config_to_read, stored_code
 from mcts_core.config import Config
 from mcts_core.errors import UserError
-from mcts_core.learning.examples import Bundle
+from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.text_pairs import text_pairs, whole_answers
 from mcts_core.learning.traces import pairs_from_trees
 from mcts_core.search.tree import Tree
 from mcts_core.text.prompts import Prompter
 
 log = logging.getLogger("mcts_dpo")
-Found = Iterable[tuple[Bundle, Tree | None]]
+Found = Iterable[tuple[ExampleGroup, Tree | None]]
 
 
 def rows_of(found: Found, prompter: Prompter, number: int, steps: bool) -> Iterator[dict[str, Any]]:
     """With `steps`, the pairs as they are trained on here. Else each side is a whole answer."""
     left_out = 0
-    for bundle, tree in found:
-        kept = bundle if steps else whole_answers(bundle, tree, prompter)
-        left_out += len(bundle.pairs) - len(kept.pairs)
+    for group, tree in found:
+        kept = group if steps else whole_answers(group, tree, prompter)
+        left_out += len(group.pairs) - len(kept.pairs)
         yield from text_pairs([kept], prompter, number)
     if left_out:
         log.warning("Left out %d pairs of steps that lead to no pair of whole answers; --steps keeps them", left_out)
@@ -34,15 +34,15 @@ def rows_of(found: Found, prompter: Prompter, number: int, steps: bool) -> Itera
 
 def ranked_anew(trees: Iterable[Tree], config: Config, number: int) -> Found:
     for tree in trees:
-        yield from ((bundle, tree) for bundle in pairs_from_trees([tree], config, number, Counter()))
+        yield from ((group, tree) for group in pairs_from_trees([tree], config, number, Counter()))
 
 
 def _as_stored(record: RunRecord, number: int) -> Found:
     made = record.require(number, "pairs")
-    bundles = [bundle for name in (EXAMPLES, HELD_OUT) for bundle in record.read(Bundle, made, name)]
+    groups = [group for name in (EXAMPLES, HELD_OUT) for group in record.read(ExampleGroup, made, name)]
     if not record.get(number, "search"):
-        return [(bundle, None) for bundle in bundles]
-    by_problem = {bundle.problem: bundle for bundle in bundles}
+        return [(group, None) for group in groups]
+    by_problem = {group.problem: group for group in groups}
     return ((by_problem[tree.problem], tree) for tree in record.trees(number) if tree.problem in by_problem)
 
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from infra.runs.manifest import evaluation_stage
-from infra.runs.pace import pace
 from infra.runs.record import RunRecord
+from infra.runs.views.pace import pace
 from infra.store.lease import Lease
 from infra.trainer.job import ADAPTER
 from mcts_core.evaluation import health
@@ -21,7 +21,7 @@ def is_running(run: RunRecord) -> bool:
 
 
 def live_figures(run: RunRecord) -> list[dict[str, Any]]:
-    """One entry for each running stage or shard. What a killed one left behind is passed over."""
+    """The latest figures of each stage or shard that is running. Those of a killed one are passed over."""
     found = []
     for key in sorted(key for key in run.store.keys(LIVE) if re.fullmatch(rf"{LIVE}/[\w-]+\.json", key)):
         leases = {key, re.sub(r"-search\.json", "-search-0.json", key)}
@@ -32,6 +32,7 @@ def live_figures(run: RunRecord) -> list[dict[str, Any]]:
 
 
 def round_status(record: RunRecord, number: int) -> dict[str, Any]:
+    """The figures of one round, as `status --json` shows them."""
     search, pairs, train = (record.summary(number, stage) for stage in ("search", "pairs", "train"))
     validation = record.summary(number, evaluation_stage(VALIDATION))
     trained = record.get(number, "train")
@@ -54,7 +55,7 @@ def round_status(record: RunRecord, number: int) -> dict[str, Any]:
 
 
 def status(record: RunRecord) -> dict[str, Any]:
-    """`rounds` are the trained ones; `unfinished` is a round that has begun, if there is one."""
+    """The state of a whole run. `rounds` has the trained rounds, and `unfinished` one that has only begun."""
     begun = {manifest.round for manifest in record.manifests.values()} - {*record.rounds}
     return {
         "format": record.header["format"],

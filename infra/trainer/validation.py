@@ -39,7 +39,7 @@ class Best:
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def note(self, rewards: Rewards, update: int, weights: dict[str, torch.Tensor]) -> None:
-        """Compare on the problems that both were scored on. Of weights that do alike, the later are kept."""
+        """Keep these weights if they do at least as well as the best, on the problems that both were scored on."""
         both = zip(rewards, self.rewards, strict=False)
         gain = math.fsum(new - old for new, old in both if new is not None and old is not None)
         self.checks_since_gain = 0 if gain > 0 or self.update is None else self.checks_since_gain + 1
@@ -53,7 +53,10 @@ class Best:
 
 
 def updates_to_next_check(goal: Goal, reached: float) -> int:
-    """0 once the goal is met. Accuracy can double in a few dozen updates, so checks come closer as it nears."""
+    """How many updates to make before accuracy is checked again, or 0 once the goal is met.
+
+    Accuracy can double in a few dozen updates, so the checks come closer together as it nears the goal.
+    """
     return max(0, math.ceil(goal.check_every * (1 - reached / goal.accuracy))) if goal.accuracy else 0
 
 

@@ -12,14 +12,17 @@ Span = tuple[float, float]
 
 
 def _extents(manifest: Manifest) -> Iterator[tuple[float, Span]]:
-    """The stage's time in each command that worked on it. Of one that was cut off, only its busy spans are known."""
+    """Yield the spans of time in which a stage ran, each with the start of the command that ran it.
+
+    Of an attempt that was cut off, only the busy spans are known.
+    """
     command, busy = manifest.details["taken_at"], manifest.details.get("busy", ())
     yield command, (max(manifest.time - manifest.seconds, command), manifest.time)
     yield from ((min(command, start), (start, end)) for start, end, _ in busy)
 
 
 def _idle_seconds(span: Span, busy: list[list[float]]) -> float:
-    """Within a busy span, the pauses are taken to lie evenly."""
+    """The seconds of `span` in which nothing computed. Within a busy span, pauses are taken to lie evenly."""
     inside = [each for each in busy if each[0] < span[1] and span[0] < each[1]]
     edges = sorted({*span, *(edge for each in inside for edge in each[:2] if span[0] < edge < span[1])})
     return sum(
@@ -30,9 +33,10 @@ def _idle_seconds(span: Span, busy: list[list[float]]) -> float:
 
 
 def pace(record: Ledger, number: int) -> dict[str, float]:
-    """From the start of a round's search to the commit of its training, without the pauses between commands.
+    """A round's seconds, sampled tokens a second, and idle share.
 
-    Empty for round 0, an unfinished round, and one from before these were recorded.
+    They count from the start of its search to the commit of its training, without the pauses between commands. The
+    result is empty for round 0, an unfinished round, and one from before these were recorded.
     """
     stages = list(filter(None, (record.get(number, name) for name in ("search", "pairs", "train"))))
     if not (number and stages and stages[-1].stage == "train" and all("taken_at" in m.details for m in stages)):

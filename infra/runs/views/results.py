@@ -4,16 +4,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from infra.runs.export import export_pairs
 from infra.runs.record import RunRecord
 from infra.runs.resolving import model_of
-from infra.runs.status import round_status
+from infra.runs.views.export import export_pairs
+from infra.runs.views.status import round_status
 from mcts_core.config import Config
 from mcts_core.search.tree import Tree
 
 
 @dataclass(frozen=True)
 class Round:
+    """One trained round of a stored run."""
+
     number: int
     accuracy: dict[str, float]
     """By set, such as `validation` and `test`, where the round was evaluated on it."""

@@ -1,0 +1,1 @@
+"""What people and programs read off a stored run: its status, comparisons and exports."""
