@@ -42,6 +42,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.train
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.stages
 	$(BIN)/python -m benchmarks.round
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.client

@@ -2,6 +2,8 @@
 
 import contextvars
 import logging
+import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -13,21 +15,32 @@ from infra.runs.record import RunRecord
 from infra.runs.views.status import status
 
 log = logging.getLogger("mcts_dpo")
+REST_FACTOR, LONGEST_REST_SECONDS = 30, 60  # a rest lasts so many times as long as its report took, up to this
 
 
 class BackgroundReports:
-    """Each report covers all that the store holds by then, so one that is still waiting gives way to a newer one."""
+    """Reports rounds as they finish. A report covers all that the store holds, so it replaces any that still waits.
+
+    After each report it rests, so that short rounds do not lose their cores to reporting.
+    """
 
     def __init__(self, record: RunRecord) -> None:
         self._record, self._thread = record, ThreadPoolExecutor(1, "reports")
         self._latest: Future[None] | None = None
         self._bar: Any = None
+        self._closing = threading.Event()
 
     def add(self, finished_round: int | None = None) -> None:
+        """Queue a report of the run as it now stands."""
         if self._latest:
             self._latest.cancel()
         context = contextvars.copy_context()
-        self._latest = self._thread.submit(context.run, self._report, self._record.snapshot(), finished_round)
+        self._latest = self._thread.submit(context.run, self._report_and_rest, self._record.snapshot(), finished_round)
+
+    def _report_and_rest(self, record: RunRecord, number: int | None) -> None:
+        started = time.monotonic()
+        self._report(record, number)
+        self._closing.wait(min(LONGEST_REST_SECONDS, REST_FACTOR * (time.monotonic() - started)))
 
     def _report(self, record: RunRecord, number: int | None) -> None:
         link = mirror(record)
@@ -50,4 +63,5 @@ class BackgroundReports:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closing.set()
         self._thread.shutdown()

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 
 def test_smoke_has_pairs_in_each_round_and_each_round_searches_with_the_last_ones_weights(smoke, cli):
     state = json.loads(cli("status", smoke.address, "--json").out)
-    assert state["format"] == 1 and [entry["round"] for entry in state["rounds"]] == [0, 1, 2]
+    assert state["format"] == 2 and [entry["round"] for entry in state["rounds"]] == [0, 1, 2]
     assert all(entry["trees"] == 48 and entry["pairs"] > 0 for entry in state["rounds"][1:])
     scores = [entry["eval"]["validation"] for entry in state["rounds"]]
     assert all(score["low"] <= score["accuracy"] <= score["high"] and score["n"] > 50 for score in scores)
