@@ -1,4 +1,4 @@
-"""The ways to answer a question under evaluation. None of them is handed an answer."""
+"""The ways to answer a question under evaluation. None of them is handed the right answer."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -23,27 +23,35 @@ from mcts_core.text.prompts import Prompter
 
 @dataclass(frozen=True, slots=True)
 class Response:
+    """One response that was generated for evaluation."""
+
     text: str
     length: int
+    """How many tokens it has."""
     cut_off: bool
+    """Whether a limit on tokens or turns ended it."""
     score: float | None = None
+    """The judge's score, if it was judged."""
     tokens: Tokens = field(default_factory=list)
-    """For a grader that asks for them, now or in a fork."""
+    """Its token ids, for a grader that asks for them, in this run or in a fork of it."""
     played: Annotated[Any, Field(exclude=True)] = field(default=None, compare=False)
     """The episode as its grader gets it, if it could call tools. It is not stored."""
 
     @property
     def written(self) -> Written:
+        """The response as a grader gets it."""
         return self.played or Written(self.text, self.cut_off, self.tokens or None)
 
 
 @dataclass(frozen=True, slots=True)
 class Decoded:
-    """`responses[pick]` is the prediction. `spent` counts every token sampled to get it."""
+    """All the responses to one question, and which of them is the prediction."""
 
     responses: list[Response]
     pick: int
+    """The prediction's place in `responses`."""
     spent: int
+    """How many tokens were sampled to get it, discarded ones included."""
 
 
 async def decode(
@@ -54,10 +62,14 @@ async def decode(
     seed: int,
     episodes: Episodes | None = None,
 ) -> Decoded:
-    """`searcher` carries the engine, the prompter and the judge for every mode. No choice here sees a reward."""
+    """Answer one question in the given mode, and pick the prediction.
+
+    `searcher` carries the engine, the prompter and the judge for every mode. No choice here sees a reward.
+    """
     prompter = searcher.prompter
     prompt = prompter.prompt(question)
-    if (room := prompter.room(prompt)) <= 0:
+    room = prompter.room(prompt)
+    if room <= 0:
         return Decoded([Response("", 0, cut_off=True)], 0, 0)
     if mode == "search" and episodes and not episodes.toolset.repeats:
         mode = "best_of_n"  # which is all that a search can do there
@@ -85,8 +97,9 @@ async def decode(
 async def _drawn(
     question: Question, prompt: Tokens, draws: list[Sampling], searcher: Searcher, episodes: Episodes | None
 ) -> tuple[list[Response], int]:
-    """A response for each draw, and the tokens that were sampled."""
-    engine, prompter = searcher.engine, searcher.prompter
+    """Sample a response for each draw. Returns them, and how many tokens were sampled."""
+    engine = searcher.engine
+    prompter = searcher.prompter
     if episodes:
         played = await together(_played(searcher, episodes, number, draw) for number, draw in enumerate(draws))
         return [response for response, _ in played], sum(spent for _, spent in played)
@@ -97,7 +110,7 @@ async def _drawn(
 
 
 async def _played(searcher: Searcher, shared: Episodes, number: int, draw: Sampling) -> tuple[Response, int]:
-    """One whole episode, and the tokens that were sampled."""
+    """Play one whole episode. Returns its response, and how many tokens were sampled."""
     episodes = shared if shared.toolset.repeats else await shared.apart(number)
     prompt = searcher.prompter.prompt(episodes.question)
     if searcher.prompter.room(prompt) <= 0:
@@ -111,17 +124,19 @@ async def _played(searcher: Searcher, shared: Episodes, number: int, draw: Sampl
 
 
 async def _response(tokens: Tokens, last: Node, prompter: Prompter, episodes: Episodes | None) -> Response:
+    """The `Response` for these tokens, which end in the node `last`."""
     written = await episodes.written(tokens, last) if episodes else None
     return Response(prompter.text(tokens), len(tokens), last.is_cut_off, None, tokens, written)
 
 
 def _best(responses: list[Response]) -> int:
+    """The place of the response that the judge scores highest. Cut-off ones rank last, and unjudged ones next."""
     merits = [(not r.cut_off, r.score is not None, r.score or 0.0) for r in responses]
     return merits.index(max(merits))
 
 
 def _majority(question: Question, responses: list[Response]) -> int:
-    """The first response that gives the most common answer."""
+    """The place of the first response that gives the most common answer."""
     answers = [None if response.cut_off else stated_answer(question, response.written.text) for response in responses]
     votes = Counter(filter(None, answers))
     return answers.index(votes.most_common(1)[0][0]) if votes else 0

@@ -26,7 +26,7 @@ FAR_MOVEMENT = 0.3
 
 
 def repetition(text: str) -> float:
-    """The share of six-word runs that have come before. Text with few spaces is read by character."""
+    """The share of a text's six-word runs that have come before in it. Text with few spaces is read by character."""
     units = text.split()
     if len(text) > 20 * len(units):
         units = list(text)
@@ -35,7 +35,10 @@ def repetition(text: str) -> float:
 
 
 def is_looping(text: str, cut_off: bool) -> bool:
-    """A loop that never ends often counts as it goes, so in a cut-off text the numbers are left out."""
+    """Whether a text mostly repeats itself.
+
+    A loop that never ends often counts as it goes, so in a cut-off text the numbers are left out.
+    """
     return repetition(re.sub(r"\d+", "0", text) if cut_off else text) > LOOP_SHARE
 
 
@@ -46,15 +49,19 @@ class SearchTally:
         self.totals = dict.fromkeys(("trees", "solved", "hinted", "nodes", "merged", "unjudged", "timeouts"), 0)
         self.totals |= {"sampled_tokens": 0, "kept_tokens": 0, "unscored": 0, "repaired": 0}
         self._means = dict.fromkeys(("length", "repetition", "cut_off_rate"), 0.0)
-        self._scores, self._outcomes, self._rewards = array("d"), array("b"), array("d")
+        self._scores = array("d")
+        self._outcomes = array("b")
+        self._rewards = array("d")
         self._parts = defaultdict[str, "array[float]"](lambda: array("d"))
         self._tool_use = Counter[str]()
         self.extremes: list[float] = []
         """The lowest and the highest of the rewards that have no threshold, if there are any."""
 
     def add(self, tree: Tree) -> None:
+        """Count one tree into the figures."""
         self._tool_use.update(tree.tool_use)
-        steps, path = tree.nodes[1:], tree.path(tree.final)
+        steps = tree.nodes[1:]
+        path = tree.path(tree.final)
         for name, amount in {
             "trees": 1,
             "solved": tree.solved,
@@ -72,7 +79,8 @@ class SearchTally:
         self._means["length"] += sum(len(node.tokens) for node in path)
         self._means["repetition"] += repetition("".join(node.text for node in path))
         self._means["cut_off_rate"] += tree.final.is_cut_off
-        if rewards := [*tree.open_rewards, *self.extremes]:
+        rewards = [*tree.open_rewards, *self.extremes]
+        if rewards:
             self.extremes = [min(rewards), max(rewards)]
         if any(node.reward is not None for node in steps):
             self._rewards.extend(tree.rewards(tree.root))
@@ -86,6 +94,7 @@ class SearchTally:
                 self._outcomes.append(node.verdict == "correct")
 
     def summary(self) -> dict[str, Any]:
+        """The figures of all trees so far: totals, means, tool use, and how well the judge told right from wrong."""
         means = {name: total / max(1, self.totals["trees"]) for name, total in self._means.items()}
         means |= {"reward": fmean(self._rewards)} if self._rewards else {}
         parts = {"parts": {name: fmean(values) for name, values in self._parts.items()}} if self._parts else {}
@@ -97,16 +106,18 @@ class SearchTally:
         return totals | means | parts | self._tools() | ({"judge_auc": asdict(area)} if area else {})
 
     def _tools(self) -> dict[str, Any]:
+        """The counts of turns, calls and failures under "tools", or nothing if the model had no tools."""
         counts = {
             name: self._tool_use[name]
             for name in ("turns", "calls", "replayed", "retried", "diverged", *get_args(Failure))
         }
-        return (
-            {"tools": counts | {"failures": sum(map(counts.__getitem__, get_args(Failure)))}} if counts["turns"] else {}
-        )
+        if not counts["turns"]:
+            return {}
+        return {"tools": counts | {"failures": sum(counts[kind] for kind in get_args(Failure))}}
 
 
 def _why_so_few(search: Mapping[str, Any]) -> str:
+    """The likeliest reason why a search gave few examples, with what to do about it."""
     if search.get("cut_off_rate", 0) > MOSTLY:
         return "Most answers were cut off, and so cannot be imitated. Raise prompt.response_tokens, or set prompt.stop."
     if search.get("timeouts", 0) > MOSTLY * search.get("trees", 0):
@@ -129,9 +140,10 @@ def _why_so_few(search: Mapping[str, Any]) -> str:
 def warnings(
     search: Mapping[str, Any], pairs: Mapping[str, Any], train: Mapping[str, Any], validation: Mapping[str, Any]
 ) -> list[str]:
-    """Takes the summaries of one round's stages; any may be empty."""
+    """A message for each sign that a round went wrong, from the summaries of its stages. Any summary may be empty."""
     found = []
-    if (area := search.get("judge_auc")) and area["n"] >= MIN_JUDGED and area["low"] <= 0.5:
+    area = search.get("judge_auc")
+    if area and area["n"] >= MIN_JUDGED and area["low"] <= 0.5:
         found.append(
             f"The judge tells right answers from wrong ones no better than chance (AUC {area['mean']:.2f}, from "
             f"{area['low']:.2f} to {area['high']:.2f}). Set search.judge.kind=rollout."
@@ -142,7 +154,8 @@ def warnings(
             f"{tools['diverged']} branches ended because the environment did not repeat itself. Draw its chance from "
             "`random` or a generator that its __init__ makes, which are seeded, or set environment.branching=never."
         )
-    if (unscored := validation.get("unscored", {})) and sum(unscored.values()) > MANY_UNSCORED * validation["n"]:
+    unscored = validation.get("unscored", {})
+    if unscored and sum(unscored.values()) > MANY_UNSCORED * validation["n"]:
         causes = "; ".join(f"{count}: {cause}" for cause, count in unscored.items())
         found.append(
             f"Many validation answers got no score ({causes}), so this round is compared on the other problems alone. "
@@ -158,7 +171,8 @@ def warnings(
     if pairs.get("problems") and pairs["problems_with_examples"] / pairs["problems"] < MIN_YIELD:
         share = f"{pairs['problems_with_examples']} of {pairs['problems']}"
         found.append(f"Only {share} problems gave anything to train on. {_why_so_few(search)}")
-    if (change := validation.get("change")) and change["mean"] < 0 and change["p_value"] < HARM_P_VALUE:
+    change = validation.get("change")
+    if change and change["mean"] < 0 and change["p_value"] < HARM_P_VALUE:
         found.append(
             f"Training has done harm: on validation, {change['lost']} problems got worse since round {change['since']} "
             f"and {change['won']} better (p = {change['p_value']:.1g}). By default the next round builds on that one, "
@@ -170,7 +184,8 @@ def warnings(
             "Lower train.learning_rate, or set it to null to have it steered."
         )
     last = train.get("last", {})
-    if (drop := last.get("chosen_reference_logprob", 0) - last.get("chosen_logprob", 0)) > COLLAPSE_NATS:
+    drop = last.get("chosen_reference_logprob", 0) - last.get("chosen_logprob", 0)
+    if drop > COLLAPSE_NATS:
         found.append(
             f"Training made the chosen steps less likely, by {drop:.2f} nats a token. "
             "Raise train.nll_weight or lower train.learning_rate."

@@ -13,29 +13,34 @@ MANY_CUT_OFF = 0.3
 
 @dataclass(frozen=True)
 class Preview:
-    """Shares of the problems. One is `mixed` if its samples differ in their verdict, or in their reward."""
+    """What a few samples of each problem show about how much a model could learn from those problems."""
 
     problems: int
     samples: int
+    """How many samples each problem got."""
     pass_at_1: float | None
-    """None, like `pass_at_k`, where rewards have no threshold."""
+    """The mean share of a problem's samples that are right. It is None where rewards have no threshold."""
     pass_at_k: float | None
+    """The share of problems with any right sample. It is None where `pass_at_1` is."""
     mixed: float
+    """The share of problems whose samples differ: some are right and some not, or their rewards are unequal."""
     cut_off: float
     """The share of samples that reached the limit on length."""
     reward: float | None = None
     """The mean reward of a sample, where there are rewards."""
     best_reward: float | None = None
-    """That of each problem's best sample."""
+    """The mean reward of each problem's best sample."""
     unscored: int = 0
     """How many samples got no score, and are left out."""
 
     @property
     def promising(self) -> bool:
+        """Whether enough problems are mixed for training to have something to learn from."""
         return self.mixed >= ENOUGH_MIXED
 
     @property
     def advice(self) -> str:
+        """A message for the user: whether there is enough to learn from, and if not, what to change."""
         if self.promising:
             return "There is enough to learn from: the model gets many problems right only some of the time."
         if self.unscored == self.problems * self.samples:
@@ -69,6 +74,7 @@ def _scored(prediction: Prediction) -> list[tuple[bool, float]]:
 
 
 def preview_of(predictions: Sequence[Prediction]) -> Preview:
+    """Sum up graded samples, with one prediction for each problem."""
     scored = list(filter(None, map(_scored, predictions)))
     shares = [fmean(is_right for is_right, _ in samples) for samples in scored]
     earned = [[reward for _, reward in samples] for samples in scored]

@@ -1,4 +1,4 @@
-"""Intervals and tests. Problems are the unit of sampling throughout."""
+"""Confidence intervals and significance tests. Problems are the unit of sampling throughout."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ Z = 1.959963984540054  # for 95%
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
+    """A figure measured on `n` values, with its 95% interval from `low` to `high`."""
+
     mean: float
     low: float
     high: float
@@ -44,30 +46,41 @@ def average(values: Sequence[float]) -> Estimate:
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
-    """The unbiased estimate 1 - C(samples - right, k) / C(samples, k)."""
+    """The chance of a right answer among k, estimated without bias as 1 - C(samples - right, k) / C(samples, k)."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """The second minus the first, on the same problems."""
+    """How a second evaluation differs from a first on the same `n` problems."""
 
     mean: float
+    """The mean of the second's value minus the first's. Its 95% interval runs from `low` to `high`."""
     low: float
     high: float
     p_value: float
+    """The two-sided p-value against there being no difference."""
     won: int
+    """On how many problems the second did better."""
     lost: int
+    """On how many it did worse."""
     n: int
 
 
 def paired_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
-    """For values of two kinds, on any scale, Agresti and Min's interval and McNemar's test; else a paired t-test."""
+    """Compare two evaluations that each have one value for each of the same problems.
+
+    Values of only two kinds, on any scale, get Agresti and Min's interval and McNemar's test. Any others get a paired
+    t-test.
+    """
     from scipy.special import bdtr, stdtr
 
     changes = [b - a for a, b in zip(first, second, strict=True)]
-    won, lost, n = sum(change > 0 for change in changes), sum(change < 0 for change in changes), len(changes)
-    if len(kinds := {*first, *second}) == 2 or kinds <= {0, 1}:
+    won = sum(change > 0 for change in changes)
+    lost = sum(change < 0 for change in changes)
+    n = len(changes)
+    kinds = {*first, *second}
+    if len(kinds) == 2 or kinds <= {0, 1}:
         gap = max(kinds) - min(kinds) if len(kinds) == 2 else 1
         centre = (won - lost) / (n + 2)
         half = Z * math.sqrt(won + lost + 1 - (won - lost) ** 2 / (n + 2)) / (n + 2)
@@ -75,7 +88,8 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> Differ
         mean = (won - lost) / max(1, n)
         low, high = max(-1.0, centre - half), min(1.0, centre + half)
         return Difference(gap * mean, gap * low, gap * high, p_value, won, lost, n)
-    estimate, freedom = average(changes), max(1, n - 1)
+    estimate = average(changes)
+    freedom = max(1, n - 1)
     error = math.sqrt(Moments.of(changes).variance / freedom)
     p_value = 2 * float(stdtr(freedom, -abs(estimate.mean) / error)) if error else float(estimate.mean == 0)
     return Difference(estimate.mean, estimate.low, estimate.high, p_value, won, lost, n)
@@ -88,7 +102,8 @@ def auc(scores: Sequence[float], labels: Sequence[bool]) -> Estimate | None:
     """
     import numpy as np
 
-    values, is_right = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
+    values = np.asarray(scores, dtype=float)
+    is_right = np.asarray(labels, dtype=bool)
     right, wrong = values[is_right], np.sort(values[~is_right])
     if not len(right) or not len(wrong):
         return None

@@ -17,34 +17,43 @@ _IF_ANY = Field(exclude_if=lambda value: not value)
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """`verdicts` has one entry a response, or none for an open-ended prompt."""
+    """One problem's responses under evaluation, with their grades."""
 
     problem: str
+    """The problem's key."""
     question: str
     answer: str
+    """The right answer, for people."""
     decoded: Decoded
     verdicts: list[Verdict]
+    """The grader's verdict on each response. An open-ended prompt has none."""
     subject: str = ""
     level: str = ""
     reward: float | None = None
     """What a user's grader gave the picked response, if it gave a number."""
     parts: Annotated[dict[str, float], _IF_ANY] = field(default_factory=dict)
+    """The parts of that reward, by name."""
     cause: Annotated[str, _IF_ANY] = ""
     """Why the picked response is unscored."""
     rewards: Annotated[list[float | None], _IF_ANY] = field(default_factory=list)
-    """Of each response, where there are several and a grader gave numbers."""
+    """The reward of each response, where there are several and a grader gave numbers."""
 
     @property
     def response(self) -> Response:
+        """The response that was picked as the prediction."""
         return self.decoded.responses[self.decoded.pick]
 
     @property
     def verdict(self) -> Verdict | None:
+        """The verdict on the picked response, or None for an open-ended prompt."""
         return self.verdicts[self.decoded.pick] if self.verdicts else None
 
     @property
     def merit(self) -> float | None:
-        """1 or 0; for an open-ended prompt, the judge's score. None if there is no score."""
+        """1 if the picked response is right, and else 0; for an open-ended prompt, the judge's score.
+
+        It is None if there is no score.
+        """
         if self.verdict == "unscored":
             return None
         return float(self.verdict == "correct") if self.verdicts else self.response.score
@@ -61,13 +70,18 @@ def _accuracy(values: Sequence[float]) -> dict[str, Any]:
 
 
 def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
-    """`accuracy` with its 95% interval, or the mean `reward`, or both. Open-ended prompts have a `judge_score`."""
+    """The figures of one evaluation, as they are stored and reported.
+
+    The main one is `accuracy` with its 95% interval, or the mean `reward`, or both. Open-ended prompts have a
+    `judge_score` instead.
+    """
     verdicts = Counter(prediction.verdict for prediction in predictions if prediction.verdicts)
     if verdicts:
         graded = [prediction for prediction in predictions if prediction.verdict not in (None, "unscored")]
         summary = {"n": len(graded), "verdicts": dict(verdicts)} | _rewards(graded) | _by_facet(graded)
         summary |= {} if verdicts["scored"] else _right_answers(graded)
-        if causes := Counter(prediction.cause for prediction in predictions if prediction.cause):
+        causes = Counter(prediction.cause for prediction in predictions if prediction.cause)
+        if causes:
             summary["unscored"] = dict(causes)
     else:
         score = average([p.merit for p in predictions if p.merit is not None])
@@ -82,6 +96,7 @@ def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
 
 
 def _rewards(graded: list[Prediction]) -> dict[str, Any]:
+    """The mean reward with its interval, and the same for each of its parts, where a grader gave numbers."""
     details: dict[str, Any] = {}
     if any(prediction.reward is not None for prediction in graded):
         details["lowest_reward"] = _lowest(graded)
@@ -107,12 +122,14 @@ def _right_answers(graded: list[Prediction]) -> dict[str, Any]:
         for response, verdict in zip(prediction.decoded.responses, prediction.verdicts, strict=True)
         if response.score is not None and verdict != "unscored"
     ]
-    if area := auc([score for score, _ in judged], [right for _, right in judged]):
+    area = auc([score for score, _ in judged], [right for _, right in judged])
+    if area:
         details["judge_auc"] = asdict(area)
     return details
 
 
 def _by_facet(graded: list[Prediction]) -> dict[str, Any]:
+    """The accuracy or mean reward for each subject and each level, where there are several."""
     has_accuracy = all(prediction.verdict != "scored" for prediction in graded)
 
     def score(group: list[Prediction]) -> dict[str, Any]:
@@ -136,12 +153,18 @@ def _lowest(predictions: Iterable[Prediction]) -> float:
 
 
 def _earnings(predictions: Sequence[Prediction], floor: float) -> list[float]:
-    """An answer that was not graded earns no more than any that was, or a model would gain by never finishing."""
+    """What each prediction earned, with `floor` for one that was not graded.
+
+    An answer that was not graded earns no more than any that was, or a model would gain by never finishing.
+    """
     return [floor if prediction.verdict in UNGRADED else prediction.earned for prediction in predictions]
 
 
 def change_between(before: Sequence[Prediction], after: Sequence[Prediction]) -> Difference:
-    """On the same problems, in the same order."""
+    """How much better `after` did than `before`. Both must hold the same problems, in the same order.
+
+    A problem that is unscored in either is left out.
+    """
     scored = [place for place, p in enumerate(before) if "unscored" not in (p.verdict, after[place].verdict)]
     before, after = [before[place] for place in scored], [after[place] for place in scored]
     floor = _lowest([*before, *after])
@@ -154,6 +177,7 @@ def measure(summary: dict[str, Any]) -> str:
 
 
 def headline(summary: dict[str, Any]) -> float:
+    """The value of the figure by which an evaluation counts."""
     return float(summary[measure(summary)])
 
 

@@ -1,1 +1,1 @@
-"""From training examples to losses: packing, scoring, advantages and objectives."""
+"""From trees and given data to training examples, and from those to losses."""

@@ -15,15 +15,18 @@ EPSILON = 1e-4
 def group_weights(
     prompts: Sequence[Hashable], rewards: Sequence[float], method: Method = "grpo", deviation: Deviation = "group"
 ) -> list[float]:
-    """A group is the samples that share a prompt.
+    """The weight of each sample in the loss, from its reward and those of the samples that share its prompt.
 
     - `grpo`: (reward - group mean) / (deviation + 1e-4)
     - `rwr`: the reward itself
     - `sft`: 1 for the group's best, ties included, else 0
+
+    `deviation` chooses what `grpo` divides by, as `train.group.deviation` does.
     """
     if not all(map(math.isfinite, rewards)):
         raise ValueError("rewards must be finite")
-    samples, groups = list(zip(prompts, rewards, strict=True)), defaultdict[Hashable, list[float]](list)
+    samples = list(zip(prompts, rewards, strict=True))
+    groups = defaultdict[Hashable, list[float]](list)
     for prompt, reward in samples:
         groups[prompt].append(reward)
     if method == "rwr":

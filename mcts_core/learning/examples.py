@@ -30,13 +30,13 @@ class Pair:
     chosen: Tokens
     """The better continuation."""
     rejected: Tokens
-    """The worse one."""
+    """The worse continuation."""
     smoothing: float = 0.0
     """The chance that the preference is wrong."""
     chosen_observed: Observed = field(default_factory=list, metadata=_STORED_IF_ANY)
     """The places in `chosen` of what tools answered."""
     rejected_observed: Observed = field(default_factory=list, metadata=_STORED_IF_ANY)
-    """The same for `rejected`."""
+    """The places in `rejected` of what tools answered."""
 
     @property
     def shared(self) -> int:
@@ -60,7 +60,7 @@ class Trace:
     logprobs: list[float] = field(default_factory=list)
     """The log-probabilities of its scored tokens, under the policy that sampled them."""
     forced: list[int] = field(default_factory=list)
-    """The places among those of the tokens that the search chose. No importance ratio applies to them."""
+    """The places, among its scored tokens, of those that the search chose. No importance ratio applies to them."""
     observed: Observed = field(default_factory=list, metadata=_STORED_IF_ANY)
     """The places in `tokens` of what tools answered."""
 

@@ -1,4 +1,4 @@
-"""Given training data, as bundles of token ids: preference pairs, and instruction sets."""
+"""Given training data, as example groups of token ids: preference pairs, and instruction sets."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -24,20 +24,22 @@ from mcts_core.text.turns import Turns
 
 GIVEN_COLUMNS = frozenset({"chosen", "rejected", "response0", "response1", "completion", "messages", "plaintext"})
 _Reply = tuple[Tokens, Tokens, list[int]]  # a context, what follows it, and the places in that of tools' results
-MAX_BUNDLE_PAIRS = 16  # a bundle is never split between rows, so this bounds a row's size
+MAX_BUNDLE_PAIRS = 16  # the trainer usually keeps a group in one row, so this bounds a row's size
 
 
 def encode_pairs(
     pairs: list[TextPair], prompter: Prompter, dropped: Counter[str], tools: Sequence[Message] = ()
 ) -> Iterator[ExampleGroup]:
-    """Pairs that share one prompt. Each part is encoded by itself, so both sides get the same prompt ids.
+    """Encode text pairs that share one prompt, and count in `dropped` those that are tied or too long.
 
-    A conversation is offered its row's tools, and else `tools`.
+    Each part is encoded by itself, so both sides get the same prompt ids. A conversation is offered its row's tools,
+    and else `tools`.
     """
     if not pairs:
         dropped["no rated pair"] += 1
         return
-    text, tools = pairs[0].prompt, offered_of(pairs[0].tools, tools)
+    text = pairs[0].prompt
+    tools = offered_of(pairs[0].tools, tools)
     prompt = prompter.begin(text) if isinstance(text, str) else prompter.conversation(text, tools)
     kept = []
     for pair in pairs:
@@ -54,7 +56,10 @@ def encode_pairs(
 
 
 def _pair_of_texts(pair: TextPair, prompter: Prompter) -> Pair:
-    before, sides, is_plain = list(pair.before), [pair.chosen, pair.rejected], isinstance(pair.prompt, str)
+    """Encode a pair whose sides are text. Its earlier steps become the prefix."""
+    before = list(pair.before)
+    sides = [pair.chosen, pair.rejected]
+    is_plain = isinstance(pair.prompt, str)
     context = pair.prompt if isinstance(pair.prompt, str) else prompter.generation_prompt
     if before:
         before[0] = fit_to(context, before[0])
@@ -66,7 +71,7 @@ def _pair_of_texts(pair: TextPair, prompter: Prompter) -> Pair:
 
 
 def _pair_with_calls(pair: TextPair, prompter: Prompter) -> Pair:
-    """The calls and results that both sides begin with are its prefix."""
+    """Encode a pair in which tools are called. The calls and results that both sides begin with become the prefix."""
     shared, *sides = pair.turns
     context = [turn | {UNSCORED: "true"} for turn in shared]
     (chosen, in_chosen), (rejected, in_rejected) = (Turns(prompter).episode([*context, *side]) for side in sides)
@@ -78,15 +83,17 @@ def _pair_with_calls(pair: TextPair, prompter: Prompter) -> Pair:
 def encode_instruction(
     row: Row, source: Source, prompter: Prompter, dropped: Counter[str], tools: Sequence[Message] = ()
 ) -> ExampleGroup:
-    """Chat messages, MOSS, xLAM, Glaive, Alpaca, Firefly, prompt and completion, or a problem with a worked solution.
+    """Encode one row of an instruction set, with a trace for each reply that is to be learned.
 
-    A conversation is offered its row's tools, and else `tools`.
+    The row may hold chat messages, MOSS, xLAM, Glaive, Alpaca, Firefly, a prompt and a completion, or a problem with a
+    worked solution. A conversation is offered its row's tools, and else `tools`.
     """
     values = row.values
     if "completion" in values and says_no(values.get("label")):
         raise SkippedRow("the label marks the completion as a bad one")
     tools = offered_of(tools_of(row), tools)
-    if messages := conversation_with_calls(row):
+    messages = conversation_with_calls(row)
+    if messages:
         return _with_calls(with_system(values, messages), tools, prompter, dropped)
     stored = (values.get(name) for name in ("messages", "conversations", "chat", "plaintext", "chosen"))
     turns = next(filter(None, map(parse_dialogue, stored)), None)
@@ -119,7 +126,10 @@ def encode_instruction(
 def _with_calls(
     messages: list[Message], tools: Sequence[Message], prompter: Prompter, dropped: Counter[str]
 ) -> ExampleGroup:
-    """All that follows a user's turn is one episode, encoded as search would have made it."""
+    """Encode a conversation in which tools are called.
+
+    All that follows a user's turn is one episode, encoded as search would have made it.
+    """
     replies: list[_Reply] = []
     for acts, run in groupby(range(len(messages)), lambda place: messages[place]["role"] in ("assistant", "tool")):
         places = list(run)
@@ -133,7 +143,10 @@ def _with_calls(
 def encode_solution(
     problem: Problem, prompter: Prompter, dropped: Counter[str], asked: Question | None = None
 ) -> ExampleGroup:
-    """`asked` is its question as an environment has completed it."""
+    """Encode a problem's worked solution as one trace. The group is empty if there is none that can be used.
+
+    `asked` is the problem's question as an environment has completed it.
+    """
     reference = prompter.reference(problem)
     if not (problem.worked or reference):
         return _supervised([], prompter, dropped)
@@ -148,7 +161,10 @@ def encode_solution(
 
 
 def _supervised(replies: list[_Reply], prompter: Prompter, dropped: Counter[str]) -> ExampleGroup:
-    """Each reply is scored in its own context; packing stores what the contexts share once."""
+    """A group with a trace for each reply that fits `prompt.max_tokens`.
+
+    Each reply is scored in its own context; packing stores what the contexts share once.
+    """
     fitting = [reply for reply in replies if len(reply[0] + reply[1]) <= prompter.config.max_tokens]
     dropped += Counter({"too_long": len(replies) - len(fitting), "no_response": not replies})
     if not fitting:

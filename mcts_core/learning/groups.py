@@ -14,7 +14,8 @@ from mcts_core.learning.advantages import Method, group_weights
 from mcts_core.learning.examples import ExampleGroup, Trace
 from mcts_core.search.tree import Node, Tree
 
-# From a batch of trees to one bundle a tree, and the candidates left out, by reason.
+# A view takes a batch of trees and the settings. It returns an example group for each tree, and counts by reason the
+# candidates that it left out.
 TraceView = Callable[[Sequence[Tree], Any], tuple[list[ExampleGroup], Counter[str]]]
 
 
@@ -37,19 +38,23 @@ class Settings(TrainSettings):
 
 
 def each_tree(read: Callable[[Tree, Any], ExampleGroup]) -> TraceView:
-    """The view of a function that needs to see only one tree."""
+    """Make a view from a function that reads the examples off one tree."""
 
     def view(trees: Sequence[Tree], config: TrainSettings) -> tuple[list[ExampleGroup], Counter[str]]:
-        bundles = [read(tree, config) for tree in trees]
-        return bundles, Counter("no_signal" for bundle in bundles if not bundle.size)
+        example_groups = [read(tree, config) for tree in trees]
+        return example_groups, Counter("no_signal" for example_group in example_groups if not example_group.size)
 
     return view
 
 
 @dataclass(frozen=True, slots=True)
 class _Member:
+    """One member of a group: a whole answer, or one step at a fork."""
+
     tree: int
+    """Its tree's place in the batch."""
     fork: Node
+    """The node that all members of its group follow. For whole answers that is the root."""
     steps: list[Node]
     reward: float
 
@@ -59,12 +64,15 @@ class _Member:
 
 @dataclass(frozen=True)
 class _Weighing:
+    """A view that weights each member of a group by its reward, as `group_weights` does under `method`."""
+
     method: Method
     keeps_zeros: bool = False
+    """Whether members with a weight of 0 are kept."""
     whole_only: bool = False
-    """Its answers are made likelier whatever they earned, so none may be broken off."""
+    """Whether broken-off answers are left out, as they must be where answers are made likelier whatever they earned."""
     imitates: bool = False
-    """Steps that the model did not sample count too, and only rewards above the floor do."""
+    """Whether steps that the model did not sample count too, and only rewards above the floor do."""
 
     def __call__(self, trees: Sequence[Tree], config: Settings) -> tuple[list[ExampleGroup], Counter[str]]:
         dropped: Counter[str] = Counter()
@@ -84,17 +92,19 @@ class _Weighing:
         weights = group_weights(forks, rewards, self.method, config.group.deviation)
         weight_of = {id(member): weight for member, weight in zip(samples, weights, strict=True)}
 
-        bundles = [ExampleGroup(tree.problem, tree.prompt) for tree in trees]
+        example_groups = [ExampleGroup(tree.problem, tree.prompt) for tree in trees]
         for member in members:
+            weight = weight_of[id(member)]
             if self.imitates and member.reward <= floors[member.tree, member.fork.id]:
                 dropped["below_floor"] += 1
-            elif (weight := weight_of[id(member)]) or self.keeps_zeros:
-                bundles[member.tree].traces.append(member.as_trace(trees[member.tree], weight))
+            elif weight or self.keeps_zeros:
+                example_groups[member.tree].traces.append(member.as_trace(trees[member.tree], weight))
             else:
                 dropped["no_signal"] += 1
-        return bundles, dropped
+        return example_groups, dropped
 
     def _members(self, index: int, tree: Tree, config: Settings, dropped: Counter[str]) -> list[_Member]:
+        """The members of one tree's groups, with their rewards. Those that cannot be used are counted in `dropped`."""
         if config.group.of == "answers":
             candidates = [(tree.root, tree.path(leaf)) for leaf in tree.leaves()]
         else:
@@ -120,10 +130,10 @@ class _Weighing:
 
 
 best: TraceView = _Weighing("sft", whole_only=True, imitates=True)
-"""Each group's best, with a weight of 1."""
+"""The view of each group's best members, with a weight of 1."""
 rewarded: TraceView = _Weighing("rwr", whole_only=True)
-"""Those with a reward other than 0, weighted by it."""
+"""The view of the members with a reward other than 0, weighted by it."""
 every: TraceView = _Weighing("rwr", keeps_zeros=True)
-"""All, weighted by their rewards."""
+"""The view of all members, weighted by their rewards."""
 advantaged: TraceView = _Weighing("grpo")
-"""Those that differ from their group's mean, weighted by how much."""
+"""The view of the members that differ from their group's mean, weighted by how much."""

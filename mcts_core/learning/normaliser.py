@@ -13,16 +13,22 @@ CONFIG_KEY = "score_normaliser"  # where a reward model's config.json holds it
 
 @dataclass(slots=True)
 class Normaliser:
+    """Tracks the mean and variance of a reward model's scores. Called on a score, it shifts and scales it by them."""
+
     config: NormaliserConfig
     mean: float = 0.0
     variance: float = 1.0
     count: int = 0
 
     def update(self, scores: Sequence[float]) -> None:
-        """Running moments are those of all scores so far; exponential ones start from the first batch's."""
+        """Take a batch of scores into the mean and variance.
+
+        Running moments are those of all scores so far; exponential ones start from the first batch's.
+        """
         if not scores:
             return
-        new, past = Moments.of(scores), self.config.momentum
+        new = Moments.of(scores)
+        past = self.config.momentum
         if self.count and self.config.moments == "exponential":
             self.mean = past * self.mean + (1 - past) * new.mean
             self.variance = past * self.variance + (1 - past) * new.variance

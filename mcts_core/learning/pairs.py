@@ -20,16 +20,19 @@ from mcts_core.seeds import derive_seed
 DropReason = Literal[
     "unsolved", "unjudged", "tie", "both_right", "margin", "outcome", "cut_off", "too_long", "over_limit"
 ]
-TIE = 1e-9
+TIE = 1e-9  # Q values that are no further apart count as equal
 
 
 @dataclass(frozen=True, slots=True)
 class Side:
-    """A child of a fork, with its statistics as of the commit. `chain` follows it through only children."""
+    """One side of a preference: a child of a fork, and the steps that follow it."""
 
     chain: list[Node]
+    """The child and the steps after it. Under the built-in rule it runs to the next fork, or to a leaf."""
     q: float
+    """The child's Q, as of the commit if one was made at this fork."""
     visits: int
+    """The child's N, at the same moment."""
 
     @property
     def node(self) -> Node:
@@ -38,21 +41,29 @@ class Side:
 
 @dataclass(frozen=True, slots=True)
 class Preference:
+    """A pair as it lies in a tree: two sides that part at `fork`, of which `chosen` is the better."""
+
     fork: Node
     chosen: Side
     rejected: Side
 
     @property
     def smoothing(self) -> float:
+        """The chance that the preference is wrong: the rejected side's share of the visits, and at most a half."""
         return min(0.5, self.rejected.visits / (max(1, self.chosen.visits) + self.rejected.visits))
 
     def as_pair(self, tree: Tree) -> Pair:
-        (chosen, in_chosen), (rejected, in_rejected) = joined(self.chosen.chain), joined(self.rejected.chain)
+        """The same pair as token ids, for the trainer."""
+        chosen, in_chosen = joined(self.chosen.chain)
+        rejected, in_rejected = joined(self.rejected.chain)
         return Pair(tree.response(self.fork), chosen, rejected, self.smoothing, in_chosen, in_rejected)
 
     @classmethod
     def between(cls, tree: Tree, chosen: Node, rejected: Node) -> "Preference":
-        """Any two nodes, such as two leaves. Each side runs from where their paths part to that node."""
+        """The preference for one node over another, such as two leaves.
+
+        Each side runs from where their paths part to its node.
+        """
         paths = tree.path(chosen), tree.path(rejected)
         shared = shared_length(*([step.id for step in path] for path in paths))
         if shared == min(map(len, paths)):
@@ -62,16 +73,18 @@ class Preference:
 
 
 class PairRule:
-    """The rule that a config names, and the limits that hold under every rule."""
+    """Reads a tree's pairs by the rule that a config names, within the limits that hold under every rule."""
 
     def __init__(self, config: PairsConfig, max_tokens: float) -> None:
-        self.config, self.max_tokens = config, max_tokens
+        self.config = config
+        self.max_tokens = max_tokens
         rule = loading.load(config.rule, "pairs.rule", PAIR_RULES)
         self._rule = loading.with_options(rule, config.options, "pairs.options", "tree, config, rng")
 
     def __call__(self, tree: Tree, seed: int) -> tuple[list[Preference], Counter[str]]:
         """The pairs that are kept, and the others counted by reason."""
-        kept, dropped = list[Preference](), Counter[str]()
+        kept = list[Preference]()
+        dropped = Counter[str]()
         for found in self._rule(tree, self.config, random.Random(derive_seed(seed, tree.problem))) or ():
             if isinstance(found, str):
                 dropped[found] += 1
@@ -99,36 +112,45 @@ def pairs_of(tree: Tree, **settings: Any) -> list[Preference]:
 
 
 def ranked(tree: Tree, config: PairsConfig, rng: random.Random) -> Iterator[Preference | DropReason]:
-    """For each fork, its best step against a worse one, or the reason why not."""
+    """The built-in pair rule: for each fork, its best step against a worse one, or the reason why it gives no pair."""
     unsolved = config.filter == "solved" and _is_graded(tree) and not _solved(tree) and not _has_partial_credit(tree)
     for fork, (best, *others) in _ranked_forks(tree, config.forks == "all"):
         # The top step competes with every sibling that it could fairly be preferred to.
         reasons = [_objection(tree, best, other, config) for other in others]
         eligible = [other for other, reason in zip(others, reasons, strict=True) if reason is None]
-        if unsolved or not eligible:
-            yield "unsolved" if unsolved else reasons[-1] or "tie"
+        if unsolved:
+            yield "unsolved"
+        elif not eligible:
+            yield reasons[-1] or "tie"
         else:
             options = {"worst": eligible[-1], "second_best": eligible[0], "random": rng.choice(eligible)}
             yield Preference(fork, best, options[config.rejected])
 
 
 def _is_graded(tree: Tree) -> bool:
-    """Not so an open-ended prompt, whose pairs no filter on outcomes can judge."""
+    """Whether the tree's answers can be right or wrong. A filter on outcomes cannot judge an open-ended prompt."""
     return bool(tree.answer or tree.outcomes(tree.root))
 
 
 def _has_partial_credit(tree: Tree) -> bool:
+    """Whether the tree has rewards with no threshold, or any other than 0 and 1."""
     return bool(tree.open_rewards or {*tree.rewards(tree.root)} - {0, 1})
 
 
 def _earns_more(tree: Tree, best: Side, other: Side) -> bool:
-    """Whether a grader's rewards rank the two, whatever their verdicts."""
+    """Whether the best reward after `best` is higher than that after `other`, whatever their verdicts.
+
+    Nothing earns more than a step from the reference solution.
+    """
     first, second = tree.rewards(best.node), tree.rewards(other.node)
     return bool(first and second) and not other.node.injected and max(first) > max(second)
 
 
 def _was_never_graded(tree: Tree, best: Side, other: Side) -> bool:
-    """A commit's statistics may date from before the reward of such an answer was lowered to that of the worst."""
+    """Whether `best` leads only to ungraded answers whose reward was lowered, while `other` leads to a scored one.
+
+    A commit's statistics may date from before such a reward was lowered to that of the worst answer.
+    """
     ends = [node for node in tree.subtree(best.node) if node.verdict]
     lowered = bool(ends) and all(node.verdict in UNGRADED and node.reward is not None for node in ends)
     return lowered and bool(tree.outcomes(other.node))
@@ -149,6 +171,7 @@ def _ranked_forks(tree: Tree, every: bool) -> Iterator[tuple[Node, list[Side]]]:
 
 
 def _chain(tree: Tree, node: Node) -> list[Node]:
+    """`node` and the steps after it, up to the next fork or the end of the answer."""
     chain = [node]
     while len(chain[-1].children) == 1:
         chain.extend(tree.children(chain[-1]))
@@ -156,11 +179,13 @@ def _chain(tree: Tree, node: Node) -> list[Node]:
 
 
 def _solved(tree: Tree) -> bool:
+    """Whether the best step at the last fork of the committed path leads to a right answer."""
     forks = list(_ranked_forks(tree, every=False))
     return bool(forks and tree.leads_right(forks[-1][1][0].node))
 
 
 def _objection(tree: Tree, best: Side, other: Side, config: PairsConfig) -> DropReason | None:
+    """The reason why `best` cannot be preferred to `other`, or None if it can."""
     if best.node.unjudged or other.node.unjudged:
         return "unjudged"
     if best.q - other.q <= TIE or _was_never_graded(tree, best, other):

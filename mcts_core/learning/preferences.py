@@ -16,10 +16,12 @@ from mcts_core.problems.types import SkippedRow
 
 STEP_BREAK = "\n\n"
 # The parts of a pair's question, in their order. Those of `_OTHERWISE` count only where there is no other.
-_ASKING, _OTHERWISE = ("context", "prompt", "instruction", "question", "input"), ("query", "problem")
+_ASKING = ("context", "prompt", "instruction", "question", "input")
+_OTHERWISE = ("query", "problem")
 _DIALOGUES = ("prompt", "conversations", "messages", "context")
 _RANKINGS = ("betterresponseid", "label", "preference", "winner")
 _LIKE_A_QUESTION = re.compile(r"(?: [^ ]*+){3}|[?=+]|[^\x00-\x7f]")
+# What each known column of a pair's row holds.
 ROLES = {
     **dict.fromkeys((*_DIALOGUES, *_ASKING, *_OTHERWISE, "system", "systemprompt", "history"), "prompt"),
     **dict.fromkeys(("response0", "response1", "saferresponseid", *_RANKINGS), "responses"),
@@ -33,14 +35,18 @@ ROLES = {
 
 @dataclass(frozen=True, slots=True)
 class TextPair:
-    """A plain `prompt` is used as it stands; turns go through the template. `before` holds the earlier steps."""
+    """A preference pair as it was read from a row, before it is encoded."""
 
     prompt: str | list[Message]
+    """What is asked. Text is used as it stands, and messages go through the chat template."""
     chosen: str
     rejected: str
     before: tuple[str, ...] = ()
+    """The steps of the reply that come before both sides."""
     finished: tuple[bool, bool] = (True, True)
+    """Whether the chosen side ends the reply, and whether the rejected side does."""
     smoothing: float = 0.0
+    """The chance that the preference is wrong."""
     tools: str = ""
     """The row's tools, as JSON."""
     turns: tuple[list[Message], ...] = ()
@@ -48,15 +54,20 @@ class TextPair:
 
 
 def user_turn(text: Any) -> Turns:
+    """A dialogue of one message, in which the user says `text`."""
     return [{"role": "user", "content": str(text)}]
 
 
 def holds_pairs(row: Row) -> bool:
+    """Whether the row has the columns of a pair."""
     return {"chosen", "rejected"} <= row.values.keys() or {"prompt", "response0", "response1"} <= row.values.keys()
 
 
 def with_or_without_prompts(rows: Iterable[Row]) -> Iterator[Row]:
-    """A pair's prompt may be implicit in its two texts, but not in a file whose other pairs state theirs."""
+    """Pass the rows on, and raise an error if some pairs state their prompt and others do not.
+
+    A pair's prompt may be implicit in its two texts, but not in a file whose other pairs state theirs.
+    """
     first: dict[bool, Row] = {}
     for row in rows:
         chosen = row.values.get("chosen")
@@ -68,6 +79,7 @@ def with_or_without_prompts(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def read_pairs(row: Row, source: Source) -> list[TextPair]:
+    """The pairs in one row: PRM800K's rated steps, two ranked responses, or a `chosen` and a `rejected`."""
     values = row.values
     if isinstance(values.get("label"), dict) and isinstance(values.get("question"), dict):
         try:
@@ -83,14 +95,15 @@ def read_pairs(row: Row, source: Source) -> list[TextPair]:
         return [TextPair(with_system(values, _context(row, source) or user_turn("")), sides[0], sides[1])]
     if not {"chosen", "rejected"} <= values.keys():
         raise row.error(f"pairs need the columns chosen and rejected; this row has {sorted(values)}")
-    pair, tools = _with_calls(row) or _chosen_and_rejected(row, source), tools_of(row)
+    pair = _with_calls(row) or _chosen_and_rejected(row, source)
+    tools = tools_of(row)
     if isinstance(pair.prompt, str) and tools not in ("", "[]"):
         raise SkippedRow("a pair has tools, and a plain prompt that cannot offer them")
     return [replace(pair, smoothing=_smoothing(row), tools=tools)]
 
 
 def _with_calls(row: Row) -> TextPair | None:
-    """The pair, if a tool is called before it or in it."""
+    """The row's pair if a tool is called before it or in it, and else None."""
 
     def turns(value: Any, role: str) -> list[Any]:
         if isinstance(value, list):
@@ -98,10 +111,12 @@ def _with_calls(row: Row) -> TextPair | None:
         return [value if isinstance(value, dict) else {"role": role, "content": value}]
 
     given: Any = next(filter(None, (cell(row, name) for name in (*_DIALOGUES, "question", "instruction"))), [])
-    context, sides = turns(given, "user"), [turns(cell(row, side), "assistant") for side in ("chosen", "rejected")]
+    context = turns(given, "user")
+    sides = [turns(cell(row, side), "assistant") for side in ("chosen", "rejected")]
     # A side holds the whole dialogue, or goes on from the prompt.
     wholes = [side if any(_is_question(turn) for turn in side) else context + side for side in sides]
-    if not any(found := [as_messages(whole, bool(row.values.get("tools"))) for whole in wholes]):
+    found = [as_messages(whole, bool(row.values.get("tools"))) for whole in wholes]
+    if not any(found):
         return None
     good, bad = (messages or plain_messages(whole) for messages, whole in zip(found, wholes, strict=True))
     parted = next((place for place, (a, b) in enumerate(zip(good, bad, strict=False)) if a != b), len(good))
@@ -115,10 +130,12 @@ def _with_calls(row: Row) -> TextPair | None:
 
 
 def _is_question(turn: Any) -> bool:
+    """Whether the turn is the user's."""
     return isinstance(turn, dict) and (turn.get("role") or turn.get("from")) in ("user", "human")
 
 
 def _smoothing(row: Row) -> float:
+    """The row's `label_smoothing`, or 0 if it has none."""
     with suppress(ValueError, TypeError):
         smoothing = float(row.values.get("labelsmoothing") or 0)
         if 0 <= smoothing <= 0.5:
@@ -130,10 +147,12 @@ def _context(row: Row, source: Source) -> Turns | None:
     """What the row says was asked, as turns."""
     values = row.values
     if mapped := source.columns.get("question"):
-        if not (asked := values.get(column_key(mapped))):
+        asked = values.get(column_key(mapped))
+        if not asked:
             raise row.error(f"the column `{mapped}` is missing or empty")
         return parse_dialogue(asked) or user_turn(asked)
-    if turns := next(filter(None, (parse_dialogue(values.get(name)) for name in _DIALOGUES)), None):
+    turns = next(filter(None, (parse_dialogue(values.get(name)) for name in _DIALOGUES)), None)
+    if turns:
         return turns[:-1] if len(turns) > 1 and turns[-1]["role"] == "assistant" else turns
     texts = {name: text for name, text in values.items() if isinstance(text, str) and text}
     names = _ASKING if texts.keys() & _ASKING[1:] else (_ASKING[0], *_OTHERWISE)
@@ -152,7 +171,9 @@ def _begun(values: dict[str, Any], *sides: str) -> tuple[str, ...]:
 
 
 def _chosen_and_rejected(row: Row, source: Source) -> TextPair:
-    values, context = row.values, _context(row, source)
+    """The pair of a row whose `chosen` and `rejected` are both dialogues or both text, with no tool calls."""
+    values = row.values
+    context = _context(row, source)
     prompt, chosen, rejected = (values.get(name) for name in ("prompt", "chosen", "rejected"))
     good, bad = parse_dialogue(chosen), parse_dialogue(rejected)
     if good and bad:
@@ -160,7 +181,8 @@ def _chosen_and_rejected(row: Row, source: Source) -> TextPair:
             raise SkippedRow("the two dialogues differ before their last reply")
         # The sides hold the whole dialogue, or go on from the prompt with a reply.
         shared = good[:-1]
-        if not (turns := shared if shared and shared[0]["role"] != "assistant" else (context or []) + shared):
+        turns = shared if shared and shared[0]["role"] != "assistant" else (context or []) + shared
+        if not turns:
             raise row.error("the pair has no prompt")
         opening = context[:1] if context and context[0]["role"] == "system" != turns[0]["role"] else []
         return TextPair(with_system(values, opening + turns), good[-1]["content"], bad[-1]["content"])
@@ -178,9 +200,8 @@ def _chosen_and_rejected(row: Row, source: Source) -> TextPair:
     if not prompt:  # the prompt is implicit: what both sides begin with, up to a space
         if values.keys() & {"prompt", "system", *_ASKING[1:], *_OTHERWISE}:
             raise row.error("the pair's question is missing or empty")
-        if unknown := [
-            name for name, value in values.items() if name not in ROLES and _LIKE_A_QUESTION.search(str(value))
-        ]:
+        unknown = [name for name, value in values.items() if name not in ROLES and _LIKE_A_QUESTION.search(str(value))]
+        if unknown:
             raise row.error(f"the pair has no prompt; if `{unknown[0]}` is it, set columns={{question: {unknown[0]}}}")
         prompt = os.path.commonprefix([chosen, rejected]).rpartition(" ")[0]  # noqa: RUF071
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
@@ -190,10 +211,11 @@ def _chosen_and_rejected(row: Row, source: Source) -> TextPair:
 
 
 def _rated_steps(problem: str, steps: list[dict[str, Any]]) -> Iterator[TextPair]:
-    """At each step of PRM800K, the step that was taken (or one rated right) against each one rated wrong."""
+    """The pairs of a PRM800K row: at each step, the one taken (or one rated right) against each one rated wrong."""
     before: tuple[str, ...] = ()
     for step in steps:
-        rated, written = step["completions"] or [], (step.get("humancompletion") or {}).get("text")
+        rated = step["completions"] or []
+        written = (step.get("humancompletion") or {}).get("text")
         taken = rated[int(step["chosencompletion"])] if step["chosencompletion"] is not None else None
         good = [c["text"] for c in [*filter(None, [taken]), *rated] if c["rating"] == "1"] + [*filter(None, [written])]
         for bad in (c["text"] for c in rated if c["rating"] == "-1" and good):
@@ -202,6 +224,7 @@ def _rated_steps(problem: str, steps: list[dict[str, Any]]) -> Iterator[TextPair
                 text if end else text + STEP_BREAK for text, end in zip((good[0], bad), ended, strict=True)
             )
             yield TextPair(user_turn(problem), chosen, rejected, before, ended)
-        if not (text := taken["text"] if taken else written):
+        text = taken["text"] if taken else written
+        if not text:
             return
         before += (text + STEP_BREAK,)

@@ -13,31 +13,38 @@ if TYPE_CHECKING:
     from mcts_core.modelling.scoring import Scores
 
 
-def example_count(bundle: ExampleGroup) -> int:
-    """What a bundle's summed loss is averaged over."""
-    return sum(trace.count for trace in bundle.traces) or len(bundle.pairs)
+def example_count(group: ExampleGroup) -> int:
+    """How many examples a group counts for when the loss is averaged. A trace counts as often as it was sampled."""
+    return sum(trace.count for trace in group.traces) or len(group.pairs)
 
 
 class RowLoss:
-    """A config's loss, summed over a row's examples: `loss`, the PTX examples' `ptx_loss`, and figures to log."""
+    """Computes a config's loss, summed over the examples of one row, which is one forward pass.
+
+    A call returns `loss`, the PTX examples' `ptx_loss`, and figures to log.
+    """
 
     def __init__(self, config: TrainConfig) -> None:
         self.config = config.own
         self._loss = loading.with_options(config.definition.loss, self.config.options, "train.options", "batch, config")
 
     def __call__(
-        self, bundles: Sequence[ExampleGroup], scores: "Scores", baseline: Baseline, mean_length: float = 1
+        self, groups: Sequence[ExampleGroup], scores: "Scores", baseline: Baseline, mean_length: float = 1
     ) -> Figures:
-        batch, figures = Batch(bundles, scores, baseline, mean_length), {"loss": scores.scores.new_zeros(())}
-        if counts := [trace.count for trace in batch.traces] or [1] * len(batch.pairs):
+        batch = Batch(groups, scores, baseline, mean_length)
+        figures = {"loss": scores.scores.new_zeros(())}
+        counts = [trace.count for trace in batch.traces] or [1] * len(batch.pairs)
+        if counts:
             found = self._checked(self._loss(batch, self.config), len(counts))
             figures = {name: (scores.scores.new_tensor(counts) * figure).sum() for name, figure in found.items()}
         return figures | {"ptx_loss": batch.ptx.nll.sum()}
 
     def _checked(self, result: Any, examples: int) -> Figures:
+        """What a loss returned, as figures by name. Raises `PluginError` unless each has one number an example."""
         figures = result if isinstance(result, dict) else {"loss": result}
         for name, figure in ({"loss": None} | figures).items():
-            if (shape := getattr(figure, "shape", None)) != (examples,):
+            shape = getattr(figure, "shape", None)
+            if shape != (examples,):
                 found = type(figure).__name__ if shape is None else f"the shape {tuple(shape)}"
                 raise PluginError(
                     f"train.objective {self.config.objective} must give a tensor with one `{name}` for each of the "

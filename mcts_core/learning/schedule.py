@@ -33,18 +33,28 @@ def learning_rate(peak: float, config: TrainConfig, first: int, done: int, total
 
 
 def first_peak(width: int, config: TrainConfig) -> float:
-    """Where steering begins. Adam moves every weight alike, so a wider layer's output moves further."""
+    """The peak rate that steering begins with, for a model whose hidden size is `width`.
+
+    Adam moves every weight alike, so a wider layer's output moves further.
+    """
     return float(RATE_AT_UNIT_WIDTH / width**WIDTH_EXPONENT * (LORA_FACTOR if config.lora.rank else 1))
 
 
 def rounds_peak(steered: float | None, width: int, config: TrainConfig) -> float:
-    """`steered` is what the last round's movement asks for."""
+    """A round's peak rate: the steered one, or else the first peak, and at most `CEILING` times the first peak.
+
+    `steered` is what the last round's movement asks for.
+    """
     first = first_peak(width, config)
     return min(steered or first, CEILING * first)
 
 
 def next_peak(peak: float, moved: float, config: TrainConfig) -> float:
-    """The nearest rate that would have kept within `train.movement`. A small movement grows as the rate's square."""
+    """The peak rate to follow `peak`, at which the model's movement was `moved`.
+
+    It is the nearest rate that would have kept within `train.movement`, given that a small movement grows as the rate's
+    square. `MOST_GROWTH` and `MOST_SHRINKAGE` limit the change.
+    """
     least, most = config.movement
     factor = math.sqrt(min(max(moved, least), most) / moved) if moved > 0 else MOST_GROWTH
     return peak * min(MOST_GROWTH, max(1 / MOST_SHRINKAGE, factor))

@@ -11,11 +11,12 @@ from mcts_core.search.tree import Tree
 from mcts_core.text.prompts import Prompter
 
 
-def whole_answers(bundle: ExampleGroup, tree: Tree | None, prompter: Prompter) -> ExampleGroup:
-    """Each side carried on to the end of an answer: the best that follows the chosen, the worst after the rejected.
+def whole_answers(group: ExampleGroup, tree: Tree | None, prompter: Prompter) -> ExampleGroup:
+    """The group with each side of its pairs carried on to the end of an answer in the tree.
 
-    TRL ends every side with EOS, so a step would teach it to stop in mid-answer. A pair that cannot be finished, or
-    that would then prefer the worse answer, is left out.
+    The chosen side gets the best answer that follows it, and the rejected side the worst. TRL ends every side with EOS,
+    so a step would teach it to stop in mid-answer. A pair that cannot be finished, or that would then prefer the worse
+    answer, is left out.
     """
     endings = [
         (path[-1].earned, [token for step in path for token in step.tokens])
@@ -31,29 +32,32 @@ def whole_answers(bundle: ExampleGroup, tree: Tree | None, prompter: Prompter) -
         return side if prompter.is_finished(side) else [*side, prompter.eos]
 
     pairs = []
-    for pair in bundle.pairs:
+    for pair in group.pairs:
         best, worst = max(following(pair, pair.chosen), default=None), min(following(pair, pair.rejected), default=None)
         if prompter.is_finished(pair.chosen) and prompter.is_finished(pair.rejected):
             pairs.append(pair)
         elif best and worst and best[0] >= worst[0] and best[1] != worst[1]:
             pairs.append(replace(pair, chosen=ended(best[1]), rejected=ended(worst[1])))
-    return replace(bundle, pairs=pairs)
+    return replace(group, pairs=pairs)
 
 
 def _first_turn(side: Tokens, prompter: Prompter) -> Tokens:
-    """A row has no way to say that a tool's result is not to be trained on, so a side ends with its first call."""
+    """A side up to the end of the model's first turn.
+
+    A row has no way to say that a tool's result is not to be trained on, so a side ends with its first call.
+    """
     return side[: next((place for place, token in enumerate(side, 1) if token in prompter.end_tokens), len(side))]
 
 
-def text_pairs(bundles: Iterable[ExampleGroup], prompter: Prompter, number: int) -> Iterator[dict[str, Any]]:
-    """TRL's tokenizer adds BOS and EOS, so they are left out here."""
+def text_pairs(groups: Iterable[ExampleGroup], prompter: Prompter, number: int) -> Iterator[dict[str, Any]]:
+    """A row of text for each pair of round `number`. TRL's tokenizer adds BOS and EOS, so they are left out."""
     adds_bos = bool(prompter.begin(""))
-    for bundle in bundles:
-        for pair in bundle.pairs:
+    for group in groups:
+        for pair in group.pairs:
             sides = {"chosen": _first_turn(pair.chosen, prompter), "rejected": _first_turn(pair.rejected, prompter)}
             if sides["chosen"] == sides["rejected"]:
                 continue
-            context = (bundle.prompt + pair.prefix)[adds_bos:]
+            context = (group.prompt + pair.prefix)[adds_bos:]
             prompt = prompter.decode(context, special=True)
             row: dict[str, Any] = {"prompt": prompt}
             for side, tokens in sides.items():
@@ -61,4 +65,4 @@ def text_pairs(bundles: Iterable[ExampleGroup], prompter: Prompter, number: int)
                 # Decoded in context, because some tokenizers drop the space that a text begins with.
                 row[side] = prompter.decode(context + tokens[: len(tokens) - finished], special=True)[len(prompt) :]
                 row[f"{side}_finished"] = finished
-            yield row | {"label_smoothing": pair.smoothing, "round": number, "problem": bundle.problem}
+            yield row | {"label_smoothing": pair.smoothing, "round": number, "problem": group.problem}

@@ -9,9 +9,14 @@ from mcts_core.search.tree import Node, Tree
 
 
 def right_answers(searched: Tree, contrast: str, by_reward: bool) -> ExampleGroup:
-    """Each right answer from where it leaves the earlier ones, and a contrast wherever it leaves a wrong branch."""
-    tree, seen = by_token(searched), set[int]()
-    bundle = ExampleGroup(tree.problem, tree.prompt)
+    """The examples of the `tree` objective: a trace of each right answer, from where it leaves the earlier ones.
+
+    Unless `contrast` is "none", a pair is added wherever such an answer leaves a wrong branch. With `by_reward`, a tree
+    that has rewards gives only its best answer.
+    """
+    tree = by_token(searched)
+    seen = set[int]()
+    group = ExampleGroup(tree.problem, tree.prompt)
     right = [node for node in tree.nodes if node.verdict == "correct" and not node.is_broken_off]
     has_rewards = any(node.reward is not None and node.verdict not in UNGRADED for node in tree.nodes)
     wanted = _best_rewarded(tree) if by_reward and has_rewards else right
@@ -19,30 +24,34 @@ def right_answers(searched: Tree, contrast: str, by_reward: bool) -> ExampleGrou
     for leaf in wanted:
         new = [step for step in tree.path(leaf) if step.id not in seen]
         seen.update(step.id for step in new)
-        (whole, unscored), (tokens, observed) = joined(tree.path(leaf)), joined(new)
+        whole, unscored = joined(tree.path(leaf))
+        tokens, observed = joined(new)
         # A trace's loss is a mean over its own tokens; the weight makes it a share of the mean over the whole answer.
-        if share := (len(tokens) - len(observed)) / (len(whole) - len(unscored)):
-            bundle.traces.append(Trace(whole[: -len(tokens)], tokens, share, observed=observed))
+        share = (len(tokens) - len(observed)) / (len(whole) - len(unscored))
+        if share:
+            group.traces.append(Trace(whole[: -len(tokens)], tokens, share, observed=observed))
         for step in (step for step in new if contrast != "none" and not step.observed):
             fork = _parent(tree, step)
             rivals = (other for other in tree.children(fork) if other.id not in leading and not tree.is_unscored(other))
             if rival := next(rivals, None):
                 reach = 1 if contrast == "token" else None
-                bundle.pairs.append(Pair(tree.response(fork), step.tokens[:reach], rival.tokens[:reach]))
-    return bundle
+                group.pairs.append(Pair(tree.response(fork), step.tokens[:reach], rival.tokens[:reach]))
+    return group
 
 
 def _best_rewarded(tree: Tree) -> list[Node]:
     """The likeliest of the whole answers with the highest reward, if it is correct or some other earned less."""
-    if not (whole := [node for node in tree.nodes if node.verdict in GRADED and not node.is_broken_off]):
+    whole = [node for node in tree.nodes if node.verdict in GRADED and not node.is_broken_off]
+    if not whole:
         return []
     best = max(whole, key=lambda node: (node.earned, sum(sum(step.logprobs) for step in tree.path(node))))
     return [best] if best.verdict == "correct" or min(tree.rewards(tree.root)) < best.earned else []
 
 
 def step_advantages(searched: Tree) -> ExampleGroup:
-    """Each stretch between forks, weighted by how much it raises the mean reward."""
-    tree, traces = by_token(searched), []
+    """A trace of each stretch between forks, weighted by how much it raises the mean reward."""
+    tree = by_token(searched)
+    traces = []
     for step in tree.nodes[1:]:
         fork = _parent(tree, step)
         advantage = _mean(tree.rewards(step)) - _mean(tree.rewards(fork))
@@ -52,8 +61,9 @@ def step_advantages(searched: Tree) -> ExampleGroup:
 
 
 def every_token(searched: Tree) -> ExampleGroup:
-    """Each stretch between forks, counted once for each answer through it. No answer needs a grade."""
-    tree, traces = by_token(searched), []
+    """A trace of each stretch between forks, counted once for each answer through it. No answer needs a grade."""
+    tree = by_token(searched)
+    traces = []
     for step in (step for step in tree.nodes[1:] if not step.observed):
         count = sum(node.count for node in tree.subtree(step) if node.ending)
         traces.append(Trace(tree.response(_parent(tree, step)), step.tokens, count=max(1, count)))
@@ -61,13 +71,16 @@ def every_token(searched: Tree) -> ExampleGroup:
 
 
 def value_targets(searched: Tree) -> ExampleGroup:
-    """The response up to each fork and leaf, weighted by the mean reward, from 0 to 1, of the answers that follow."""
+    """The examples of a value model: a trace of the response up to each fork and leaf.
+
+    Its weight is the target: the mean reward, from 0 to 1, of the answers that follow.
+    """
     tree = by_token(searched)
-    bundle = ExampleGroup(tree.problem, tree.prompt)
+    group = ExampleGroup(tree.problem, tree.prompt)
     for node in (node for node in tree.nodes[1:] if tree.outcomes(node) and not node.observed):
         tokens, observed = joined(tree.path(node))
-        bundle.traces.append(Trace([], tokens, min(1.0, max(0.0, _mean(tree.rewards(node)))), observed=observed))
-    return bundle
+        group.traces.append(Trace([], tokens, min(1.0, max(0.0, _mean(tree.rewards(node)))), observed=observed))
+    return group
 
 
 def _parent(tree: Tree, node: Node) -> Node:

@@ -1,1 +1,1 @@
-"""The PyTorch that engines and the trainer share."""
+"""The PyTorch code that the engines and the trainer share."""

@@ -18,17 +18,21 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 # The most pairs of a query and a key that one block of the slow path covers.
 _block_scores = ContextVar("block_scores", default=1 << 22)
+# For each of Transformers' attention implementations, the name under which its blockwise form is registered.
 IN_BLOCKS = {"sdpa": "mcts_dpo_fused_blocks", "eager": "mcts_dpo_plain_blocks"}
 
 
 def avoid_cudnn() -> None:
-    """On Hopper and later PyTorch prefers cuDNN, which plans anew for each shape, and our shapes seldom repeat."""
+    """Keep PyTorch from using cuDNN for attention.
+
+    On Hopper and later PyTorch prefers cuDNN, which plans anew for each shape, and our shapes seldom repeat.
+    """
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 @contextmanager
 def blocks_of(scores: int) -> Iterator[None]:
-    """Smaller blocks for a while, so that a short self-check meets several."""
+    """A context in which a block covers at most `scores` query-key pairs, so that a short self-check meets several."""
     token = _block_scores.set(scores)
     try:
         yield
@@ -37,7 +41,10 @@ def blocks_of(scores: int) -> Iterator[None]:
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """All are [rows, heads, tokens, width], with perhaps fewer heads of keys and values."""
+    """Scaled dot-product attention under `mask`.
+
+    `query`, `key` and `value` are [rows, heads, tokens, width], with perhaps fewer heads of keys and values.
+    """
     groups = query.shape[1] // key.shape[1]
     if query.is_cuda and groups > 1:  # CUDA's fused kernel for masks takes no grouped heads, and the other is dense
         key, value = (states.repeat_interleave(groups, 1) for states in (key, value))
@@ -51,14 +58,16 @@ class _LateMask:
     make: Callable[..., Tensor | None]
     arguments: dict[str, Any]
     size: int
-    """Queries a block."""
+    """How many queries one block has."""
 
     def rows(self, start: int, count: int, keys: int) -> Tensor | None:
+        """The mask of `count` queries from `start`, over the first `keys` keys."""
         span = {"q_offset": self.arguments.get("q_offset", 0) + start, "q_length": count, "kv_length": keys}
         return self.make(**self.arguments | span | {"allow_is_causal_skip": False})
 
 
 def _describe(make: Callable[..., Tensor | None], **arguments: Any) -> Tensor | _LateMask | None:
+    """The mask itself if all queries fit into one block, and else a description to make its rows from."""
     size = max(1, _block_scores.get() // (arguments["batch_size"] * arguments["kv_length"]))
     return make(**arguments) if arguments["q_length"] <= size else _LateMask(make, arguments, size)
 
@@ -66,7 +75,7 @@ def _describe(make: Callable[..., Tensor | None], **arguments: Any) -> Tensor | 
 def _in_blocks(
     fused: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Any]:
-    """The model's own attention and mask, for a block of queries at a time."""
+    """Run the model's own attention under its own mask, for a block of queries at a time."""
     attend: Any = sdpa_attention_forward if fused else sys.modules[type(module).__module__].eager_attention_forward
     if not isinstance(attention_mask, _LateMask):
         return attend(module, query, key, value, attention_mask, **options)

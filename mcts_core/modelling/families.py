@@ -29,19 +29,21 @@ def obstacle(config: Any) -> str | None:
         "attention_chunk_size",
         "reorder_and_upcast_attn",
     )
-    if setting := next((name for name in unusual if getattr(config, name, None)), None):
+    setting = next((name for name in unusual if getattr(config, name, None)), None)
+    if setting:
         return f"its config sets {setting}"
     return None
 
 
 def rescales_at(config: Any) -> int | None:
-    """The length beyond which long RoPE encodes every position differently, the early ones too."""
+    """The length beyond which long RoPE encodes every position differently, the early ones too; None without it."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     found = [part for part in (rope, *rope.values()) if isinstance(part, dict) and part.get("rope_type") == "longrope"]
     return int(found[0]["original_max_position_embeddings"]) if found else None
 
 
 def rounding_tolerance(dtype: torch.dtype) -> float:
+    """How far a fast path's result may lie from the plain one in a self-check, by rounding alone."""
     return FLOAT32_TOLERANCE if dtype == torch.float32 else BFLOAT16_TOLERANCE
 
 

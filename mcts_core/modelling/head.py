@@ -12,12 +12,16 @@ ENTROPY_ROWS = 32  # at a time, so that no second copy of the logits is held
 
 
 class _LogSoftmaxAt(torch.autograd.Function):
-    """`logits.log_softmax(-1)[rows, targets]`, in the logits' own memory. Autograd would take four times as much."""
+    """Computes `logits.log_softmax(-1)[rows, targets]` in the logits' own memory, which it overwrites.
+
+    Autograd would take four times as much memory.
+    """
 
     @staticmethod
     def forward(context: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         shifted = logits.detach().sub_(logits.amax(-1, keepdim=True))
-        picked, totals = shifted[rows, targets], shifted.exp_().sum(-1)
+        picked = shifted[rows, targets]
+        totals = shifted.exp_().sum(-1)
         context.save_for_backward(shifted, totals, rows, targets)
         return picked - totals.log()[rows]
 
@@ -36,7 +40,9 @@ class ChunkedHead(nn.Module):
 
     def __init__(self, head: nn.Linear, chunk: int, config: Any) -> None:
         super().__init__()
-        self.weight, self.bias, self.chunk = head.weight, head.bias, chunk
+        self.weight = head.weight
+        self.bias = head.bias
+        self.chunk = chunk
         self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.cap = getattr(config, "final_logit_softcapping", None)
         self.entropies: list[Tensor] | None = None
@@ -45,8 +51,9 @@ class ChunkedHead(nn.Module):
     def forward(
         self, hidden: Tensor, rows: Tensor, targets: Tensor | int, temperatures: Tensor | None = None
     ) -> Tensor:
-        """log p(targets[i] | hidden[rows[i]]), for sorted `rows`. Given a number: that many likeliest tokens a row.
+        """The log-probability of each `targets[i]` after `hidden[rows[i]]`. `rows` must be sorted.
 
+        If `targets` is a number, the result is instead the ids of that many likeliest tokens for each row.
         `temperatures` has one entry for each row of `hidden`.
         """
         if isinstance(targets, int):
@@ -63,12 +70,14 @@ class ChunkedHead(nn.Module):
         return torch.cat(parts)
 
     def _logits(self, hidden: Tensor) -> Tensor:
+        """The logits in float32, scaled and capped as the model's config says."""
         logits = onednn.linear(hidden, self.weight, self.bias).float()
         logits = logits if self.scale == 1 else logits * self.scale
         capped: Tensor = (logits / self.cap).tanh() * self.cap if self.cap else logits
         return capped
 
     def _pick(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperatures: Tensor | None) -> Tensor:
+        """The log-probabilities of the targets in one chunk."""
         logits = self._logits(hidden)
         if temperatures is not None:
             logits = logits / temperatures[:, None]

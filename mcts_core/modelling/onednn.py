@@ -11,6 +11,7 @@ GATED_MLPS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP")  # known to comp
 
 
 def supports(dtype: torch.dtype) -> bool:
+    """Whether oneDNN can multiply in this type on this machine."""
     if not torch.backends.mkldnn.is_available():
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
@@ -18,16 +19,22 @@ def supports(dtype: torch.dtype) -> bool:
 
 @functools.cache
 def _outruns_mkl() -> bool:
-    """In training, where weights cannot be packed ahead. MKL takes its fast kernels only on Intel's CPUs."""
+    """Whether oneDNN is faster than MKL in training, where weights cannot be packed ahead.
+
+    MKL takes its fast kernels only on Intel's CPUs.
+    """
     return not torch.cpu.get_capabilities().get("cpu_name", "").startswith("Intel")
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:
+    """A linear layer on oneDNN, with no gradients. `then` names an activation to apply in the same call."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, then, [], "")
     return result
 
 
 class _Product(torch.autograd.Function):
+    """`inputs @ weight.T` on oneDNN, in both the forward and the backward pass."""
+
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
@@ -47,7 +54,10 @@ class _Product(torch.autograd.Function):
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, with gradients. bfloat16 goes to oneDNN by itself."""
+    """`torch.nn.functional.linear`, with gradients, on oneDNN where that is faster.
+
+    Only float32 needs this, since bfloat16 goes to oneDNN by itself.
+    """
     suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS and inputs.numel()
     if not (suits and supports(weight.dtype) and _outruns_mkl()):
         return nn.functional.linear(inputs, weight, bias)
@@ -56,12 +66,17 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 class _TrainableLinear(nn.Linear):
+    """An `nn.Linear` that multiplies with `linear`."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         return linear(inputs, self.weight, self.bias)
 
 
 class _PrepackedLinear(nn.Module):
-    """A CPU matrix product repacks its weights at every call, which at small batches takes longer than the product."""
+    """A linear layer for inference, whose weights are put into oneDNN's layout once.
+
+    A CPU matrix product repacks its weights at every call, which at small batches takes longer than the product.
+    """
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -72,7 +87,7 @@ class _PrepackedLinear(nn.Module):
 
 
 class _FusedMlp(nn.Module):
-    """down(silu(gate(x)) * up(x)), in two wide tensors where the plain form makes four."""
+    """A gated MLP for inference: down(silu(gate(x)) * up(x)), in two wide tensors where the plain form makes four."""
 
     def __init__(self, mlp: Any) -> None:
         super().__init__()
@@ -88,13 +103,16 @@ def _is_large_linear(layer: object) -> bool:
 
 
 def accelerate(model: nn.Module) -> None:
-    """For training: the layers keep their parameters and their names."""
+    """Move a model's large linear layers to oneDNN, for training. They keep their parameters and their names."""
     for layer in filter(_is_large_linear, model.modules()):
         layer.__class__ = _TrainableLinear
 
 
 def prepack(module: Any) -> None:
-    """For inference only: the layers no longer follow their weights."""
+    """Replace a module's large linear layers and gated MLPs with prepacked ones.
+
+    This is for inference only, since the new layers no longer follow changes to the weights.
+    """
     for name, child in list(module.named_children()):
         if type(child).__name__ in GATED_MLPS and child.config.hidden_act == "silu" and _is_large_linear(child.up_proj):
             setattr(module, name, _FusedMlp(child))

@@ -9,48 +9,63 @@ from mcts_core.learning.examples import ExampleGroup
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """A sequence whose tokens from `start` on are scored, but for those at the `observed` places after `start`."""
+    """A sequence to run through the model, and which of its tokens are scored."""
 
     tokens: Tokens
     start: int
+    """The place of the first token after the context. Tokens from there on are scored."""
     observed: Sequence[int] = ()
+    """The places, counted from `start`, of what tools answered. Those tokens are not scored."""
     temperature: float = 1.0
     """What its logits are divided by."""
 
     @property
     def scored(self) -> Sequence[int]:
         """The places of the scored tokens."""
-        skipped, places = set(self.observed), range(self.start, len(self.tokens))
+        skipped = set(self.observed)
+        places = range(self.start, len(self.tokens))
         return [place for place in places if place - self.start not in skipped] if skipped else places
 
 
-def completions(bundles: Sequence[ExampleGroup], temperature: float = 1.0) -> list[Completion]:
-    """All chosen sides, then all rejected sides, then the traces, then the PTX traces. `temperature` is the traces'."""
+def completions(groups: Sequence[ExampleGroup], temperature: float = 1.0) -> list[Completion]:
+    """The sequences to score for the groups' examples, in the order that `Batch` expects.
+
+    That is all chosen sides, then all rejected sides, then the traces, then the PTX traces. `temperature` applies to
+    the traces alone.
+    """
 
     def after(context: Tokens, tokens: Tokens, observed: Sequence[int], temperature: float = 1.0) -> Completion:
         return Completion(context + tokens, len(context), observed, temperature)
 
     return [
-        *(after(b.prompt + p.prefix, p.chosen, p.chosen_observed) for b in bundles for p in b.pairs),
-        *(after(b.prompt + p.prefix, p.rejected, p.rejected_observed) for b in bundles for p in b.pairs),
-        *(after(b.prompt + t.prefix, t.tokens, t.observed, temperature) for b in bundles for t in b.traces),
-        *(after(b.prompt + t.prefix, t.tokens, t.observed) for b in bundles for t in b.ptx),
+        *(after(g.prompt + p.prefix, p.chosen, p.chosen_observed) for g in groups for p in g.pairs),
+        *(after(g.prompt + p.prefix, p.rejected, p.rejected_observed) for g in groups for p in g.pairs),
+        *(after(g.prompt + t.prefix, t.tokens, t.observed, temperature) for g in groups for t in g.traces),
+        *(after(g.prompt + t.prefix, t.tokens, t.observed) for g in groups for t in g.ptx),
     ]
 
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    """A prefix tree in depth-first order, so that token `i` sees token `j` exactly when `j <= i < ends[j]`."""
+    """Several sequences as one row, which holds their prefix tree in depth-first order.
+
+    Token `i` sees token `j` exactly when `j <= i < ends[j]`.
+    """
 
     tokens: Tokens
     positions: list[int]
+    """Each token's position in its own sequences."""
     ends: list[int]
+    """For each token, the place in the row just past its last descendant."""
     places: list[list[int]]
     """For each sequence, where its tokens stand in the row."""
 
 
 def pack(sequences: Sequence[Tokens]) -> Packed:
-    """Sorted sequences visit their prefix tree depth first, so each need only be compared with the one before."""
+    """Pack sequences into one row, in which each shared prefix stands once.
+
+    Sorted sequences visit their prefix tree depth first, so each need only be compared with the one before.
+    """
     row = Packed([], [], [], [[] for _ in sequences])
     previous: Tokens = []
     path: list[int] = []
@@ -64,35 +79,40 @@ def pack(sequences: Sequence[Tokens]) -> Packed:
         row.tokens.extend(sequence[shared:])
         row.positions.extend(range(shared, len(sequence)))
         row.ends.extend([0] * added)
-        row.places[index], previous = path, sequence
+        row.places[index] = path
+        previous = sequence
     for place in path:
         row.ends[place] = len(row.tokens)
     return row
 
 
-def cost(bundle: ExampleGroup, packed: bool = True) -> int:
-    """The positions that a bundle takes in a forward pass."""
-    sequences = sorted(completion.tokens for completion in completions([bundle]))
+def cost(group: ExampleGroup, packed: bool = True) -> int:
+    """How many positions a group takes in a forward pass, packed or padded."""
+    sequences = sorted(completion.tokens for completion in completions([group]))
     if not packed:
         return len(sequences) * max(map(len, sequences), default=0)
     return sum(len(b) - shared_length(a, b) for a, b in zip([[], *sequences], sequences, strict=False))
 
 
-def split(bundle: ExampleGroup, budget: int, packed: bool = True) -> list[ExampleGroup]:
-    """Parts that fit the budget, or hold one example. Their losses add up to the whole's; shared text runs twice."""
-    kind = next((name for name in ("traces", "pairs") if getattr(bundle, name)), "ptx")
-    examples = getattr(bundle, kind)
-    if len(examples) < 2 or cost(bundle, packed) <= budget:
-        return [bundle]
-    first = replace(bundle, **{kind: examples[: len(examples) // 2]})
-    rest = ExampleGroup(bundle.problem, bundle.prompt, **{kind: examples[len(examples) // 2 :]})
+def split(group: ExampleGroup, budget: int, packed: bool = True) -> list[ExampleGroup]:
+    """Split a group into parts that each fit `budget` positions, or hold one example.
+
+    The parts' losses add up to the whole's. Text that they share runs once for each part.
+    """
+    kind = next((name for name in ("traces", "pairs") if getattr(group, name)), "ptx")
+    examples = getattr(group, kind)
+    if len(examples) < 2 or cost(group, packed) <= budget:
+        return [group]
+    first = replace(group, **{kind: examples[: len(examples) // 2]})
+    rest = ExampleGroup(group.problem, group.prompt, **{kind: examples[len(examples) // 2 :]})
     return split(first, budget, packed) + split(rest, budget, packed)
 
 
 def plan_rows(costs: Sequence[int], budget: int, ranks: int) -> list[list[list[int]]]:
-    """For each rank, its rows as lists of indices into `costs`.
+    """Share items of the given costs among rows of `budget` positions, and the rows among the ranks.
 
-    Every rank gets the same number of rows, some perhaps empty, because ranks wait for each other in every pass.
+    Returns each rank's rows, as lists of indices into `costs`. Every rank gets the same number of rows, some perhaps
+    empty, because ranks wait for each other in every pass.
     """
     largest_first = sorted(range(len(costs)), key=lambda index: -costs[index])
     per_rank = max(1, -(-sum(min(cost, budget) for cost in costs) // (budget * ranks)))

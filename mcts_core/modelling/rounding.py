@@ -28,7 +28,10 @@ def dithered(weights: Tensor, name: str, seed: int) -> Tensor:
 
 
 def merged(model: Any) -> Any:
-    """A PEFT model's base, with the adapter in it. PEFT would add in the base's type, and round most of it away."""
+    """Merge a PEFT model's adapter into its base, and return the base.
+
+    The sum is made in float32 and dithered. PEFT would add in the base's type, and round most of the adapter away.
+    """
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     for name, layer in model.named_modules():

@@ -19,14 +19,18 @@ UNSUITED = (TypeError, ValueError, AttributeError, IndexError, KeyError, Runtime
 
 
 class Scores(NamedTuple):
-    """[completions, longest] tensors that are zero where `mask` is false. A reward model fills only column 0."""
+    """What the model gives for some completions, as [completions, longest] tensors that are 0 where `mask` is false."""
 
     scores: Tensor
+    """The log-probability of each scored token. A reward model gives one score instead, in column 0."""
     mask: Tensor
+    """True where a completion has a scored token."""
     values: Tensor | None = None
+    """The output of the critic or the value head at each token, if there is one."""
     candidates: Tensor | None = None
-    """If they were asked for: several token ids at each position, in a third dimension."""
+    """Several token ids at each position, in a third dimension, if they were asked for."""
     candidate_scores: Tensor | None = None
+    """The log-probabilities of those tokens."""
 
 
 def _temperatures(batch: Sequence[Completion], device: torch.device) -> Tensor | None:
@@ -37,7 +41,7 @@ def _temperatures(batch: Sequence[Completion], device: torch.device) -> Tensor |
 
 
 class Scorer(nn.Module):
-    """Token log-probabilities from a language model, or one score a completion from a sequence classifier.
+    """Scores completions: each token with a language model, or each whole one with a sequence classifier.
 
     Dropout is off for good: with it, policy and reference would differ before any update.
     """
@@ -45,7 +49,10 @@ class Scorer(nn.Module):
     def __init__(
         self, model: Any, *, packing: bool = True, logit_chunk: int = 1024, critic: bool = False, choose: bool = True
     ) -> None:
-        """Without `choose`, call `choose_path` once the model can run, which under ZeRO-3 is later."""
+        """Wrap `model`, with a linear value head if `critic` is set.
+
+        Without `choose`, call `choose_path` once the model can run, which under ZeRO-3 is later.
+        """
         super().__init__()
         self.model = model
         for module in model.modules():
@@ -72,6 +79,7 @@ class Scorer(nn.Module):
 
     @property
     def _inner(self) -> Any:
+        """The Transformers model, without any PEFT wrapper."""
         return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
 
     @property
@@ -81,7 +89,10 @@ class Scorer(nn.Module):
         return getattr(body, "model", body) if body is self._inner else body
 
     def train(self, mode: bool = True) -> "Scorer":
-        """Only recomputation learns of it. In training, some routers draw their experts at random."""
+        """Set the training mode, but only on the modules that need it for gradient checkpointing.
+
+        The others stay in evaluation mode, since in training some routers draw their experts at random.
+        """
         super().train(mode)
         for module in self.model.modules():
             module.training = mode and hasattr(module, "gradient_checkpointing")
@@ -90,9 +101,11 @@ class Scorer(nn.Module):
     @torch.no_grad()
     def choose_path(self) -> None:
         """Keep each shortcut that applies, if it also gives the plain result on a small tree."""
-        inner, ids = self._inner, families.trial_tokens(self._inner, 11)
+        inner = self._inner
+        ids = families.trial_tokens(self._inner, 11)
         trial = [Completion(ids[:6], 2), Completion(ids[:3] + ids[6:8], 3), Completion(ids[8:], 1)]
-        expected, plain = self(trial).scores, inner.config.get_text_config()._attn_implementation
+        expected = self(trial).scores
+        plain = inner.config.get_text_config()._attn_implementation
 
         def agrees() -> bool:
             try:
@@ -118,8 +131,12 @@ class Scorer(nn.Module):
         self.positions_run = 0
 
     def forward(self, batch: Sequence[Completion], candidates: Tensor | int = 0) -> Scores:
-        """`candidates` are further tokens to score at each position: given ones, or that many of the likeliest."""
-        if not (limit := families.rescales_at(self._inner.config)):
+        """Score each completion of the batch.
+
+        `candidates` are further tokens to score at each position: given ones, or that many of the likeliest.
+        """
+        limit = families.rescales_at(self._inner.config)
+        if not limit:
             return self._score(batch, candidates)
         # A long sequence would change how its short neighbours are encoded. Both groups always run, on every rank.
         groups = [[i for i, item in enumerate(batch) if (len(item.tokens) > limit) == long] for long in (False, True)]
@@ -137,6 +154,7 @@ class Scorer(nn.Module):
         return Scores(*map(joined, zip(*parts, strict=True)))
 
     def _score(self, batch: Sequence[Completion], candidates: Tensor | int) -> Scores:
+        """Score completions that can all run in one pass."""
         device = self._inner.get_input_embeddings().weight.device
         if self.is_reward_model:
             rewards = (self._packed_rewards if self.packed else self._plain_rewards)(batch, device).float()[:, None]
@@ -152,15 +170,18 @@ class Scorer(nn.Module):
         return Scores(blank.masked_scatter(mask, logprobs), mask, values, *others)
 
     def _among(self, hidden: Tensor | None, mask: Tensor, wanted: Tensor | int) -> tuple[Tensor, Tensor]:
+        """The ids and log-probabilities of the candidates at each position: given ones, or the `wanted` likeliest."""
         if self.head is None or hidden is None or not self.chunked:
             raise UserError(f"{type(self._inner).__name__} has an unusual head, so it can neither teach nor be taught")
         rows = torch.arange(len(hidden), device=hidden.device)
         ids = self.head(hidden, rows, wanted) if isinstance(wanted, int) else wanted[:, : mask.shape[1]][mask]
         scores = self.head(hidden, rows.repeat_interleave(ids.shape[1]), ids.flatten())
-        shape, where = (*mask.shape, ids.shape[1]), mask[..., None]
+        shape = (*mask.shape, ids.shape[1])
+        where = mask[..., None]
         return ids.new_zeros(shape).masked_scatter(where, ids), scores.new_zeros(shape).masked_scatter(where, scores)
 
     def _run_packed(self, sequences: list[list[int]], device: torch.device) -> tuple[Tensor, list[list[int]]]:
+        """Run sequences as one packed row. Returns its hidden states, and the places of each sequence's tokens."""
         row = pack(sequences)
         self.positions_run += len(row.tokens)
         output = self._body(
@@ -172,11 +193,13 @@ class Scorer(nn.Module):
         return output.last_hidden_state[0], row.places
 
     def _packed_logprobs(self, batch: Sequence[Completion], device: torch.device) -> tuple[Tensor, Tensor]:
+        """The scored tokens' log-probabilities, and the hidden states that predict them, from one packed row."""
         assert self.head is not None
         hidden, places = self._run_packed([item.tokens[:-1] for item in batch], device)
         predictors = torch.tensor([at[p - 1] for item, at in zip(batch, places, strict=True) for p in item.scored])
         targets = torch.tensor([item.tokens[place] for item in batch for place in item.scored])
-        (needed, rows), temperatures = predictors.unique(return_inverse=True), _temperatures(batch, device)
+        needed, rows = predictors.unique(return_inverse=True)
+        temperatures = _temperatures(batch, device)
         if temperatures is not None:
             # A position that is scored at two temperatures needs a row for each.
             both = torch.stack([predictors.double(), temperatures.cpu().double()])
@@ -187,24 +210,30 @@ class Scorer(nn.Module):
         return logprobs[order.argsort().to(device)], hidden[predictors.to(device)]
 
     def _packed_rewards(self, batch: Sequence[Completion], device: torch.device) -> Tensor:
+        """A reward model's score for each completion, from one packed row."""
         hidden, places = self._run_packed([item.tokens for item in batch], device)
         rewards: Tensor = self._inner.score(hidden[[at[-1] for at in places]])[:, 0]
         return rewards
 
     def _pad(self, sequences: list[list[int]], device: torch.device, filler: int = 0) -> dict[str, Tensor]:
-        """The mask comes from lengths, never from the pad id, which is often EOS."""
+        """The model's inputs for the sequences, padded on the right with `filler`.
+
+        The mask comes from lengths, never from the pad id, which is often EOS.
+        """
         ids = pad_sequence([torch.tensor(tokens) for tokens in sequences], batch_first=True, padding_value=filler)
         mask = torch.arange(ids.shape[1]) < torch.tensor([len(tokens) for tokens in sequences])[:, None]
         self.positions_run += ids.numel()
         return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
 
     def _plain_logprobs(self, batch: Sequence[Completion], device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """The scored tokens' log-probabilities from padded rows, and any hidden states that predict them."""
         ids = self._pad([item.tokens for item in batch], device)["input_ids"]
         scored = torch.zeros(ids.shape, dtype=torch.bool)
         for row, item in zip(scored, batch, strict=True):
             row[list(item.scored)] = True
         scored = scored[:, 1:].to(device)
-        targets, temperatures = ids[:, 1:][scored], _temperatures(batch, device)
+        targets = ids[:, 1:][scored]
+        temperatures = _temperatures(batch, device)
         # Padding follows the text, so a causal model needs no mask for it.
         if self.head is not None and self.chunked:
             hidden = self._body(input_ids=ids, use_cache=False).last_hidden_state[:, :-1][scored]
@@ -216,9 +245,11 @@ class Scorer(nn.Module):
         return -nn.functional.cross_entropy(logits, targets, reduction="none"), hidden
 
     def _plain_rewards(self, batch: Sequence[Completion], device: torch.device) -> Tensor:
+        """A reward model's score for each completion, from padded rows."""
         # The head pools at the last token that is not the pad id, so pad with an id that ends no sequence.
         config = self._inner.config.get_text_config()
-        stored, last = config.pad_token_id, {item.tokens[-1] for item in batch}
+        stored = config.pad_token_id
+        last = {item.tokens[-1] for item in batch}
         config.pad_token_id = (
             stored if stored is not None and stored not in last else min({*range(len(last) + 1)} - last)
         )

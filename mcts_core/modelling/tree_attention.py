@@ -25,16 +25,20 @@ KEPT_KEYS = 6
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """How attention over one packed row is split into blocks of queries, and which keys each block needs."""
+
     keys: Tensor
     """The keys of all blocks, one block after another."""
     blocks: list[tuple[Tensor, Tensor]]
     """Each block's queries, as a column, and its keys."""
     ends: Tensor
+    """`Packed.ends`, as a tensor."""
     positions: Tensor
+    """`Packed.positions`, as a tensor."""
     _masks: dict[int | None, list[Tensor]] = field(default_factory=dict, init=False)
 
     def mask(self, block: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Additive, as the kernels want it: 0 where the key is an ancestor within the window."""
+        """One block's mask, additive as the kernels want it: 0 where the key is an ancestor within the window."""
         queries, keys = self.blocks[block]
         visible = (keys <= queries) & (queries < self.ends[keys])
         if window is not None:
@@ -42,14 +46,16 @@ class Layout:
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
     def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
-        """Those of all blocks. All layers share them, also for the backward pass."""
+        """The masks of all blocks. They are made once, and all layers share them, also for the backward pass."""
         if window not in self._masks:
             self._masks[window] = [self.mask(block, window, dtype) for block in range(len(self.blocks))]
         return self._masks[window]
 
 
 def layout(row: Packed, device: torch.device) -> Layout:
-    last, size = numpy.array(row.ends), BLOCK_TOKENS.get(device.type, 512)
+    """Split a packed row into blocks of queries, and find the keys that each block can see."""
+    last = numpy.array(row.ends)
+    size = BLOCK_TOKENS.get(device.type, 512)
     seen = [numpy.flatnonzero(last[: first + size] > first) for first in range(0, len(last), size)]
     ends, positions, keys = (
         torch.as_tensor(part, device=device) for part in (last, row.positions, numpy.concatenate(seen))
@@ -60,7 +66,10 @@ def layout(row: Packed, device: torch.device) -> Layout:
 
 
 def _gather(states: Tensor, places: Tensor) -> Tensor:
-    """Along tokens as they lie in memory, so that whole rows are copied, here and in the backward pass."""
+    """The keys or values of the tokens at `places`.
+
+    It selects along tokens as they lie in memory, so that whole rows are copied, here and in the backward pass.
+    """
     return states[0].transpose(0, 1).index_select(0, places).transpose(0, 1)[None]
 
 
@@ -76,7 +85,10 @@ def attend(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, width] and returns [1, tokens, heads, width]."""
+    """Attention over a packed row, in the form that Transformers calls.
+
+    It takes [1, heads, tokens, width] and returns [1, tokens, heads, width].
+    """
 
     def afresh(queries: Tensor, block: int, keys: Tensor) -> Tensor:
         mask = tree_layout.mask(block, sliding_window, query.dtype)

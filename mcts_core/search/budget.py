@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 
 CAUTIOUS_ANSWERS = 8  # the first wave fits even if each problem takes this many answers of full length
-CLOSE_ENOUGH = 0.01
+CLOSE_ENOUGH = 0.01  # no further wave is planned once less than this share of the budget is left
 
 
 def problems_within(budget: int, response_tokens: int, most: int, costs: Mapping[int, int]) -> int:
-    """How many problems to have searched by the end of the current wave, given the tokens of the finished ones.
+    """How many problems a round should have searched by the end of its current wave, to spend `budget` tokens.
 
-    Each wave is sized from the whole waves before it, so the total depends on no timing, shard or restart, and no
-    tree has to be cut short or thrown away. The last wave may overshoot a little.
+    A wave is the problems that are planned together. `costs` has the tokens of each finished problem, by its place in
+    the round, and `most` is the number of problems that there are.
+
+    Each wave is sized from the whole waves before it, so the total depends on no timing, shard or restart, and no tree
+    has to be cut short or thrown away. The last wave may overshoot a little.
     """
     planned = min(most, max(1, budget // (CAUTIOUS_ANSWERS * response_tokens)))
     while planned < most and all(place in costs for place in range(planned)):

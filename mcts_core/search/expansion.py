@@ -22,7 +22,7 @@ from mcts_core.text.prompts import Prompter
 
 @dataclass
 class Expander:
-    """What a strategy grows one problem's tree with. Whatever it samples, it counts and keeps in the tree."""
+    """The tool with which a strategy grows one problem's tree. Whatever it samples, it counts and keeps in the tree."""
 
     engine: Engine
     """What samples."""
@@ -48,7 +48,7 @@ class Expander:
     def __post_init__(self) -> None:
         self.splitter = Splitter(self.prompter, self.config, self.question.kind)
         self.room = self.prompter.room(self.prompt)
-        self._seeds = {0: self.seed}  # by node
+        self._seeds = {0: self.seed}  # by node id
         self._has_rewards = False
         self._finished = Counter[int]()  # how often each beginning has been finished
 
@@ -63,8 +63,13 @@ class Expander:
         return self.splitter.allowance(self.reference)
 
     async def expand(self, tree: Tree, node: Node) -> list[Node]:
-        """Candidates for the step after `node`: valued, but not yet attached. After a call, that is its result."""
-        config, before, seed = self.config, tree.response(node), self._seed(tree, node)
+        """Sample candidates for the step after `node`, and return them valued, but not yet attached.
+
+        If `node` ends with tool calls, the only candidate is their results.
+        """
+        config = self.config
+        before = tree.response(node)
+        seed = self._seed(tree, node)
         if self.episodes and self.episodes.is_waiting(before):
             result = await self.episodes.answer(before, self.room)
             await self._settle(tree, node, [], [result], seed)
@@ -99,12 +104,14 @@ class Expander:
         Returns the new leaves, valued and attached, after any turns and results that lead to them. An answer that
         `node` already has is only counted again.
         """
-        config, before = self.config, tree.response(node)
+        config = self.config
+        before = tree.response(node)
         lead = [] if forced is None else [forced[0]]
         # Counted before anything is awaited, so that calls side by side draw what calls in turn would.
         beginning = derive_seed(self.seed, "finish", str(before + lead))
         self._finished[beginning] += 1
-        seed, room = derive_seed(beginning, self._finished[beginning]), self.room - len(before) - len(lead)
+        seed = derive_seed(beginning, self._finished[beginning])
+        room = self.room - len(before) - len(lead)
         stop = tuple(self.prompter.config.stop)
         draws = [
             Sampling(derive_seed(seed, place), room, temperature, config.top_p, config.top_k, stop, alternatives)
@@ -119,10 +126,12 @@ class Expander:
             ]
 
         async def chain(sample: Sample, draw: Sampling) -> list[Node]:
+            """The nodes of one answer: the sample's, and then any tool results and turns that follow it."""
             if waiting:
                 return await self._played(tree, before, draw)
             first = await self._step(before, sample, draw, to_the_end=True)
-            first.forced, first.alternatives = bool(forced), sample.alternatives[: len(first.tokens)]
+            first.forced = bool(forced)
+            first.alternatives = sample.alternatives[: len(first.tokens)]
             if not first.ending and self.episodes and self.episodes.is_waiting(before + first.tokens):
                 return [first, *await self._played(tree, before + first.tokens, draw)]
             first.ending = first.ending or "stop"
@@ -130,7 +139,8 @@ class Expander:
 
         made = map(chain, samples, draws)
         chains = await together(made) if self.episodes else [await each for each in made]
-        leaves = [leaf for steps in chains if (leaf := self._attach(tree, node, steps))]
+        attached = [self._attach(tree, node, steps) for steps in chains]
+        leaves = [leaf for leaf in attached if leaf]
         await self._settle(tree, node, [] if waiting else samples, leaves, seed)
         return leaves
 
@@ -158,11 +168,14 @@ class Expander:
         return node
 
     def can_branch_after(self, response: Tokens) -> bool:
-        """Whether a branch may begin there. An environment with effects outside forbids it once a tool was called."""
+        """Whether a branch may begin after `response`.
+
+        An environment with effects outside itself forbids that once a tool has been called.
+        """
         return self.episodes is None or self.episodes.can_branch_after(response)
 
     def is_done(self, tree: Tree) -> bool:
-        """Whether the tree has an answer that none can beat. A reward on an unknown scale always can be."""
+        """Whether the tree has an answer that no other can beat. A reward on an unknown scale can always be beaten."""
         open_ended = self._has_rewards and self.labels is not None and not self.labels.knows_top_reward
         return tree.solved and not open_ended
 
@@ -174,6 +187,7 @@ class Expander:
             tree.attach(tree.root, leaf)
 
     async def _sample(self, before: Tokens, draws: Sequence[Sampling]) -> list[Sample]:
+        """Sample what follows `before`, once for each draw. With tools, each draw is counted as a turn."""
         if self.episodes:
             self.episodes.counts["turns"] += len(draws)
         return await sample_response(self.engine, self.prompter, self.prompt, before, draws, self.question.key)
@@ -205,7 +219,8 @@ class Expander:
             return
         steps = [*tree.nodes[1:], *(child for child in children if child.parent is None)]
         answers = [(step, answer) for step in steps for answer in (step, *step.offshoots) if answer.is_scored]
-        floor, values = min(answer.earned for _, answer in answers), self.config.outcome
+        floor = min(answer.earned for _, answer in answers)
+        values = self.config.outcome
         for step, answer in answers:
             if answer.verdict not in UNGRADED or answer.earned == floor:
                 continue
@@ -228,7 +243,8 @@ class Expander:
 
     def _draws(self, node: Node, breadth: int, seed: int, room: int, to_the_end: bool) -> list[Sampling]:
         """How to sample each of `breadth` candidates for the step after `node`."""
-        config, rng = self.config, random.Random(seed)
+        config = self.config
+        rng = random.Random(seed)
         stop = tuple(self.prompter.config.stop)
         if not to_the_end:
             room = min(room, self.allowance + config.step_slack)
@@ -250,8 +266,9 @@ class Expander:
             sample.finish == "stop"
             and not cut_at_new_question(sample, self.prompter, before)
             and not self.splitter.boundaries(before, sample.tokens)
-            and (room := draw.max_tokens - len(sample.tokens)) > 0
+            and len(sample.tokens) < draw.max_tokens
         ):
+            room = draw.max_tokens - len(sample.tokens)
             again = replace(draw, seed=derive_seed(draw.seed, room), max_tokens=room)
             [more] = await self._sample(before + sample.tokens, [again])
             sample = Sample(sample.tokens + more.tokens, sample.logprobs + more.logprobs, more.finish)
@@ -317,10 +334,13 @@ class Expander:
         attempt = Attempt(self.question, self.prompt, response, child.ending is not None, seed, self.labels, observed)
         assessment = await self.judge.assess(attempt)
         if assessment is None:
-            child.unjudged, child.value = True, parent.value
+            child.unjudged = True
+            child.value = parent.value
         else:
             discount = max(parent.depth - self.config.judge.discount_after, 1)
-            child.score, child.rollouts, child.offshoots = assessment.score, assessment.rollouts, [*assessment.branches]
+            child.score = assessment.score
+            child.rollouts = assessment.rollouts
+            child.offshoots = [*assessment.branches]
             child.value = assessment.confidence / discount + assessment.expected_outcome
             tree.sampled_tokens += assessment.sampled_tokens
         rewards = {rollout.earned for rollout in child.offshoots if rollout.is_scored} or set(child.rollouts)

@@ -8,9 +8,10 @@ from mcts_core.search.tree import Commit, Node, Tree
 
 
 def back_up(tree: Tree) -> None:
-    """N counts the answers through a node, V is their mean value, and Q = V - the parent's V.
+    """Set each node's statistics from the finished answers below it, and commit the path to the best answer.
 
-    The path to the best answer is committed: the first one, among equals.
+    N counts the answers through a node, V is their mean value, and Q = V - the parent's V. Among equally good answers,
+    the first is committed.
     """
     some_unscored = any(node.verdict == "unscored" for node in tree.nodes)
     for node in reversed(list(tree.subtree(tree.root))):
@@ -20,7 +21,8 @@ def back_up(tree: Tree) -> None:
         total = sum(child.visits * child.v for child in counted)
         node.v = total / sum(child.visits for child in counted) if children else node.value
         for child in children:
-            child.q, child.prior = child.v - node.v, math.exp(child.logprobs[0])
+            child.q = child.v - node.v
+            child.prior = math.exp(child.logprobs[0])
     best = max(
         (n for n in tree.nodes if not n.children),
         key=lambda n: (not n.is_broken_off, n.verdict != "unscored", n.value),
@@ -28,7 +30,9 @@ def back_up(tree: Tree) -> None:
     for step in tree.path(best):
         assert step.parent is not None
         siblings = tree.children(tree.nodes[step.parent])
-        visits, q, v = [s.visits for s in siblings], [s.q for s in siblings], [s.v for s in siblings]
+        visits = [s.visits for s in siblings]
+        q = [s.q for s in siblings]
+        v = [s.v for s in siblings]
         tree.commits.append(Commit(step.parent, step.id, visits, q, v, [float(s is step) for s in siblings]))
 
 
@@ -47,16 +51,21 @@ def by_token(tree: Tree) -> Tree:
     """
     merged = Tree(tree.problem, tree.prompt, tree.question, tree.answer, tree.hint, tree.sampled_tokens)
     for path in answers(tree):
-        node, depth = merged.root, 0
+        node = merged.root
+        depth = 0
         for step in path:
-            node, depth = _follow(merged, node, depth, step), depth + len(step.tokens)
+            node = _follow(merged, node, depth, step)
+            depth += len(step.tokens)
         last = path[-1]
         if node.ending:
             node.count += last.count
         else:
             if node.children or node is merged.root:  # another answer goes on from where this one was stopped
                 continue
-            node.ending, node.verdict, node.score, node.count = last.ending, last.verdict, last.score, last.count
+            node.ending = last.ending
+            node.verdict = last.verdict
+            node.score = last.score
+            node.count = last.count
             node.reward = last.reward
     return merged
 
@@ -66,12 +75,14 @@ def _follow(tree: Tree, node: Node, depth: int, step: Node) -> Node:
     done = 0
     while done < len(step.tokens):
         rest = step.tokens[done:]
-        if child := next((child for child in tree.children(node) if child.tokens[0] == rest[0]), None):
+        child = next((child for child in tree.children(node) if child.tokens[0] == rest[0]), None)
+        if child:
             done += shared_length(child.tokens, rest)
             node = tree.split(child, depth + done, lambda _: "")
             node.injected &= step.injected and step.count == 1
         else:
-            injected, forced = step.injected and step.count == 1, step.forced and not done
+            injected = step.injected and step.count == 1
+            forced = step.forced and not done
             return tree.attach(
                 node, Node(rest, step.logprobs[done:], injected=injected, forced=forced, observed=step.observed)
             )

@@ -31,12 +31,13 @@ def substance(text: str, choices: tuple[str, ...] = ()) -> list[str]:
     BERTScore rates a wrong number above a right paraphrase, so similarity alone would merge the best pairs.
     """
     lowered = text.casefold()
-    named = sorted((place, choice) for choice in choices if (place := lowered.rfind(choice.casefold())) >= 0)
+    places = ((lowered.rfind(choice.casefold()), choice) for choice in choices)
+    named = sorted((place, choice) for place, choice in places if place >= 0)
     return _SUBSTANCE.findall(text) + [choice for _, choice in named]
 
 
 class BertSimilarity:
-    """BERTScore F1. The encoder loads on first use, which many rounds never reach."""
+    """Rates how alike two texts are, by BERTScore F1. The encoder loads on first use, which many rounds never reach."""
 
     def __init__(self, config: MergeConfig) -> None:
         self.config = config
@@ -59,6 +60,8 @@ class BertSimilarity:
 
 
 class Merger:
+    """Merges the candidates for a step that say the same thing, so that the search does not try one step twice."""
+
     def __init__(self, config: MergeConfig, similarity: Similarity | None = None) -> None:
         self.threshold = config.threshold
         self.similarity = similarity or BertSimilarity(config)
@@ -76,6 +79,7 @@ class Merger:
         return kept
 
     async def _same(self, first: Node, second: Node, kind: Kind, choices: tuple[str, ...]) -> bool:
+        """Whether two candidates are duplicates: they end alike, and are equal, or similar with the same substance."""
         if first.ending != second.ending:
             return False
         if first.text == second.text:

@@ -18,7 +18,10 @@ SENTENCE_END = re.compile(r"[.!?]\s*$")
 
 
 def cut_at_new_question(sample: Sample, prompter: Prompter, before: Sequence[int] = ()) -> Sample | None:
-    """The sample before the token in which a stop string begins; None if it holds none outside its thinking."""
+    """The sample cut where a stop string begins, as when the model goes on to invent a new question.
+
+    Returns None if the sample has no stop string outside its thinking. `before` is the response so far.
+    """
     if sample.finish != "stop" or not prompter.config.stop:
         return None
     pieces = [prompter.piece(token) for token in sample.tokens]
@@ -26,9 +29,11 @@ def cut_at_new_question(sample: Sample, prompter: Prompter, before: Sequence[int
     if not any(stop in text for stop in prompter.config.stop):
         return None
     earlier = prompter.text(before)
-    if (answer := answer_start(earlier + text)) is None:
+    answer = answer_start(earlier + text)
+    if answer is None:
         return None
-    starts = [start for stop in prompter.config.stop if (start := text.find(stop, max(0, answer - len(earlier)))) >= 0]
+    found = (text.find(stop, max(0, answer - len(earlier))) for stop in prompter.config.stop)
+    starts = [start for start in found if start >= 0]
     if not starts:
         return None
     # A token that straddles the start may hold the end of the answer, so it stays whole.
@@ -39,14 +44,18 @@ def cut_at_new_question(sample: Sample, prompter: Prompter, before: Sequence[int
 async def sample_response(
     engine: Engine, prompter: Prompter, prompt: Tokens, before: Tokens, draws: Sequence[Sampling], affinity: str = ""
 ) -> list[Sample]:
-    """Samples that follow `prompt` and `before`. One that met a stop string while it was thinking goes on."""
+    """Sample what follows `prompt` and the response so far, `before`, once for each draw.
+
+    A sample that meets a stop string while the model is thinking is resumed.
+    """
 
     def interrupted(sample: Sample, draw: Sampling) -> bool:
         return sample.finish == "stop" and "\n" not in draw.stop and prompter.is_thinking(before + sample.tokens)
 
     async def resumed(sample: Sample, draw: Sampling) -> Sample:
         while interrupted(sample, draw):
-            if not (room := draw.max_tokens - len(sample.tokens)):
+            room = draw.max_tokens - len(sample.tokens)
+            if not room:
                 return replace(sample, finish="length")
             again = replace(draw, seed=derive_seed(draw.seed, room), max_tokens=room)
             [more] = await engine.sample(prompt + before + sample.tokens, [again], affinity=affinity)
@@ -59,19 +68,25 @@ async def sample_response(
 
 
 class Splitter:
+    """Decides where one reasoning step ends, in a sample or in a reference solution."""
+
     def __init__(self, prompter: Prompter, config: StepSettings, kind: Kind) -> None:
-        self.prompter, self.config = prompter, config
+        self.prompter = prompter
+        self.config = config
         self.is_code = kind in ("code", "program")
 
     def allowance(self, reference: Tokens) -> int:
-        """A step's tokens for one problem: fewer if its reference is short, so that it still spans the depth."""
+        """The most tokens that a step may have: fewer for a short reference, so that it still spans the depth."""
         cap = self.config.step_tokens
         if not reference or self.config.step != "chunk":
             return cap
         return min(cap, max(1, int(cap * self.config.min_step_share), len(reference) // max(1, self.config.depth - 1)))
 
     def boundaries(self, before: Tokens, tokens: Tokens) -> list[int]:
-        """The lengths at which `tokens` end a piece: lines, failing that sentences. In code, whole statements."""
+        """The lengths at which `tokens` may be cut: after lines, or failing that sentences.
+
+        In code, a cut must also end a whole statement. No piece is shorter than `min_step_chars`.
+        """
         pieces = [self.prompter.piece(token) for token in tokens]
         ends = [i + 1 for i, piece in enumerate(pieces) if "\n" in piece]
         if self.is_code:
@@ -86,7 +101,7 @@ class Splitter:
         return kept
 
     def chunk_length(self, before: Tokens, tokens: Tokens, allowance: int) -> int:
-        """How much of a sample is one step."""
+        """How many of a sample's tokens make one step, under `search.step=chunk`."""
         content = len(tokens) - self.prompter.is_finished(tokens)
         ends = [end for end in self.boundaries(before, tokens) if end < content]
         if not ends:
@@ -103,7 +118,10 @@ class Splitter:
         return ends[-1] if unfinished and fills else len(tokens)
 
     def reference_length(self, reference: Tokens, start: int, allowance: int) -> int:
-        """How much of the reference, from `start`, is one injected step. A first step is not all of it."""
+        """How many tokens of the reference, from `start`, make one injected step.
+
+        A first step is the whole reference only if that cannot be cut.
+        """
         rest = reference[start:]
         ends = [end for end in self.boundaries(reference[:start], rest) if end < len(rest) - 1]
         if start or not ends:

@@ -165,7 +165,9 @@ class Tree:
 
     def attach(self, parent: Node, child: Node) -> Node:
         """Add `child` to the tree below `parent`, and return it."""
-        child.id, child.parent, child.depth = len(self.nodes), parent.id, parent.depth + 1
+        child.id = len(self.nodes)
+        child.parent = parent.id
+        child.depth = parent.depth + 1
         parent.children.append(child.id)
         self.nodes.append(child)
         return child
@@ -184,16 +186,26 @@ class Tree:
         # The tail stays the same node, so that whoever holds a leaf still holds it.
         assert tail.parent is not None
         head = Node(tail.tokens[:length], tail.logprobs[:length], decode(tail.tokens[:length]))
-        head.temperature, head.injected, head.count = tail.temperature, tail.injected, tail.count
+        head.temperature = tail.temperature
+        head.injected = tail.injected
+        head.count = tail.count
         head.observed = tail.observed
-        head.forced, head.promise, head.alternatives = tail.forced, tail.promise, tail.alternatives[:length]
-        head.id, head.parent, head.depth, head.children = len(self.nodes), tail.parent, tail.depth, [tail.id]
+        head.forced = tail.forced
+        head.promise = tail.promise
+        head.alternatives = tail.alternatives[:length]
+        head.id = len(self.nodes)
+        head.parent = tail.parent
+        head.depth = tail.depth
+        head.children = [tail.id]
         siblings = self.nodes[tail.parent].children
         siblings[siblings.index(tail.id)] = head.id
         self.nodes.append(head)
         tail.tokens, tail.logprobs = tail.tokens[length:], tail.logprobs[length:]
         tail.alternatives = tail.alternatives[length:]
-        tail.text, tail.parent, tail.forced, tail.promise = decode(tail.tokens), head.id, False, None
+        tail.text = decode(tail.tokens)
+        tail.parent = head.id
+        tail.forced = False
+        tail.promise = None
         for below in self.subtree(tail):
             below.depth += 1
         return head
@@ -256,6 +268,9 @@ class Tree:
         return "".join(step.text for step in self.path(node))
 
     def leads_right(self, node: Node) -> bool | None:
-        """Whether a right answer is known to follow `node`; None if no answer is."""
+        """Whether a right answer is known to follow `node`, or None if no scored answer follows it.
+
+        A step from the reference solution always counts as leading right.
+        """
         outcomes = self.outcomes(node)
         return node.injected or (any(outcomes) if outcomes else None)

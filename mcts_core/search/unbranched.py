@@ -9,13 +9,17 @@ from mcts_core.text.prompts import Prompter
 
 
 def joined(trees: Sequence[Tree], prompter: Prompter) -> Tree:
-    """Each of `trees` holds one episode. Where their prompts differ, the rest of each is a node that is only read."""
+    """Join trees that each hold one episode into one tree, whose prompt is what all their prompts begin with.
+
+    Where the prompts differ, the rest of each becomes an observed node, which is read and never trained on.
+    """
     first = trees[0]
     shared = min(shared_length(first.prompt, tree.prompt) for tree in trees)
     whole = Tree(first.problem, first.prompt[:shared], first.question, first.answer, first.hint)
     for tree in trees:
         whole.sampled_tokens += tree.sampled_tokens
-        own, node = tree.prompt[shared:], whole.root
+        own = tree.prompt[shared:]
+        node = whole.root
         for leaf in tree.leaves():
             opening = [Node(own, [0.0] * len(own), prompter.decode(own), observed=True)] if own else []
             for step in (*opening, *tree.path(leaf)):

@@ -23,22 +23,33 @@ class Baseline:
     """What is computed once for a row, before any update. Shapes are those of its `Scores`."""
 
     reference: Tensor | None = None
+    """The log-probabilities under the reference model, or under the teacher that takes its place."""
     values: Tensor | None = None
+    """For PPO: the critic's value at each token."""
     advantages: Tensor | None = None
+    """For PPO: each token's advantage."""
     returns: Tensor | None = None
+    """For PPO: each token's return, which the critic learns to predict."""
     candidates: Tensor | None = None
     """A teacher's likeliest tokens at each position."""
     candidate_scores: Tensor | None = None
+    """The teacher's log-probabilities of those tokens."""
     tempering: Tensor | None = None
     """What the sampling temperature adds to each log-probability. Engines report them as at a temperature of 1."""
 
 
 class Scored:
-    """Continuations, as [examples, tokens] tensors. `mask` is false, and the others are 0, past each one's end."""
+    """The model's scores for some continuations, as [examples, tokens] tensors.
+
+    Past each continuation's end, `mask` is false and the other tensors are 0.
+    """
 
     def __init__(self, scores: Scores, baseline: Baseline, rows: slice) -> None:
-        self.logprobs, self.mask = scores.scores[rows], scores.mask[rows]
-        self._values, self._reference, self._rows = scores.values, baseline.reference, rows
+        self.logprobs = scores.scores[rows]
+        self.mask = scores.mask[rows]
+        self._values = scores.values
+        self._reference = baseline.reference
+        self._rows = rows
         self._candidate_scores = scores.candidate_scores, baseline.candidate_scores
 
     @property
@@ -63,22 +74,28 @@ class Scored:
 
     @property
     def nll(self) -> Tensor:
-        """Each one's mean negative log-likelihood."""
+        """Each continuation's mean negative log-likelihood."""
         return losses.nll(self.logprobs, self.mask)
 
 
 class Batch:
-    """`chosen` and `rejected` go with `pairs`, and `answers` with `traces`."""
+    """The examples of one row, with the model's scores for their tokens.
+
+    `chosen` and `rejected` hold the scores of `pairs`, `answers` those of `traces`, and `ptx` those of the supervised
+    examples that are mixed in.
+    """
 
     def __init__(
-        self, bundles: Sequence[ExampleGroup], scores: Scores, baseline: Baseline, mean_length: float = 1
+        self, groups: Sequence[ExampleGroup], scores: Scores, baseline: Baseline, mean_length: float = 1
     ) -> None:
         self.mean_length = mean_length
         """The mean number of tokens in a trace of the whole update, of which this row is a part."""
-        self.pairs = [pair for bundle in bundles for pair in bundle.pairs]
-        self.traces = [trace for bundle in bundles for trace in bundle.traces]
-        self.baseline, self._like = baseline, scores.scores
-        sides, end = len(self.pairs), 2 * len(self.pairs) + len(self.traces)
+        self.pairs = [pair for group in groups for pair in group.pairs]
+        self.traces = [trace for group in groups for trace in group.traces]
+        self.baseline = baseline
+        self._like = scores.scores
+        sides = len(self.pairs)
+        end = 2 * len(self.pairs) + len(self.traces)
         parts = (slice(sides), slice(sides, 2 * sides), slice(2 * sides, end), slice(end, None))
         self.chosen, self.rejected, self.answers, self.ptx = (Scored(scores, baseline, rows) for rows in parts)
 
@@ -107,7 +124,8 @@ class Batch:
     @property
     def sampled_logprobs(self) -> Tensor:
         """The traces' log-probabilities under the model that sampled them, at the temperature of `answers`."""
-        width, tempering = self._like.shape[1], self.baseline.tempering
+        width = self._like.shape[1]
+        tempering = self.baseline.tempering
         stored = self._like.new_tensor([t.logprobs + [0.0] * (width - len(t.logprobs)) for t in self.traces])
         return stored if tempering is None else stored + tempering[2 * len(self.pairs) :][: len(self.traces)]
 

@@ -13,15 +13,14 @@ class Settings(TrainSettings):
 
 
 def _loss(batch: Batch, config: Settings) -> Figures:
-    """The gap in log-probability that the model would show on average at each position, as a mean over tokens.
+    """The KL divergence from the teacher at each position, as a mean over tokens.
 
-    The gap at the one token that was sampled estimates the same, but so noisily that short runs drifted away.
+    That is the gap in log-probability that the model would show there on average. The gap at the one token that was
+    sampled estimates the same, but so noisily that short runs drift away.
     """
     answers = batch.answers
-    expected, sampled = (
-        losses.divergence(*answers.at_teachers_tokens) * answers.mask,
-        answers.logprobs - answers.reference,
-    )
+    expected = losses.divergence(*answers.at_teachers_tokens) * answers.mask
+    sampled = answers.logprobs - answers.reference
     return {"loss": expected.sum(-1) / batch.mean_length, "divergence": sampled.sum(-1) / batch.mean_length}
 
 

@@ -27,6 +27,7 @@ class Settings(LikelihoodSettings):
 
 
 def figures(batch: Batch, config: Settings, margin: "Tensor", loss: "Tensor") -> Figures:
+    """What a loss of the DPO family returns: `loss` plus the `nll_weight` term, and the figures to log."""
     chosen = batch.chosen
     return {
         "loss": loss + config.nll_weight * chosen.nll,
@@ -39,6 +40,7 @@ def figures(batch: Batch, config: Settings, margin: "Tensor", loss: "Tensor") ->
 
 
 def loss(batch: Batch, config: Settings) -> Figures:
+    """The DPO loss of each pair, with the figures to log."""
     margin = batch.margin(config.length_exponent or 0)
     return figures(batch, config, margin, losses.dpo(margin, config.beta))
 

@@ -23,6 +23,7 @@ class Settings(ClipSettings):
 
 
 def _loss(batch: Batch, config: Settings) -> Figures:
+    """The clipped policy gradient on each trace's advantage, plus any KL term."""
     figures = surrogate(batch, config, batch.weights[:, None], config.ratio_clip_extra)
     loss = figures["loss"] + (config.kl_weight or 0) * figures.get("kl", 0.0)
     if config.average_over == "tokens":
@@ -31,6 +32,7 @@ def _loss(batch: Batch, config: Settings) -> Figures:
 
 
 def _advantages(trees: Sequence[Tree], config: Settings) -> tuple[list[ExampleGroup], Counter[str]]:
+    """The traces weighted by their advantages: within groups, or with `train.group.of=tree`, step by step."""
     by_step = groups.each_tree(lambda tree, _: whole_tree.step_advantages(tree))
     return (by_step if config.group.of == "tree" else groups.advantaged)(trees, config)
 

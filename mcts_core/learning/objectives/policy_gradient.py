@@ -20,8 +20,13 @@ class ClipSettings(groups.Settings):
 
 
 def surrogate(batch: Batch, config: ClipSettings, advantages: "Tensor", extra_clip: float = 0) -> Figures:
-    """A forced token has a ratio of 1. It is imitated if it paid, and not pushed down, as it was not taken."""
-    answers, forced = batch.answers, batch.forced
+    """The clipped policy-gradient loss of each trace, with the figures to log.
+
+    A token that the search forced has a ratio of 1. It is imitated if it paid, and never pushed down, since the model
+    did not take it.
+    """
+    answers = batch.answers
+    forced = batch.forced
     old = answers.logprobs.detach().where(forced, batch.sampled_logprobs)
     advantages = advantages.clamp(min=0).where(forced, advantages)
     loss = losses.clipped_policy(answers.logprobs, old, advantages, answers.mask, config.ratio_clip, extra_clip)

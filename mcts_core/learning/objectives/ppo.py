@@ -41,11 +41,13 @@ def _kl_penalty(config: Settings) -> float:
 
 
 def estimate_advantages(
-    bundles: Sequence[ExampleGroup], scores: "Scores", baseline: Baseline, config: Settings
+    example_groups: Sequence[ExampleGroup], scores: "Scores", baseline: Baseline, config: Settings
 ) -> None:
     """Fill in PPO's values, advantages and returns, from the critic as it stood when the round began."""
-    batch, ppo = Batch(bundles, scores, baseline), config.ppo
-    answers, old = batch.answers, batch.sampled_logprobs
+    batch = Batch(example_groups, scores, baseline)
+    ppo = config.ppo
+    answers = batch.answers
+    old = batch.sampled_logprobs
     reference = old if baseline.reference is None else answers.reference
     rewards = losses.token_rewards(batch.weights, old, reference, answers.mask, _kl_penalty(config), ppo.score_clip)
     baseline.values = answers.values
@@ -53,7 +55,10 @@ def estimate_advantages(
 
 
 def _loss(batch: Batch, config: Settings) -> Figures:
-    before, answers, ppo = batch.baseline, batch.answers, config.ppo
+    """The clipped policy gradient on the advantages from `estimate_advantages`, plus the critic's loss."""
+    before = batch.baseline
+    answers = batch.answers
+    ppo = config.ppo
     assert before.values is not None and before.advantages is not None and before.returns is not None
     figures = surrogate(batch, config, before.advantages)
     value_loss = losses.clipped_value(answers.values, before.values, before.returns, answers.mask, ppo.value_clip)

@@ -7,6 +7,7 @@ from mcts_core.learning.objectives.objective import Objective
 
 
 def weighted_likelihood(batch: Batch, config: TrainSettings) -> Figures:
+    """The loss of imitation: each trace's mean negative log-likelihood, times its weight."""
     return {"loss": batch.weights * batch.answers.nll, "logprob": -batch.answers.nll}
 
 

@@ -7,7 +7,9 @@ from mcts_core.learning.objectives.objective import Objective
 
 
 def _loss(batch: Batch, config: LikelihoodSettings) -> Figures:
-    answers, shares = batch.answers, batch.weights
+    """The cross-entropy of the predicted odds with each trace's target, plus `nll_weight`'s term where that is 1."""
+    answers = batch.answers
+    shares = batch.weights
     odds = losses.log_odds(answers.logprobs, answers.values, answers.mask)
     cross_entropy = losses.dpo(odds, 1.0, smoothing=1 - shares)
     loss = cross_entropy + config.nll_weight * (shares == 1) * answers.nll

@@ -1,1 +1,1 @@
-"""Judges say how good a partial or whole response is. One a file, each with the settings that it reads."""
+"""Judges say how good a partial or whole response is. Each has its own file, with the settings that it reads."""

@@ -1,4 +1,4 @@
-"""The policy's own expected grade, from A to D."""
+"""The `graded` judge: the policy grades a response from A to D, and the score is the expected grade's value."""
 
 from mcts_core.config.effects import Judges
 from mcts_core.search.judges import own_verdict

@@ -21,60 +21,81 @@ from mcts_core.text.prompts import Prompter
 
 @dataclass(frozen=True, slots=True)
 class Labels:
-    """The one way in for answers. Search for evaluation has none."""
+    """What is known of a problem's right answer, and the means to grade responses against it.
+
+    This is the only way for answers to reach a search. A search for evaluation has none.
+    """
 
     answer: str
+    """The right answer, as text."""
     reference: str
+    """The worked solution as a response, or "" if there is none."""
     grade: Callable[[Sequence[Written]], Awaitable[list[Grade]]]
+    """Grades a group of finished responses to the problem."""
     knows_top_reward: bool = True
     """Whether an answer whose reward makes it correct is as good as any can be."""
     episodes: Episodes | None = None
+    """What runs the problem's tool calls, if the model has tools."""
 
     async def mark(self, answers: Sequence[tuple[Tokens, Node]], prompter: Prompter) -> None:
-        """Grade, as one group, these whole responses, each with the node that it ends in."""
+        """Grade whole responses as one group, and write each one's verdict and reward to the node that it ends in."""
         if self.episodes:
             group = await together(self.episodes.written(ids, node) for ids, node in answers)
         else:
             group = [Written(prompter.text(ids), node.is_cut_off, ids, node.count) for ids, node in answers]
         for (_, node), grade in zip(answers, await self.grade(group), strict=True):
-            node.verdict, node.reward, node.parts = grade.verdict, grade.reward, dict(grade.parts)
+            node.verdict = grade.verdict
+            node.reward = grade.reward
+            node.parts = dict(grade.parts)
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """A response so far, and what it responds to."""
+    """What a judge is asked to assess: a response so far, and what it responds to."""
 
     question: Question
     prompt: Tokens
     response: Tokens
     finished: bool
+    """Whether the response has ended, by itself or at a limit."""
     seed: int = 0
+    """The seed for whatever the judge samples."""
     labels: Labels | None = None
+    """The answer and the grader. Evaluation and open-ended prompts have none."""
     observed: Sequence[int] = ()
     """The places in the response of what tools answered."""
 
 
 @dataclass(frozen=True, slots=True)
 class Assessment:
-    """`score` is what the judge said; `confidence` and `expected_outcome` are its parts of the step's value."""
+    """A judge's opinion of one attempt."""
 
     score: float | None = None
+    """What the judge said, on its own scale."""
     confidence: float = 0.0
+    """The part of the step's value that is discounted with depth."""
     expected_outcome: float = 0.0
+    """The part of the step's value that is added as it is: the outcome that the judge expects."""
     rollouts: list[bool] = field(default_factory=list)
+    """Right or wrong, for each rollout that got a score."""
     sampled_tokens: int = 0
+    """How many tokens the judge sampled."""
     branches: list[Node] = field(default_factory=list)
-    """The text of the rollouts, which the tree keeps."""
+    """The rollouts as nodes, which the tree keeps."""
 
 
 class Judge(Protocol):
+    """Values a response that may be unfinished."""
+
     async def assess(self, attempt: Attempt) -> Assessment | None:
-        """None if the attempt cannot be judged, as when it is too long."""
+        """The judge's opinion of the attempt, or None if it cannot be judged, as when it is too long."""
 
 
 class RewardScorer(Protocol):
+    """A loaded reward model or value model."""
+
     async def score(self, attempt: Attempt) -> float | None:
-        """A reward model's normalised score."""
+        """The model's normalised score for the attempt, or None if it has none to give."""
 
 
 @dataclass(frozen=True)
@@ -85,24 +106,31 @@ class JudgeContext:
     prompter: Prompter
     config: StepSettings
     open_reward_model: Callable[[str], RewardScorer]
+    """Loads the reward model of the given name."""
 
 
 @dataclass(frozen=True)
 class JudgeKind:
+    """Describes one choice of `search.judge.kind`: how to make the judge, and where it can be used."""
+
     make: Callable[..., Any]
-    """Called as `make(context, **options)`. The `assess` of what it makes may be plain, and return just a score."""
+    """Makes the judge, when called as `make(context, **options)`.
+
+    The judge's `assess` need not be async, and may return just a score.
+    """
     settings: type[JudgeSettings] = JudgeSettings
-    """Those that it reads, from `context.config.judge`."""
+    """The class of the settings that the judge reads, from `context.config.judge`."""
     needs_answer: bool = False
-    """It has no opinion of its own, so it can neither evaluate nor score an open-ended prompt."""
+    """Whether it has no opinion of its own, so that it can neither evaluate nor score an open-ended prompt."""
     on_open_prompts: str | None = None
     """The judge that takes its place where a response is not right or wrong."""
     settles: Callable[[Any], bool] = lambda settings: False
     """Whether it finishes a step often enough to tell that the outcome is settled."""
     conflict: Callable[[Any], str | None] = lambda settings: None
-    """Why it cannot be used with these settings."""
+    """Says why it cannot be used with the given settings, or returns None."""
 
     def factory(self, settings: JudgeSettings, key: str = "search.judge") -> Callable[[JudgeContext], Judge]:
+        """A function that makes this judge from a context. `key` is what errors call its settings."""
         own = as_declared(settings, self.settings, key)
         make = loading.with_options(self.make, own.options, f"{key}.options", "context")
 
@@ -114,10 +142,13 @@ class JudgeKind:
 
 
 class _Checked:
+    """Wraps a judge, which may be a user's, so that `assess` is async and returns an `Assessment` or None."""
+
     def __init__(self, judge: Judge, name: str) -> None:
         if not callable(getattr(judge, "assess", None)):
             raise PluginError(f"the judge {name} must make an object with a method assess(attempt)")
-        self.judge, self.name = judge, name
+        self.judge = judge
+        self.name = name
 
     async def assess(self, attempt: Attempt) -> Assessment | None:
         found = self.judge.assess(attempt)

@@ -1,4 +1,4 @@
-"""The policy's own verdict, read from the probabilities of its next token; nothing is decoded.
+"""The `self` judge: the policy's own verdict, read from the probabilities of its next token. Nothing is decoded.
 
 The response comes last in the prompt, so all the steps of a tree share the rest as a cached prefix.
 """
@@ -22,15 +22,17 @@ class Settings(JudgeSettings):
 
 
 class SelfJudge:
-    """The score is the expected value of the reply's first word, where `words` gives each one's value."""
+    """Asks the policy a question about a response, and scores it by the expected value of the reply's first word.
+
+    `words` gives the value of each word that counts.
+    """
 
     def __init__(self, context: JudgeContext, instruction: str, question: str, words: dict[str, float]) -> None:
-        self.engine, self.prompter, self.config = (
-            context.engine,
-            context.prompter,
-            context.config.judge.narrowed_to(Settings),
-        )
-        self.instruction, self.closing = self.config.instruction or instruction, f"\n\n{question}"
+        self.engine = context.engine
+        self.prompter = context.prompter
+        self.config = context.config.judge.narrowed_to(Settings)
+        self.instruction = self.config.instruction or instruction
+        self.closing = f"\n\n{question}"
         self.token_values: dict[int, float] = {}
         for word, value in words.items():
             for spelling in (word, " " + word):
@@ -40,6 +42,7 @@ class SelfJudge:
         self._frames: dict[tuple[str, str], tuple[Tokens, Tokens]] = {}
 
     def prompt(self, attempt: Attempt) -> Tokens:
+        """The tokens that the policy reads to judge: the response, without its end token, inside the frame."""
         head, tail = self._frame(attempt)
         response = attempt.response[:-1] if self.prompter.is_finished(attempt.response) else attempt.response
         return head + response + tail
@@ -53,6 +56,7 @@ class SelfJudge:
         return Assessment(score=score, confidence=score)
 
     def _frame(self, attempt: Attempt) -> tuple[Tokens, Tokens]:
+        """The tokens before and after the response in the judging prompt. They are cached for each problem."""
         labels = attempt.labels if self.config.show_reference else None
         earlier = "".join(f"{role.capitalize()}: {text}\n" for role, text in attempt.question.earlier)
         key = (earlier + with_choices(attempt.question), (labels.reference or labels.answer) if labels else "")

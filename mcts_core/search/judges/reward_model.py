@@ -1,4 +1,4 @@
-"""Confidence is the sigmoid of a reward model's score. It never sees the reference."""
+"""The `reward_model` judge values a response with a trained model, which never sees the reference solution."""
 
 import math
 
@@ -14,6 +14,8 @@ class Settings(JudgeSettings):
 
 
 class RewardJudge:
+    """A judge whose confidence is the sigmoid of a reward model's score."""
+
     def __init__(self, scorer: RewardScorer) -> None:
         self.scorer = scorer
 

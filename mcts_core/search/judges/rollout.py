@@ -1,4 +1,4 @@
-"""A step is worth the mean outcome of finishing it several times."""
+"""The `rollout` judge: a step is worth the mean outcome of finishing it several times."""
 
 from dataclasses import replace
 
@@ -22,21 +22,27 @@ class Settings(JudgeSettings):
 
 
 class RolloutJudge:
+    """Finishes an unfinished response several times, and has those rollouts graded."""
+
     def __init__(self, engine: Engine, prompter: Prompter, config: StepSettings) -> None:
-        self.engine, self.prompter, self.config = engine, prompter, config
+        self.engine = engine
+        self.prompter = prompter
+        self.config = config
 
     async def assess(self, attempt: Attempt) -> Assessment:
         if attempt.finished:
             return Assessment()
         assert attempt.labels is not None, "rollouts are graded against the answer"
-        config, stop = self.config, tuple(self.prompter.config.stop)
+        config = self.config
+        stop = tuple(self.prompter.config.stop)
         room = self.prompter.room(attempt.prompt) - len(attempt.response)
         draws = [
             Sampling(derive_seed(attempt.seed, i), room, config.temperature, config.top_p, config.top_k, stop)
             for i in range(config.judge.narrowed_to(Settings).rollouts)
         ]
         before = attempt.response
-        if episodes := attempt.labels.episodes:
+        episodes = attempt.labels.episodes
+        if episodes:
             return await self._with_tools(attempt, episodes, draws)
         samples = await sample_response(self.engine, self.prompter, attempt.prompt, before, draws, attempt.question.key)
         endings = [cut_at_new_question(sample, self.prompter, before) or sample for sample in samples]
@@ -48,6 +54,7 @@ class RolloutJudge:
         return self._assessment(branches, cut, sum(len(sample.tokens) for sample in samples))
 
     async def _with_tools(self, attempt: Attempt, episodes: Episodes, draws: list[Sampling]) -> Assessment:
+        """Assess an attempt whose rollouts may call tools, and so are played turn by turn."""
         assert attempt.labels is not None
         player = Player(self.engine, self.prompter, episodes, attempt.prompt)
         played = await together(player.to_the_end(attempt.response, draw, scored=True) for draw in draws)
@@ -57,6 +64,7 @@ class RolloutJudge:
         return self._assessment(branches, [], player.sampled_tokens)
 
     def _assessment(self, branches: list[Node], others: list[Node], sampled_tokens: int) -> Assessment:
+        """Sum up the graded rollouts in `branches`. `others` are the uncut samples, which the tree only keeps."""
         config = self.config
         rollouts = [node.verdict == "correct" for node in branches if node.is_scored]
         share = sum(node.earned for node in branches) / max(1, len(rollouts))

@@ -1,1 +1,1 @@
-"""The ways to grow a tree, one a file, each with the settings that it reads."""
+"""Strategies are the ways to grow a tree. Each has its own file, with the settings that it reads."""

@@ -33,6 +33,7 @@ class Settings(StepSettings):
 
 
 async def search(tree: Tree, expander: Expander) -> None:
+    """Grow the tree by PUCT, with steps that the expander samples."""
     await grow(tree, expander.expand, expander.config.narrowed_to(Settings), expander.seed)
 
 
@@ -42,7 +43,8 @@ async def grow(tree: Tree, expand: Expand, config: Settings, seed: int) -> None:
     `expand` returns a node's children, at least one, each with its tokens, value and ending.
     """
     rng = random.Random(seed)
-    root, iterations = tree.root, config.iterations * config.first_step_factor
+    root = tree.root
+    iterations = config.iterations * config.first_step_factor
     while root.ending is None:
         for _ in range(iterations):
             root.visits += 1
@@ -54,10 +56,12 @@ async def grow(tree: Tree, expand: Expand, config: Settings, seed: int) -> None:
                 path.append(select(tree, node, config.exploration))
             backup(tree, path)
         tree.commits.append(commit(tree, root, config, rng))
-        root, iterations = tree.final, config.iterations
+        root = tree.final
+        iterations = config.iterations
 
 
 def adopt(tree: Tree, parent: Node, children: list[Node], length_exponent: float) -> None:
+    """Attach new children to `parent`, each with its prior and its first Q."""
     for child in children:
         child.prior = math.exp(sum(child.logprobs) / len(child.logprobs) ** length_exponent)
         child.q = child.value - parent.value
@@ -71,10 +75,15 @@ def select(tree: Tree, node: Node, exploration: float) -> Node:
 
 
 def backup(tree: Tree, path: list[Node]) -> None:
-    """From leaf to root: V is the visit-weighted mean of the children's Q, and Q = reward + V."""
+    """Update the statistics of each node on `path`, from leaf to root, and count a visit to it.
+
+    V is the visit-weighted mean of the children's Q. Q = reward + V, where the reward is the node's value minus its
+    parent's.
+    """
     for node in reversed(path):
         if node.children:
-            total, weights = 0.0, 0
+            total = 0.0
+            weights = 0
             for child in tree.children(node):
                 total += (child.visits or 1) * child.q
                 weights += child.visits or 1
@@ -85,6 +94,10 @@ def backup(tree: Tree, path: list[Node]) -> None:
 
 
 def commit(tree: Tree, node: Node, config: Settings, rng: random.Random) -> Commit:
+    """Choose the child of `node` that the search goes on from, and return the record of that decision.
+
+    At a temperature of 0 the most visited child wins, after any diversity bonus. Above 0 the child is sampled.
+    """
     children = tree.children(node)
     temperature = config.commit_temperature * config.commit_temperature_decay**node.depth
     if temperature > 0:

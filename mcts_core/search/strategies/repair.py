@@ -41,28 +41,32 @@ class _Fork(NamedTuple):
     """An untried token at a position of the answer that ends in `leaf`."""
 
     logprob: float
-    """Of that answer with this one token changed: a guess at the answer that the fork would lead to."""
+    """The answer's log-probability with this one token changed: a guess at the answer that the fork would lead to."""
     lot: float
     """A random number that settles ties, which are common in bfloat16."""
     leaf: Node
     position: int
+    """The token's place in the response."""
     alternative: Alternative
+    """The untried token and its log-probability."""
 
     def rank(self) -> tuple[float, float]:
         return self.logprob, self.lot
 
 
 class _Repair:
-    """The search of one tree."""
+    """The state of the repair search of one tree."""
 
     def __init__(self, tree: Tree, expander: Expander) -> None:
-        self.tree, self.expander = tree, expander
+        self.tree = tree
+        self.expander = expander
         self.config = expander.config.narrowed_to(Settings)
         self.rng = random.Random(expander.seed)
         self.wanted = self.config.alternatives + 1  # the token that was taken is one of the likeliest
         self.temperature = self.config.repair_temperature
 
     async def run(self) -> None:
+        """Draw the first answer, and go on in the way that suits its kind and length."""
         [first] = await self._afresh(self.temperature)
         written = sum(len(step.tokens) for step in self.tree.path(first) if not step.observed)
         limit = self.config.long_answer
@@ -88,18 +92,22 @@ class _Repair:
         """Repair each answer once, and then sample a fresh one, until `leaves` whole answers are paid for."""
         if first.is_broken_off:  # most likely it looped, and decoding in the same way after a fork would too
             self.temperature = max(self.temperature, self.config.restart_temperature)
-        left, latest = self.config.leaves - 1.0, [first]
+        left = self.config.leaves - 1.0
+        latest = [first]
         while not self.expander.is_done(self.tree):
             forks = [fork for leaf in latest if not leaf.is_broken_off for fork in self._forks(leaf, since=0)]
             if forks and left >= LONG_REPAIR_COST:
                 await self._branch(self._choose(forks), first)
-                left, latest = left - LONG_REPAIR_COST, []
+                left -= LONG_REPAIR_COST
+                latest = []
             elif left >= 1:
-                left, latest = left - 1, await self._afresh(self.config.restart_temperature)
+                left -= 1
+                latest = await self._afresh(self.config.restart_temperature)
             else:
                 return
 
     async def _only_restart(self) -> None:
+        """Sample fresh answers, until one cannot be beaten or `leaves` are spent."""
         for _ in range(self.config.leaves - 1):
             if not self.expander.is_done(self.tree):
                 await self._afresh(self.config.restart_temperature)
@@ -117,6 +125,7 @@ class _Repair:
         return leaves
 
     def _choose(self, forks: list[_Fork]) -> _Fork:
+        """The fork to try next: the likeliest, or with `fork=random`, the likeliest token at a random position."""
         if self.config.fork == "likeliest":
             return max(forks, key=_Fork.rank)
         place = self.rng.choice(forks)
@@ -124,7 +133,9 @@ class _Repair:
 
     def _forks(self, leaf: Node, since: int) -> list[_Fork]:
         """The answer's forks from the position `since` on. Earlier ones belong to the answer that it branched from."""
-        whole, before, found = self._logprob(leaf), list[int](), list[_Fork]()
+        whole = self._logprob(leaf)
+        before = list[int]()
+        found = list[_Fork]()
         for step in self.tree.path(leaf):
             if len(before) >= since and self.expander.can_branch_after(before):
                 for place, token, own, row in zip(count(len(before)), step.tokens, step.logprobs, step.alternatives):
@@ -136,10 +147,12 @@ class _Repair:
         return heapq.nlargest(self.config.leaves, found, key=_Fork.rank)  # the rest could never be tried
 
     def _logprob(self, leaf: Node) -> float:
+        """The log-probability of the whole answer that ends in `leaf`."""
         return sum(sum(step.logprobs) for step in self.tree.path(leaf))
 
 
 async def search(tree: Tree, expander: Expander) -> None:
+    """Grow the tree by repair."""
     await _Repair(tree, expander).run()
 
 

@@ -13,9 +13,12 @@ class Settings(LeafSettings, SamplingSettings):
 
 
 async def search(tree: Tree, expander: Expander) -> None:
+    """Sample `leaves` whole answers at once, or with `until_right`, one at a time until one cannot be beaten."""
     config = expander.config.narrowed_to(Settings)
     temperatures = [0.0 if config.greedy_first and not n else config.temperature for n in range(config.leaves)]
-    for group in [[t] for t in temperatures] if config.until_right and expander.labels else [temperatures]:
+    one_at_a_time = config.until_right and expander.labels
+    groups = [[temperature] for temperature in temperatures] if one_at_a_time else [temperatures]
+    for group in groups:
         await expander.finish(tree, tree.root, group)
         if expander.is_done(tree):
             break

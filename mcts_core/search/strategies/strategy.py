@@ -1,4 +1,4 @@
-"""A strategy is one record."""
+"""The record that describes a search strategy."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ from mcts_core.config.search import SearchSettings
 
 @dataclass(frozen=True)
 class Strategy:
+    """One choice of `search.strategy`: the function that grows a tree, and the settings that it reads."""
+
     grow: Callable[..., Awaitable[None]]
-    """Called as `await grow(tree, expander, **options)`."""
+    """Grows the tree in place, when called as `await grow(tree, expander, **options)`."""
     settings: type[SearchSettings] = SearchSettings
-    """Those that it reads, from `expander.config`."""
+    """The class of the settings that it reads, from `expander.config`."""
