@@ -10,12 +10,13 @@ from typing import Any
 from prefect import flow, get_client, runtime
 from prefect.states import Completed, Failed
 
-from flows.checks.preflight import preflight, warm_up_trainer, warn_of_unread
+from flows.checks.preflight import preflight, warm_up_trainer, warn_of_edited_held_out_files, warn_of_unread
 from flows.publishing.mirror import mirror
+from flows.publishing.summary import announce_changes
 from flows.recipes.configuring import config_for_run
 from flows.scheduling.logs import attach_logging
 from flows.scheduling.pools import GAVE_UP, REFUSED, STAGE_FLOW
-from flows.scheduling.rounds import advance
+from flows.scheduling.rounds import TOO_FEW, advance, reason_to_stop
 from flows.scheduling.stages import as_task, run_stage
 from flows.scheduling.table import PLACES, STAGES, Stage, perform, stages_of
 from infra.processes.children import redact
@@ -23,6 +24,7 @@ from infra.processes.keeper import pool_worker
 from infra.run import Run
 from infra.runs.manifest import SAVE
 from infra.runs.record import RunRecord
+from infra.runs.views.history import Ending, note_ending
 from mcts_core.errors import FinalError, LeaseError, MctsDpoError, UserError, may_pass
 
 log = logging.getLogger("mcts_dpo")
@@ -41,7 +43,9 @@ def check_out(out: str) -> None:
 
 
 @contextmanager
-def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | None) -> Iterator[Run]:
+def _opened(
+    recipe: str, out: str, rounds: int | None, overrides: list[str] | None, in_sweep: bool = False
+) -> Iterator[Run]:
     """Open a run, check its config, and hold its lease. MLflow learns how it ended, however it ends."""
     attach_logging()
     check_out(out)
@@ -53,21 +57,28 @@ def _opened(recipe: str, out: str, rounds: int | None, overrides: list[str] | No
             run = stack.enter_context(Run(out, config))
             preflight(run)
             warn_of_unread(run, recipes)
-            stack.enter_context(run.writer.advancing(recipes))
+            warn_of_edited_held_out_files(run)
+            announce_changes(run.record, config)
+            stack.enter_context(
+                run.writer.advancing(recipes, run.record.address.rpartition("/")[0] if in_sweep else None)
+            )
             warm_up_trainer(run)
             return run
 
         run = as_task(open_run, "open", "open the run", config.flow)
-        ending = "KILLED"  # unless the block ends, or raises an ordinary exception
+        cause = ""
+        ending: Ending = "KILLED"  # unless the block ends, or raises an ordinary exception
         try:
             yield run
             ending = "FINISHED"
-        except Exception:
-            ending = "FAILED"
+        except Exception as error:
+            ending, cause = "FAILED", str(error) or type(error).__name__
             raise
         finally:
-            with suppress(MctsDpoError, OSError):  # for what a stage on a pool has committed
-                run.record.refresh()
+            with suppress(MctsDpoError, OSError):
+                run.writer.leases.confirm()
+                note_ending(run.record, ending, cause)
+                run.record.refresh()  # for what a stage on a pool has committed
             mirror(run.record, ending)
 
 
@@ -88,7 +99,7 @@ def improve(recipe: str, out: str, rounds: int | None = None, overrides: list[st
 @flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
 def improve_beside(recipe: str, out: str, overrides: list[str], siblings: list[str]) -> None:
     """`improve`, for a member of a sweep. It takes a stage from a sibling only when it would else make that stage."""
-    with _opened(recipe, out, None, overrides) as run:
+    with _opened(recipe, out, None, overrides, in_sweep=True) as run:
         run.siblings = [RunRecord(sibling) for sibling in siblings]
         advance(run)
 
@@ -110,6 +121,9 @@ def next_round(recipe: str, out: str, rounds: int | None = None, overrides: list
             return Completed(name="Skipped", message=str(busy))
         if advance(run, one_round=True):
             return None
+        upcoming = run.record.rounds[-1] + 1
+        if upcoming <= run.config.rounds and reason_to_stop(run, upcoming, one_round=True) == TOO_FEW:
+            return Completed(name="Skipped", message="Too few problems are new. The next tick looks again.")
     if (runtime.deployment.name or "").startswith(SCHEDULED):
         with get_client(sync_client=True) as client:
             client.pause_deployment(runtime.deployment.id)

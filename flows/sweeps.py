@@ -17,10 +17,10 @@ from flows.scheduling.logs import attach_logging
 from flows.scheduling.pools import runs_at_once
 from infra.processes.stopping import interrupt_all
 from infra.runs.record import RunRecord
-from infra.runs.views.compare import over_seeds
+from infra.runs.views.compare import over_seeds, sweep_verdict
 from infra.store import open_store
 from mcts_core.errors import FinalError, LeaseError, UserError
-from tasks.report import render_sweep
+from tasks.report import render_report, render_sweep
 
 log = logging.getLogger("mcts_dpo")
 TABLE, PAGE = "sweep.json", "sweep.html"
@@ -80,9 +80,14 @@ def sweep(recipe: str, out: str, overrides: list[str] | None = None) -> list[dic
     for variant in done:
         groups[variant.label].append(RunRecord(variant.out))
     rows, store = [{"settings": label} | over_seeds(runs) for label, runs in groups.items()], open_store(out)
+    for row, runs in zip(rows, groups.values(), strict=True):
+        row["pages"] = [f"{run.name}.html" for run in runs]
+        for page, run in zip(row["pages"], runs, strict=True):
+            store.write(page, render_report(run).encode())
+    table, verdict = sweep_table(rows), sweep_verdict(groups)
     store.write(TABLE, json.dumps(rows, indent=1).encode())
-    store.write(PAGE, render_sweep(store.address.rpartition("/")[2], rows, sweep_table(rows)).encode())
-    artifacts.create_markdown_artifact(markdown_table(sweep_table(rows)), description=store.address)
+    store.write(PAGE, render_sweep(store.address.rpartition("/")[2], rows, table, verdict).encode())
+    artifacts.create_markdown_artifact(f"{markdown_table(table)}\n\n{verdict}", description=store.address)
     if failures:
         raise FinalError(
             f"{len(failures)} of {len(planned)} runs failed, and {store.address}/{PAGE} lacks them. {failures[0]}"

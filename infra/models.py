@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _TOKENIZER_FILES = ["token*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.jinja"]
 _TOKENIZER_FILES += ["*.model", "*processor*.json", "chat_template.json"]
+_LICENCES = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY", "COPYING")  # how the names of such files begin
 VALUE_HEAD = "mcts_dpo_value_head"  # the key in config.json that makes a language model a value model
 TINY_CONTEXT = 4096
 SAMPLES, SAMPLE_BYTES = 1024, 1 << 14
@@ -85,6 +87,20 @@ def copy_tokenizer(source: Path, target: Path) -> None:
     for pattern in _TOKENIZER_FILES:
         for file in source.glob(pattern):
             shutil.copyfile(file, target / file.name)
+
+
+def licence_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.is_file() and file.name.upper().startswith(_LICENCES))
+
+
+def fetch_papers(name: str | None, folder: Path) -> None:
+    """Download the card and the licence of the hub's model `name` into its folder, as far as the hub can be reached."""
+    from huggingface_hub import errors, snapshot_download
+
+    patterns = ["README.md", *(f"{start}*" for each in _LICENCES for start in (each, each.lower(), each.title()))]
+    if name:
+        with suppress(errors.HfHubHTTPError, OSError):
+            snapshot_download(name, revision=folder.name, allow_patterns=patterns)
 
 
 def read_config(folder: Path) -> dict[str, Any]:

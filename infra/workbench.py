@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from infra.engines import create_engine
 from infra.environments.processes import Processes
@@ -41,21 +41,70 @@ def judge_names(config: Config) -> list[str]:
     return sorted({name for name in names if name})
 
 
-class Workbench:
+class TaskBench:
+    """What one task needs beside the model: its grader, its sandbox and its environment. Each starts at first use."""
+
+    def __init__(self, config: Config, cleanup: ExitStack, wait: Callable[[Coroutine[Any, Any, Any]], Any]) -> None:
+        self.config, self._cleanup, self._wait = config, cleanup, wait
+
+    @functools.cached_property
+    def sandbox(self) -> Bubblewrap:
+        return Bubblewrap(self.config.grading.sandbox)
+
+    @functools.cached_property
+    def grader(self) -> Grader:
+        grader = open_grader(self.config.grading, self.config.flow.grading_workers, self.sandbox)
+        return self._cleanup.enter_context(grader)
+
+    @functools.cached_property
+    def environment(self) -> Processes | None:
+        if not self.config.environment.is_set:
+            return None
+        return self._cleanup.enter_context(closing(Processes(self.config, self.sandbox)))
+
+    def asked(self, problem: Problem, prompter: Prompter) -> Question:
+        """The question as the model gets it: with the environment's tools, and whatever that adds."""
+
+        async def ask() -> Question:
+            seed = derive_seed(self.config.seed, problem.key)
+            async with Episodes.of(self.environment, prompter, problem, seed, tried=False) as episodes:
+                return episodes.question if episodes else problem.without_labels()
+
+        return cast(Question, self._wait(ask())) if self.environment else problem.without_labels()
+
+    @functools.cached_property
+    def merger(self) -> Merger:
+        return Merger(self.config.search.merge)
+
+    def searcher(self, engine: Engine, prompter: Prompter, judge: JudgeConfig) -> Searcher:
+        """What grows trees with this engine, under the judge that `judge` names."""
+        prompter = prompter.within(getattr(engine, "longest", None))
+        search = self.config.search.model_copy(update={"judge": judge})
+
+        def open_reward_model(name: str) -> RewardScorer:
+            from infra.engines.reward import RewardModel
+
+            return RewardModel(resolve_model(name), prompter, self.config.engine)
+
+        made = judge.definition.factory(judge)(JudgeContext(engine, prompter, search, open_reward_model))
+        return Searcher(engine, prompter, made, self.merger, search, self.environment)
+
+
+class Workbench(TaskBench):
     """Starts each shared thing when it is first needed, and stops them all at the end of its `with` block.
 
     Its event loop has a thread of its own, so that Ctrl-C and Prefect's signals always reach the waiting caller.
     """
 
     def __init__(self, config: Config, engine: Engine | None = None) -> None:
-        self.config, self._engine = config, engine
+        super().__init__(config, ExitStack(), self.wait)
+        self._engine = engine
         self._serving: Path | int | None = None  # the engine's weights: a folder, or a round
         self._placement: Placement | None = None
         self.worker: int | None = None
         """The process of the pool's worker that this stage runs on."""
         self.stop = StopFlag()
         self.learner = Learner(self.stop.check)
-        self._cleanup = ExitStack()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="workbench", daemon=True)
         self._thread.start()
@@ -116,46 +165,9 @@ class Workbench:
             gc.collect()
             torch.cuda.empty_cache()
 
-    @functools.cached_property
-    def sandbox(self) -> Bubblewrap:
-        return Bubblewrap(self.config.grading.sandbox)
-
-    @functools.cached_property
-    def grader(self) -> Grader:
-        grader = open_grader(self.config.grading, self.config.flow.grading_workers, self.sandbox)
-        return self._cleanup.enter_context(grader)
-
-    @functools.cached_property
-    def environment(self) -> Processes | None:
-        if not self.config.environment.is_set:
-            return None
-        return self._cleanup.enter_context(closing(Processes(self.config, self.sandbox)))
-
-    def asked(self, problem: Problem, prompter: Prompter) -> Question:
-        """The question as the model gets it: with the environment's tools, and whatever that adds."""
-
-        async def ask() -> Question:
-            seed = derive_seed(self.config.seed, problem.key)
-            async with Episodes.of(self.environment, prompter, problem, seed, tried=False) as episodes:
-                return episodes.question if episodes else problem.without_labels()
-
-        return self.wait(ask()) if self.environment else problem.without_labels()
-
-    @functools.cached_property
-    def merger(self) -> Merger:
-        return Merger(self.config.search.merge)
-
-    def searcher(self, engine: Engine, prompter: Prompter, judge: JudgeConfig) -> Searcher:
-        prompter = prompter.within(getattr(engine, "longest", None))
-        search = self.config.search.model_copy(update={"judge": judge})
-
-        def open_reward_model(name: str) -> RewardScorer:
-            from infra.engines.reward import RewardModel
-
-            return RewardModel(resolve_model(name), prompter, self.config.engine)
-
-        made = judge.definition.factory(judge)(JudgeContext(engine, prompter, search, open_reward_model))
-        return Searcher(engine, prompter, made, self.merger, search, self.environment)
+    def for_task(self, config: Config) -> TaskBench:
+        """The grader and the environment of a task with this config. They end with the workbench."""
+        return self if config is self.config else TaskBench(config, self._cleanup, self.wait)
 
     def __enter__(self) -> Self:
         return self

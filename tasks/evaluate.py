@@ -1,6 +1,7 @@
 """Evaluate: answer a set of problems with a round's model, grade the answers, and store every prediction."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,10 +19,10 @@ from mcts_core.config import EvalMode, JudgeConfig
 from mcts_core.config.history import as_first_released
 from mcts_core.engine import for_each
 from mcts_core.evaluation.decoding import Decoded, decode
-from mcts_core.evaluation.summary import Prediction, change_between, summarise
+from mcts_core.evaluation.promotion import forgets
+from mcts_core.evaluation.summary import Prediction, change_between, describe_score, summarise
 from mcts_core.grading.grader import Grader
-from mcts_core.grading.verdict import GRADED, UNGRADED
-from mcts_core.problems.splits import VALIDATION
+from mcts_core.problems.splits import GUARD, VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.seeds import derive_seed, fingerprint
 from mcts_core.text.prompts import with_choices
@@ -34,7 +35,7 @@ Answerer = Callable[[Problem], Awaitable[Prediction]]
 def _wanted(run: Run, test: bool) -> list[tuple[str, EvalMode]]:
     """The sets to evaluate on, each with a way of decoding."""
     modes: list[EvalMode] = ["greedy", *(mode for mode in run.config.eval.modes if mode != "greedy")]
-    wanted: list[tuple[str, EvalMode]] = [(VALIDATION, "greedy")] if VALIDATION in run.record.sets else []
+    wanted: list[tuple[str, EvalMode]] = [(name, "greedy") for name in (GUARD, VALIDATION) if name in run.record.sets]
     return wanted + [(name, mode) for name in run.record.test_sets for mode in modes if test]
 
 
@@ -67,6 +68,7 @@ def _identify(
     judge = settings.get("eval.judge.model")
     trained = open_round(judge) if judge and find_run(judge) else None
     content = [records.dump(problem).decode() for problem in problems or ()]
+    content += [json.dumps(run.writer.plugins.stamp({"data.test": [each.model_dump()]})) for each in run.extra_sources]
     return f"{stage}-{fingerprint(as_first_released(settings), content, trained and trained[1])[:8]}", settings
 
 
@@ -88,16 +90,18 @@ def evaluate_set(
     judge = _judge_for(config.eval.judge, problems) if "eval.judge.kind" in settings else JudgeConfig()
 
     def answerer() -> Answerer:
-        run.try_environment()
-        seed, searcher = derive_seed(config.seed, "eval"), run.bench.searcher(run.engine(number), run.prompter, judge)
-
-        grader = run.bench.grader
+        run.try_environments(lambda: problems)
+        engine, seed = run.engine(number), derive_seed(config.seed, "eval")
+        tasks = {run.task(problem.origin) for problem in problems}
+        searchers = {task.name: task.searcher(engine, judge) for task in tasks}
+        graders = {task.name: task.bench.grader for task in tasks}
 
         async def answer(problem: Problem) -> Prediction:
-            async with searcher.episodes_of(problem, seed) as episodes:
+            task = run.task(problem.origin).name
+            async with searchers[task].episodes_of(problem, seed) as episodes:
                 question = episodes.question if episodes else problem.without_labels()
-                decoded = await decode(question, mode, searcher, config.eval, seed, episodes)
-                return await _graded(problem, decoded, grader)  # while its episodes' folders are there
+                decoded = await decode(question, mode, searchers[task], config.eval, seed, episodes)
+                return await _graded(problem, decoded, graders[task], task)  # while its episodes' folders are there
 
         return answer
 
@@ -107,16 +111,16 @@ def evaluate_set(
 def regrade(run: Run, parent: RunRecord, old: Manifest) -> bool:
     """Grade a parent's stored answers with this run's grader. False if this run would have answered otherwise."""
     name, mode = old.details["set"], cast(EvalMode, old.details["mode"])
-    if name not in run.record.sets or mode not in get_args(EvalMode) or run.config.environment.is_set:
+    if name not in run.record.sets or mode not in get_args(EvalMode) or run.config.in_any_task("environment.is_set"):
         return False
     if not all(key.startswith("grading.") for key in differences(parent, old, run.config)):
         return False
     stored = {prediction.problem: prediction.decoded for prediction in parent.predictions(old.round, old.stage)}
-
-    grader = run.bench.grader
+    graders = {task.name: task.bench.grader for task in run.tasks}
 
     async def recall(problem: Problem) -> Prediction:
-        return await _graded(problem, stored[problem.key], grader)
+        task = run.task(problem.origin).name
+        return await _graded(problem, stored[problem.key], graders[task], task)
 
     stage, settings = _identify(run, name, mode)
     if not run.record.get(old.round, stage):
@@ -170,17 +174,19 @@ def _grade_all(
         predictions = [records.load(Prediction, record) for record in journal.records(map(str, range(len(problems))))]
         records.write_lines(draft.output / "predictions.jsonl", predictions)
         change = _change(run, number, predictions) if stage == evaluation_stage(VALIDATION) else {}
+        change |= _forgetting(run, number, predictions) if stage == evaluation_stage(GUARD) else {}
         manifest = run.writer.commit(draft, summarise(predictions) | change, details, earlier)
     log.info("%s: %s on %d problems", label, describe_score(manifest.summary), manifest.summary["n"])
     return manifest
 
 
-async def _graded(problem: Problem, decoded: Decoded, grader: Grader) -> Prediction:
+async def _graded(problem: Problem, decoded: Decoded, grader: Grader, task: str) -> Prediction:
     """The prediction that a problem's responses make, with their grades."""
     responses = [] if problem.kind == "open" else decoded.responses
     grades = await grader.grade_group(problem, [response.written for response in responses])
     asked, verdicts = with_choices(problem.without_labels()), [grade.verdict for grade in grades]
     made = Prediction(problem.key, asked, problem.answer, decoded, verdicts, problem.subject, problem.level)
+    made = replace(made, origin=problem.origin, task=task)
     if not grades:
         return made
     picked, rewards = grades[decoded.pick], [grade.reward for grade in grades]
@@ -198,31 +204,20 @@ def _change(run: Run, number: int, predictions: Sequence[Prediction]) -> dict[st
     return {"change": asdict(change_between(before, predictions)) | {"since": best}}
 
 
+def _forgetting(run: Run, number: int, predictions: Sequence[Prediction]) -> dict[str, Any]:
+    """`worse_than`, if the guard set is significantly worse than with the best round so far, or than with round 0.
+
+    The second finds a decline that is too slow to show from one best round to the next.
+    """
+    stage = evaluation_stage(GUARD)
+    for earlier in (run.record.best(up_to=number - 1) or 0, 0) if number else ():
+        if run.record.get(earlier, stage) and forgets(run.record.predictions(earlier, stage), predictions):
+            return {"worse_than": earlier}
+    return {}
+
+
 def _judge_for(judge: JudgeConfig, problems: Sequence[Problem]) -> JudgeConfig:
     """The judge, or its stand-in for prompts that have no right answer."""
     stand_in = judge.definition.on_open_prompts
     open_ended = all(problem.kind == "open" for problem in problems)
     return judge.model_copy(update={"kind": stand_in}) if stand_in and open_ended else judge
-
-
-def describe_score(summary: dict[str, Any]) -> str:
-    """An evaluation's summary in one line: its score, its parts, and what got no score."""
-    notes = [f"{name} {part['mean']:.3f}" for name, part in summary.get("parts", {}).items()]
-    verdicts = summary.get("verdicts", {})
-    # The means of parts leave out what is ungraded. Where all is, a score of 0 says nothing of the answers.
-    named = UNGRADED if notes or verdicts.keys().isdisjoint(GRADED) else ()
-    notes += [f"{count} {name.replace('_', ' ')}" for name, count in verdicts.items() if name in named]
-    if unscored := verdicts.get("unscored"):
-        notes.append(f"{unscored} unscored" + (f": {'; '.join(summary['unscored'])}" if "unscored" in summary else ""))
-    return _headline(summary) + (f" [{', '.join(notes)}]" if notes else "")
-
-
-def _headline(summary: dict[str, Any]) -> str:
-    if summary.get("n") == 0:
-        return "no score"
-    if "reward" in summary:
-        interval = " ({reward_low:.3f} to {reward_high:.3f})".format(**summary) if "reward_low" in summary else ""
-        return f"mean reward {summary['reward']:.3f}{interval}"
-    if "accuracy" in summary:
-        return f"{summary['accuracy']:.1%} ({100 * summary['low']:.1f} to {100 * summary['high']:.1f})"
-    return "judge's mean score {judge_score:.2f} ({low:.2f} to {high:.2f}), not an accuracy".format(**summary)

@@ -34,16 +34,8 @@ def make_pairs(run: Run, number: int) -> None:
         return
     config, objective, dropped = run.config, run.config.train.definition, Counter[str]()
     check_given_files(run)
-    inputs = [run.record.require(number, "search") if config.searches else run.record.require(0, "prepare")]
-    if config.searches:
-        groups = from_trees(
-            run.record.trees(number), config, number, dropped, Scale.of(run.record.reward_range(number))
-        )
-    elif config.train.data:
-        groups = from_sources(run, config.train.data, objective.on_pairs, dropped)
-    else:
-        problems, prompter = run.plan(number).problems(), run.prompter
-        groups = (given.encode_solution(p, prompter, dropped, run.bench.asked(p, prompter)) for p in problems)
+    inputs = [run.record.require(number, "search")] if config.searches else run.plan(number).data_inputs()
+    groups = _examples(run, number, dropped)
 
     counts = dict.fromkeys(("problems", "problems_with_examples", "pairs", "traces", "held_out", "tokens"), 0)
     share = config.train.held_out if objective.head == "reward" else 0
@@ -77,15 +69,32 @@ def make_pairs(run: Run, number: int) -> None:
     log.info("Round %d: kept %d %s%s", number, counts[noun], noun, reasons and f"; dropped {reasons}")
 
 
+def _examples(run: Run, number: int, dropped: Counter[str]) -> Iterator[ExampleGroup]:
+    """The round's examples, a problem at a time: from its trees, from given data, or from worked solutions."""
+    config, record = run.config, run.record
+    if config.searches:
+        trees, scales = record.trees(number), record.task_scales(number)
+        if not run.own_tasks:
+            return from_trees(trees, config, number, dropped, Scale.of(record.reward_range(number)))
+        # Every task's rewards run from 0 to 1, so that none outweighs another by its scale.
+        alike = (scales.get(tree.task, Scale()).rescaled(tree) for tree in trees)
+        return from_trees(alike, config, number, dropped, Scale(0, 1))
+    if config.train.data:
+        return from_sources(run, config.train.data, config.train.definition.on_pairs, dropped)
+    tasks = ((problem, run.task(problem.origin)) for problem in run.plan(number).problems())
+    return (given.encode_solution(problem, task.prompter, dropped, task.asked(problem)) for problem, task in tasks)
+
+
 def check_given_files(run: Run) -> None:
     """Raise `UserError` if a file of given data has changed. It is read in every round, so an edit would go unseen."""
     first = run.record.header["fork"]["round"] if "fork" in run.record.header else 0
+    in_use = tuple(source.source for source in [*run.config.train.data, *run.config.train.ptx_data])
     for manifest in run.record.manifests.values():
-        if (
-            manifest.stage == "pairs"
-            and manifest.round >= first
-            and (edited := sources.edited(manifest.details.get("sources", {})))
-        ):
+        if manifest.stage != "pairs" or manifest.round < first:
+            continue
+        read = {name: sha for name, sha in manifest.details.get("sources", {}).items() if name.startswith(in_use)}
+        edited = sources.edited(read)
+        if edited:
             raise UserError(
                 f"{edited[0]} has changed since {run.record.address} first trained on it; restore it, or go on with "
                 f"the new file in a fork: mcts-dpo fork {run.record.address}@{manifest.round} --out NEW"

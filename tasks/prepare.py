@@ -4,22 +4,27 @@ import functools
 import json
 import logging
 import shutil
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import compress, filterfalse, islice
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, compress, filterfalse, islice
 from pathlib import Path
 from typing import Any
 
 from infra import models
 from infra.data import sources
+from infra.data.files import files_at
 from infra.machine.allocator import collector_paused
 from infra.run import Run
 from infra.runs.manifest import Details
+from infra.runs.model_card import write_card_and_licence
+from infra.runs.own_settings import own_tasks
 from infra.runs.record import RunRecord, find_run, open_round
 from infra.runs.resolving import model_of
+from infra.runs.training_set import write_keys
 from infra.store.files import describe
 from mcts_core import records
-from mcts_core.config import TINY_MODEL, Config, Source
+from mcts_core.config import TINY_MODEL, Config, DataConfig, Source
 from mcts_core.config.data import Kind
 from mcts_core.errors import UserError
 from mcts_core.learning.gate import Gate
@@ -42,38 +47,30 @@ def prepare(run: Run) -> None:
     config = run.config
     with run.writer.draft(0, "prepare") as draft, collector_paused():
         # Data is read first, so that a mistake in it is found before any model is downloaded.
-        uses: dict[Use, list[Source]] = {
-            "train": config.data.train,
-            "validation": config.data.validation,
-            "test": config.data.test,
-        }
-        loaded = {
-            use: load([] if config.data.frozen else given, use, config.data.seed, config.keeps_rows)
-            for use, given in uses.items()
-        }
-        _tell_tasks_apart(config, loaded)
-        folder, details = _pin_model(config, draft.output / "model")
-        prompter = models.load_prompter(folder, config.prompt)
-        if config.environment.is_set:
-            _ = prompter.tool_format  # which refuses a template whose calls cannot be read
-        if config.data.frozen:
-            card = copy_frozen(RunRecord.existing(config.data.frozen), draft.output / "data")
-        else:
-            fits = length_check(prompter, (p for entry in loaded["train"] for p in entry.problems))
-            shown = [Problem(question=example.question) for example in config.prompt.examples]
-            sets, card = make_splits(loaded["train"], loaded["validation"], loaded["test"], config.data, fits, shown)
-            for name, problems in sets.items():
-                records.write_lines(draft.output / "data" / f"{name}.jsonl", problems)
-            card |= {"sets": {name: len(problems) for name, problems in sets.items()}}
-            card["kinds"] = {
-                name: dict(Counter(problem.kind for problem in problems)) for name, problems in sets.items()
-            }
-        _check_examples(config, prompter, draft.output / "data", card["sets"])
-        _check_rewards(run, draft.output / "data", card["sets"])
-        check_kinds(config, card["kinds"], run.bench.sandbox.check)
-        run.writer.commit(
-            draft, seal_card(card, draft.output / "data"), details | {"sources": source_checksums(config)}
-        )
+        data = DataConfig() if config.data.frozen else config.data
+        listed = _list_files(data.sources)  # before they are read, so that no row that is appended meanwhile is missed
+        train, validation = load(config, data.train, "train"), load(config, data.validation, "validation")
+        test, guard = load(config, data.test, "test"), load(config, data.guard, "test")
+        if len({entry.name for entry in test}) < len(test):
+            raise UserError(f"two test sources have one name, in {[each.name for each in test]}; give each a `name`")
+        tell_tasks_apart(config, train, [*validation, *test, *guard])
+        run.model_being_prepared, details = _pin_model(config, draft.output / "model")
+        folder = draft.output / "data"
+        try:
+            if config.data.frozen:
+                card = _copy_frozen_for(run, folder)
+            else:
+                fits = fitting(run, (problem for entry in train for problem in entry.problems))
+                shown = [Problem(question=each.question) for task in config.tasks for each in task.prompt.examples]
+                sets, card = make_splits(train, validation, test, config.data, fits, shown, guard)
+                check_problems(run, sets)
+                _write_sets(sets, card, folder)
+                write_keys(draft.output, sets.get(TRAIN, ()))
+                details["conflicts"] = card.pop("conflicts")
+            _check_sets(run, folder, card["sets"])
+        finally:
+            run.model_being_prepared = None
+        run.writer.commit(draft, seal_card(card, folder), details | listed)
     log.info("Prepared %s", ", ".join(f"{size} {name}" for name, size in card["sets"].items()) or "the model")
     for source in card["sources"]:
         if removed := {why: count for why, count in source["removed"].items() if not why.startswith("set aside")}:
@@ -83,57 +80,106 @@ def prepare(run: Run) -> None:
             log.warning("There is no %s set, so no %s accuracy; add problems, or set data.%s", name, name, name)
 
 
-def _tell_tasks_apart(config: Config, loaded: Mapping[Use, Sequence[Loaded]]) -> None:
-    """Where the user's code reads more of a row than the model is shown, rows with one prompt can be several tasks."""
-    columns = config.data.task_columns
-    if columns is not None and not config.keeps_rows:
-        raise UserError("data.task_columns is for rows that your own grading.function or environment.factory reads")
-    if columns is None and not config.environment.factory:
-        return
-    entries = [*loaded["train"], *loaded["validation"], *loaded["test"]]
-    told_apart = situated([entry.problems for entry in entries], columns, len(loaded["train"]))
-    for entry, problems in zip(entries, told_apart, strict=True):
-        entry.problems = problems
-    if columns is None:
-        grouped = with_prompts_together([entry.problems for entry in loaded["train"]])
-        for entry, problems in zip(loaded["train"], grouped, strict=True):
-            entry.problems = problems
+def _write_sets(sets: Mapping[str, Sequence[Problem]], card: dict[str, Any], folder: Path) -> None:
+    """Write each set to its file, and add their sizes and kinds of problem to the data card."""
+    for name, problems in sets.items():
+        records.write_lines(folder / f"{name}.jsonl", problems)
+    card["sets"] = {name: len(problems) for name, problems in sets.items()}
+    card["kinds"] = {name: dict(Counter(problem.kind for problem in problems)) for name, problems in sets.items()}
 
 
-def _check_rewards(run: Run, folder: Path, sets: Iterable[str]) -> None:
-    """Raise `UserError` for a problem that cannot fill a parameter of the reward, before any is searched."""
-    config, pools = run.config, run.config.flow.pools
-    # Where stages run on pools, this machine may lack what the reward imports.
-    if config.grading.function and not (pools.prepare or (pools.search and pools.evaluate)):
-        problems = (problem for name in sets for problem in records.read_lines(Problem, folder / f"{name}.jsonl"))
-        run.bench.grader.check(problems, bool(config.environment.factory))
+def _list_files(given: Sequence[Source]) -> Details:
+    """The checksums, sizes and places of the sources' files, by which a later intake finds what has changed."""
+    details = Details(sources={}, sizes={}, places={})
+    for source in given:
+        place = sources.place_of(source)
+        if not place:
+            continue
+        details["places"][source.source] = place
+        with suppress(FileNotFoundError):  # reading it will say so
+            for file in files_at(source.source, place):
+                details["sources"][file.name] = file.checksum
+                details["sizes"][file.name] = file.size
+    return details
 
 
-def _check_examples(config: Config, prompter: Prompter, folder: Path, sets: Iterable[str]) -> None:
-    """A prompt that shows a held-out problem with its solution would give the answer away."""
-    asked = [example.question for example in config.prompt.examples]
-    for name in set(sets) - {TRAIN} if asked else ():
-        gate = Gate(list(records.read_lines(Problem, folder / f"{name}.jsonl")), prompter, config.data.near_match)
-        for question in compress(asked, gate.holds_out(asked)):
-            raise UserError(f"the example `{question:.60}` in prompt.examples is in the {name} set; take another")
-
-
-def load(given: Sequence[Source], use: Use, seed: int, own_grader: bool = False) -> list[Loaded]:
+def load(config: Config, given: Sequence[Source], use: Use) -> list[Loaded]:
+    """Read all problems of these sources, each as its own settings ask."""
     loaded = []
     for source in sources.expand(given):
         skipped: Counter[str] = Counter()
-        loaded.append(
-            Loaded(
-                source,
-                sources.source_name(source),
-                list(sources.problems(source, use, seed, skipped, own_grader)),
-                skipped,
-            )
-        )
-    names = [entry.name for entry in loaded]
-    if use == "test" and len(set(names)) < len(names):
-        raise UserError(f"two test sources have one name, in {names}; give each a `name`")
+        problems = sources.problems(source, use, config.data.seed, skipped, config.for_source(source).keeps_rows)
+        loaded.append(Loaded(source, sources.source_name(source), list(problems), skipped))
     return loaded
+
+
+def tell_tasks_apart(config: Config, train: Sequence[Loaded], held_out: Sequence[Loaded]) -> None:
+    """Give rows with one prompt different keys, where a user's code reads more of a row than the model is shown."""
+    columns = config.data.task_columns
+    if columns is not None and not config.in_any_task("keeps_rows"):
+        raise UserError("data.task_columns is for rows that your own grading.function or environment.factory reads")
+
+    def is_concerned(entry: Loaded) -> bool:
+        own = config.for_source(entry.source)
+        return own.keeps_rows if columns is not None else bool(own.environment.factory)
+
+    train = list(filter(is_concerned, train))
+    entries = [*train, *filter(is_concerned, held_out)]
+    for entry, problems in zip(entries, situated([e.problems for e in entries], columns, len(train)), strict=True):
+        entry.problems = problems
+    if columns is None:
+        for entry, problems in zip(train, with_prompts_together([e.problems for e in train]), strict=True):
+            entry.problems = problems
+
+
+def fitting(run: Run, expected: Iterable[Problem]) -> Callable[[Problem], bool]:
+    """A test of whether a problem's prompt, as its task writes it, leaves room to respond."""
+    by_task = defaultdict[str, list[Problem]](list)
+    for problem in expected:
+        by_task[run.task(problem.origin).name].append(problem)
+    checks = {task.name: length_check(task.prompter, by_task[task.name]) for task in run.tasks}
+    return lambda problem: checks[run.task(problem.origin).name](problem)
+
+
+def _check_sets(run: Run, folder: Path, names: Collection[str]) -> None:
+    """Raise `UserError` for whatever in the frozen sets is sure to fail later, or to mislead."""
+    config = run.config
+    if config.rounds and not config.train.data and TRAIN not in names:
+        raise UserError("there is nothing to learn from; set data.train, or train.data for given examples")
+    readers = {name: functools.partial(records.read_lines, Problem, folder / f"{name}.jsonl") for name in names}
+    for task in run.tasks:
+        if task.config.environment.is_set:
+            _ = task.prompter.tool_format  # which refuses a template whose calls cannot be read
+        # A prompt that shows a held-out problem with its solution would give the answer away.
+        asked = [example.question for example in task.config.prompt.examples]
+        for name in set(names) - {TRAIN} if asked else ():
+            gate = Gate(list(readers[name]()), task.prompter, config.data.near_match)
+            for question in compress(asked, gate.holds_out(asked)):
+                raise UserError(f"the example `{question:.60}` in prompt.examples is in the {name} set; take another")
+
+
+def check_problems(run: Run, sets: Mapping[str, Sequence[Problem]]) -> None:
+    """Raise `UserError` for a problem that its task cannot grade, or that the run's method cannot learn from."""
+    pools = run.config.flow.pools
+    # Where stages run on pools, this machine may lack what a reward imports.
+    has_graders = not (pools.prepare or (pools.search and pools.evaluate))
+    for task in run.tasks:
+        own = {name: [p for p in problems if run.task(p.origin) is task] for name, problems in sets.items()}
+        if task.config.grading.function and has_graders:
+            task.bench.grader.check(chain.from_iterable(own.values()), bool(task.config.environment.factory))
+        kinds = {name: {problem.kind for problem in problems} for name, problems in own.items()}
+        check_kinds(task.config, kinds, task.bench.sandbox.check)
+
+
+def _copy_frozen_for(run: Run, folder: Path) -> dict[str, Any]:
+    """Copy the sets of `data.frozen`, check them, and return their card. Their tasks must be this run's too."""
+    frozen = RunRecord.existing(run.config.data.frozen or "")
+    for name, source in own_tasks(frozen, frozen.config).items():
+        if name not in run.own_tasks or run.own_tasks[name].own_settings != source.own_settings:
+            raise UserError(f"in {frozen.address}, {name} has settings of its own; list that source in data.train too")
+    card = copy_frozen(frozen, folder)
+    check_problems(run, {name: list(records.read_lines(Problem, folder / f"{name}.jsonl")) for name in card["sets"]})
+    return card
 
 
 def _pin_model(config: Config, own_folder: Path) -> tuple[Path, Details]:
@@ -144,7 +190,9 @@ def _pin_model(config: Config, own_folder: Path) -> tuple[Path, Details]:
     if config.model.startswith("s3://") or find_run(config.model):
         record, number = open_round(config.model)
         # Copied, because that run may one day remove the round.
-        return Path(shutil.copytree(model_of(record, number), own_folder, copy_function=shutil.copyfile)), {}
+        shutil.copytree(model_of(record, number), own_folder, copy_function=shutil.copyfile)
+        write_card_and_licence(record, number, own_folder, is_adapter=False)
+        return own_folder, {}
     if folder := models.local_model(config.model):
         return folder, {"model": str(folder), "weights": models.weights_fingerprint(folder)}
     folder = models.find_model(config.model)
@@ -195,9 +243,8 @@ def seal_card(card: dict[str, Any], folder: Path) -> dict[str, Any]:
     return {name: card[name] for name in ("sets", "kinds", "fingerprint")}
 
 
-def check_kinds(config: Config, kinds: dict[str, dict[str, int]], check_sandbox: Callable[[], None]) -> None:
-    if config.rounds and not config.train.data and TRAIN not in kinds:
-        raise UserError("there is nothing to learn from; set data.train, or train.data for given examples")
+def check_kinds(config: Config, kinds: Mapping[str, Collection[str]], check_sandbox: Callable[[], None]) -> None:
+    """Raise `UserError` if the config cannot grade, or learn from, these kinds of problem in each set."""
     open_ended = config.searches and "open" in kinds.get(TRAIN, {}) and not config.train.teacher_model
     if open_ended and (config.search.judge.definition.needs_answer or config.search.judge.definition.on_open_prompts):
         raise UserError("open-ended prompts have no answer to check; set search.judge.kind to graded or reward_model")
@@ -206,14 +253,5 @@ def check_kinds(config: Config, kinds: dict[str, dict[str, int]], check_sandbox:
             f"open-ended prompts have no right answers for train.objective={config.train.objective} to imitate; set "
             "train.objective to dpo or grpo"
         )
-    if not config.grading.function and any({"code", "program"} & found.keys() for found in kinds.values()):
+    if not config.grading.function and any({"code", "program"} & {*found} for found in kinds.values()):
         check_sandbox()
-
-
-def source_checksums(config: Config) -> dict[str, str]:
-    """The checksums of the local data files that are still there.
-
-    A run needs only its frozen copy of them, but a file that has changed is refused.
-    """
-    given = [] if config.data.frozen else [*config.data.train, *config.data.validation, *config.data.test]
-    return sources.checksums(given)

@@ -35,7 +35,7 @@ def remove_old_saves(run: Run, last: int) -> None:
         return
     saves = [number for number in record.stored_rounds if 0 < number <= last]
     # With the weights that it began from, the last round can be forked or redone at once.
-    needed = (record.best() or 0, record.require(last, "train").details.get("start", 0))
+    needed = (record.best() or 0, record.champion() or 0, record.require(last, "train").details.get("start", 0))
     kept = {*saves[-keep:], *(record.trained_by(number).round for number in needed)}
     for number in set(saves) - kept:
         if record.get(number, SAVE):

@@ -83,7 +83,8 @@ def _unchanged_teacher(run: Run, folder: Path) -> str:
     name, weights = run.config.train.teacher_model, models.weights_fingerprint(folder)
     first = run.record.header["fork"]["round"] if "fork" in run.record.header else 0
     for earlier in run.record.manifests.values():
-        if earlier.round >= first and earlier.details.get("teacher", weights) != weights:
+        is_same_name = earlier.settings.get("train.teacher") == name
+        if is_same_name and earlier.round >= first and earlier.details.get("teacher", weights) != weights:
             raise UserError(
                 f"the weights of train.teacher {name} have changed since round {earlier.round}; restore them, or go "
                 f"on with the new ones in a fork: mcts-dpo fork {run.record.address}@{earlier.round} --out NEW"
@@ -104,7 +105,7 @@ def _following(run: Run, number: int, first_update: int) -> Iterator[Callable[[E
     """Gives a handler for the trainer's events, which shows their progress and stores their checkpoints."""
     with (
         LiveFeed(run.record, run.config.tracking, number, "train") as live,
-        progress(f"{_label(number)}: train") as bar,
+        progress(f"Round {number} of {run.config.rounds}: train" if number else "Warm start: train") as bar,
     ):
 
         def on_event(event: Event) -> None:

@@ -35,7 +35,7 @@ def plan(run: Run, work: Path) -> tuple[Job, list[int]]:
         log.warning("Only %d training problems have a solution that fits, so the warm start takes those", len(taken))
 
     model, seed = run.record.starting_model(), derive_seed(config.seed, "warm")
-    can_check = _can_validate(run) and not config.environment.is_set
+    can_check = _can_validate(run) and not (config.environment.is_set or run.own_tasks)
     seeks_best = warm.seeks_best and can_check and Shape.of(model).parameters <= LARGEST_CHECKED
     passes = MOST_PASSES if seeks_best else warm.epochs or UNCHECKED_PASSES
     updates_a_pass = len(ExampleFile(work / EXAMPLES).batches(warm.batch_size, seed))
@@ -83,8 +83,9 @@ def _write_solutions(run: Run, file: Path) -> list[int]:
     taken: list[int] = []
     with file.open("wb") as lines:
         for place, problem in enumerate(run.record.problems(TRAIN) if TRAIN in run.record.sets else ()):
-            asked = run.bench.asked(problem, run.prompter) if problem.worked or problem.solution else None
-            group = encode_solution(problem, run.prompter, Counter(), asked)
+            task = run.task(problem.origin)
+            asked = task.asked(problem) if problem.worked or problem.solution else None
+            group = encode_solution(problem, task.prompter, Counter(), asked)
             if group.size:
                 lines.write(records.dump(group) + b"\n")
                 taken.append(place)

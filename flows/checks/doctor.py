@@ -28,7 +28,7 @@ from infra.store import check_conditional_writes, open_store
 from infra.tracking.client import check_tracking
 from infra.trainer.launch import rank_count
 from infra.workbench import judge_names
-from mcts_core.config import TINY_MODEL
+from mcts_core.config import TINY_MODEL, Source
 from mcts_core.errors import UserError
 from mcts_core.problems.catalogue import Use
 
@@ -97,15 +97,20 @@ class Doctor:
         return f"{self.run.record.address} takes conditional writes"
 
     def data(self) -> str:
-        data, kinds, own_grader = self.config.data, set[str](), self.config.keeps_rows
-        uses: list[Use] = ["train", "validation", "test"]
-        for use in uses:
-            for source in sources.expand(getattr(data, use)):
-                kinds.update(
-                    problem.kind for problem in islice(sources.problems(source, use, own_grader=own_grader), 1000)
-                )
-        if kinds & {"code", "program"} and not own_grader:
-            self.run.bench.sandbox.check()
+        data, kinds = self.config.data, set[str]()
+        uses: dict[Use, list[Source]] = {
+            "train": data.train,
+            "validation": data.validation,
+            "test": data.test + data.guard,
+        }
+        for use, given in uses.items():
+            for source in sources.expand(given):
+                task = self.run.task(sources.source_name(source))
+                first = islice(sources.problems(source, use, own_grader=task.config.keeps_rows), 1000)
+                own = {problem.kind for problem in first}
+                if own & {"code", "program"} and not task.config.keeps_rows:
+                    task.bench.sandbox.check()
+                kinds |= own
         return f"the sources' first rows read as {', '.join(sorted(kinds))}" if kinds else "no sources to read"
 
     def model(self) -> str:

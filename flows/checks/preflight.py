@@ -1,10 +1,12 @@
 """The quick checks that come before any server or model starts."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
+from flows.publishing.hook import on_round
 from infra import models
 from infra.data import sources
 from infra.engines import uses_sglang
@@ -13,6 +15,7 @@ from infra.run import Run
 from infra.runs.record import find_run
 from infra.runs.resolving import resolve_model, teacher_for
 from infra.store import check_conditional_writes
+from infra.task import Task
 from infra.trainer import launch
 from mcts_core.config import TINY_MODEL, Config, flatten
 from mcts_core.config.readers import unread, values_of
@@ -35,21 +38,18 @@ def preflight(run: Run) -> None:
         check_conditional_writes(run.record.store)
     check_plugins(run.config)
     check_given_files(run)
-    config, pools, tried = run.config, run.config.flow.pools, list[Problem]()
-    if prepared := run.record.get(0, "prepare"):
-        if edited := sources.edited(prepared.details.get("sources", {})):
-            raise UserError(
-                f"{edited[0]} has changed since {run.record.address} froze its problems; restore it, or start over "
-                f"with the new file: mcts-dpo fork {run.record.address}@0 --out NEW"
-            )
-    elif not pools.prepare:
+    config, pools = run.config, run.config.flow.pools
+    tried = defaultdict[Task, list[Problem]](list)
+    prepared = run.record.get(0, "prepare")
+    if not (prepared or pools.prepare):
         if config.rounds and not (config.data.train or config.data.frozen or config.train.data):
             raise UserError("there is nothing to learn from; set data.train, or train.data for given examples")
         if config.model != TINY_MODEL and not find_run(config.model):
             models.local_model(config.model)
-        for source in [] if config.data.frozen else [*config.data.train, *config.data.validation, *config.data.test]:
+        for source in [] if config.data.frozen else config.data.sources:
             if sources.local_file(source):
-                tried += islice(sources.problems(source, own_grader=config.keeps_rows), ROWS_TRIED)
+                task = run.task(sources.source_name(source))
+                tried[task] += islice(sources.problems(source, own_grader=task.config.keeps_rows), ROWS_TRIED)
     if not pools.pairs and not run.record.get(1, "pairs"):
         for source in [*config.train.data, *config.train.ptx_data]:
             if not find_run(source.source):
@@ -58,11 +58,21 @@ def preflight(run: Run) -> None:
         teacher_for(resolve_model(config.model), config.train.teacher_model)
     if uses_sglang(config.engine) and not config.engine.urls and not (pools.search and pools.evaluate):
         launch_command(config.engine)
-    if config.grading.function and not (pools.search and pools.evaluate):
-        run.bench.grader.check(tried, bool(config.environment.factory))
-    if config.environment.is_set and not (pools.search and pools.evaluate):
-        assert run.bench.environment is not None
-        run.bench.wait(run.bench.environment.toolsets())
+    for task in run.tasks if not (pools.search and pools.evaluate) else ():
+        if task.config.grading.function:
+            task.bench.grader.check(tried[task], bool(task.config.environment.factory))
+        if task.bench.environment:
+            run.bench.wait(task.bench.environment.toolsets())
+
+
+def warn_of_edited_held_out_files(run: Run) -> None:
+    config, prepared = run.config, run.record.get(0, "prepare")
+    if not prepared:
+        return
+    held_out = tuple(source.source for source in [*config.data.validation, *config.data.test, *config.data.guard])
+    read = {name: sha for name, sha in prepared.details.get("sources", {}).items() if name.startswith(held_out)}
+    for name in sources.edited(read):
+        log.warning("%s has changed, but the run keeps its held-out sets, so that its scores stay comparable", name)
 
 
 def warn_of_unread(run: Run, recipes: Mapping[str, Any]) -> None:
@@ -90,12 +100,13 @@ def check_plugins(config: Config) -> None:
     if is_here(config.pairs.rule, pools.pairs):
         PairRule(config.pairs, config.prompt.max_tokens)
     RowLoss(train)
+    on_round(config)
     judges_are_here = is_here(config.search.judge.kind, pools.search) and is_here(
         config.eval.judge.kind, pools.evaluate
     )
     if conflict := config.conflict() if judges_are_here else train.definition.conflict(train):
         raise UserError(conflict)
-    for source in [*config.data.train, *config.data.validation, *config.data.test, *train.data, *train.ptx_data]:
+    for source in [*config.data.sources, *train.data, *train.ptx_data]:
         if is_here(source.source, pools.prepare):
             sources.function_of(source)
 

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from importlib.metadata import version
 from pathlib import Path
 
@@ -37,7 +38,9 @@ COMMANDS = {
         "compare": ("measure:compare", "Test whether B differs from A on the same problems."),
         "report": ("measure:report", "Write a run's report as one HTML file."),
         "solve": ("solve:solve", "Search one question, and draw the tree."),
-        "export": ("measure:export", "Take a run's pairs or model out."),
+        "answers": ("answers:answers", "List a run's answers, by round, source, verdict, reward and text."),
+        "export": ("models:export", "Take a run's pairs, model or adapter out."),
+        "champion": ("models:champion", "Show the round that is deployed, or go back to an earlier one."),
     },
     "data": {
         "data": ("data:app", "Show what a source holds, or build a verified practice set."),
@@ -58,7 +61,9 @@ COMMANDS = {
 EPILOGUE = """Start with:  mcts-dpo run self-taught --out runs/first
 Settings are changed as key=value, as in rounds=5. Every command takes --help."""
 _OVERRIDE = re.compile(r"[A-Za-z_][\w.]*=")
-_SWITCHES = ("--json", "--yes", "--follow", "--trust", "--overwrite", "--steps")
+_SWITCHES = ("--json", "--yes", "--follow", "--trust", "--overwrite", "--steps", "--trained", "--previous", "--auto")
+_SLOW_TO_START = ("run", "search", "pairs", "train", "fork", "sweep", "preview", "eval")
+SILENCE_SECONDS = 1
 
 
 def _app() -> App:
@@ -122,10 +127,21 @@ def _dispatch(argv: list[str]) -> int:
         return int(command(*bound.args, **bound.kwargs, **dict.fromkeys(unparsed, settings)) or 0)
 
 
+def _announce_start(words: list[str]) -> None:
+    """Have a command that is slow to start say so in a moment. One that is refused at once says only why."""
+    if words and words[0] in _SLOW_TO_START and not {"--help", "-h"} & {*words}:
+        text = f"Starting mcts-dpo {words[0]}: checking the settings and loading the libraries"
+        timer = threading.Timer(SILENCE_SECONDS, print, [text], {"file": sys.stderr, "flush": True})
+        timer.daemon = True
+        timer.start()
+
+
 def main(argv: list[str] | None = None) -> int:
     set_default_environment()
     if isinstance(sys.stdout, io.TextIOWrapper):  # JSON Lines are UTF-8, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if argv is None:
+        _announce_start(sys.argv[1:])
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except MctsDpoError as error:

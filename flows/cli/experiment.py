@@ -16,6 +16,7 @@ from flows.recipes.grid import variants
 from infra.run import Run
 from infra.runs.plugins import KeptPlugins
 from infra.runs.record import RunRecord, split_round
+from infra.runs.views.compare import sweep_verdict
 from infra.runs.writing import fork as forking
 from tasks.evaluate import regrade
 
@@ -56,5 +57,7 @@ def sweep(recipe: str, /, *, out: str, settings: Settings) -> None:
     with api.started(recipe, first.out, first.overrides):
         from flows import sweeps
 
-        print_table(sweep_table(sweeps.sweep(recipe, out, settings)))
+        rows = sweeps.sweep(recipe, out, settings)
+    print_table(sweep_table(rows))
+    print(sweep_verdict({row["settings"]: list(map(RunRecord, row["runs"])) for row in rows}))
     print(f"The plot: {out}/{sweeps.PAGE}")

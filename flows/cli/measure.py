@@ -19,22 +19,22 @@ from infra.machine.home import home
 from infra.run import Run
 from infra.runs.manifest import stage_name
 from infra.runs.record import RunRecord, find_run, open_round
-from infra.runs.resolving import model_of
 from infra.runs.trust import GRADING, SERVING, config_of
 from infra.runs.views.compare import compare as compare_rounds
-from infra.runs.views.export import export_pairs
-from infra.runs.views.status import INTERVAL_SECONDS, is_running, live_figures
+from infra.runs.views.compare import describe_difference, verdict
+from infra.runs.views.history import is_running
+from infra.runs.views.status import INTERVAL_SECONDS, live_figures
 from infra.runs.views.status import status as run_status
 from infra.runs.writing.fingerprints import refuse_changes
 from infra.store import disk
-from mcts_core.config import Config, EvalMode, Source
+from mcts_core.config import Config, EvalMode, Source, apply_overrides, validate
 from mcts_core.errors import UserError
-from mcts_core.problems.situations import situated
+from mcts_core.evaluation.summary import describe_score
 from mcts_core.problems.splits import TEST, VALIDATION
 from mcts_core.seeds import fingerprint
-from tasks.evaluate import describe_score, evaluate_set
+from tasks.evaluate import evaluate_set
 from tasks.judge_check import judge_auc
-from tasks.prepare import prepare
+from tasks.prepare import load, prepare, tell_tasks_apart
 from tasks.train import train
 
 log = logging.getLogger("mcts_dpo")
@@ -106,24 +106,24 @@ def evaluate(
 ) -> None:
     """
     Args:
-        sets: A frozen set's name or a data source; repeat for several. By default, the run's test sets.
+        sets: A frozen set's name, a data source, or {source: FILE, grading: {...}}; repeat for several. By default,
+            the run's test sets.
         modes: Repeat for several. `sample` gives majority vote and pass@k.
         judge: Instead, measure eval.judge's AUC on this file's rows of question, response and correct.
         out: For a model: where to store predictions. By default, under $MCTS_DPO_HOME.
     """
     uses = [*GRADING, *SERVING, "eval.judge.kind", *(["search.strategy"] if "search" in modes else [])]
     config, found = config_of(target, settings, uses, trust), find_run(target)
-    own_grader = config.keeps_rows
     frozen = found[0].sets if found else {}
-    given = sources.expand([Source(source=name) for name in sets if name not in frozen])
-    extra = [
-        (sources.source_name(source), list(sources.problems(source, "test", own_grader=own_grader))) for source in given
-    ]
-    if config.environment.factory:
-        extra = [(name, situated([problems], config.data.task_columns)[0]) for name, problems in extra]
+    given = sources.expand([_source(text, config) for text in sets if text not in frozen])
+    loaded = load(config, given, "test")
+    if config.in_any_task("environment.factory") or any(source.environment for source in given):
+        tell_tasks_apart(config, [], loaded)
+    extra = [(entry.name, entry.problems) for entry in loaded]
     if len(dict(extra)) < len(extra):
         extra = [(f"{name}-{place}", problems) for place, (name, problems) in enumerate(extra, 1)]
     with _evaluating(target, out, config, trust) as (run, number):
+        run.extra_sources = [source for source in given if source.own_settings]
         if judge:
             area = judge_auc(run, number, Source(source=judge))
             text = "AUC {mean:.3f} ({low:.3f} to {high:.3f}) on {n} solutions; {unjudged} were too long".format(**area)
@@ -153,10 +153,23 @@ def evaluate(
         print_table([header, *(row for name, summary in results.items() for row in _evaluation_rows(name, summary))])
 
 
+def _source(text: str, config: Config) -> Source:
+    """The source that `--set` names: as a YAML mapping, or by its address, with any settings that the run gives it."""
+    if text.lstrip().startswith("{"):
+        return validate(Source, apply_overrides({}, [f"set={text}"])["set"], "--set ")
+    known = next((source for source in config.data.sources if source.source == text and source.own_settings), None)
+    return known.model_copy(update={"count": None, "proportion": None}) if known else Source(source=text)
+
+
 def _evaluation_rows(name: str, summary: dict[str, Any]) -> Iterator[list[str]]:
     costs = [str(summary["tokens"]), f"{summary['length']:.0f}", f"{summary['cut_off_rate']:.1%}"]
     yield [name.replace("/sample", "/majority vote"), describe_score(summary), str(summary["n"]), *costs]
-    for part, label in (("pass_at", "pass@"), ("by_subject", "subject "), ("by_level", "level ")):
+    for part, label in (
+        ("by_source", "source "),
+        ("pass_at", "pass@"),
+        ("by_subject", "subject "),
+        ("by_level", "level "),
+    ):
         for key, figures in summary.get(part, {}).items():
             yield [f"  {label}{key}", describe_score(figures), str(figures["n"])]
     if area := summary.get("judge_auc"):
@@ -191,11 +204,10 @@ def compare(
         for side in [result[key]]
     ]
     print_table([["", "round", result["set"], "tokens in search", "tokens in evaluation"], *sides])
-    units = {"accuracy": (100, 2, " points"), "reward": (1, 3, " in mean reward"), "judge_score": (1, 2, "")}
-    change, (scale, digits, unit) = result["difference"], units[result["measure"]]
-    mean, low, high = (f"{scale * change[key]:+.{digits}f}" for key in ("mean", "low", "high"))
-    print(f"B - A: {mean}{unit} (95% interval {low} to {high}), p = {change['p_value']:.2g}")
+    change = result["difference"]
+    print(f"B - A: {describe_difference(change, result['measure'])}, p = {change['p_value']:.2g}")
     print(f"B won {change['won']} and lost {change['lost']} of {change['n']} problems")
+    print(verdict(("A", "B"), change, result["measure"], result["set"]))
     if result["settings"]:
         print_table(
             [["setting", "A", "B"], *([key, *map(json.dumps, pair)] for key, pair in result["settings"].items())]
@@ -216,40 +228,3 @@ def report(
     with disk.new_file(Path(out), overwrite or is_report(Path(out))) as page:
         page.write_text(render_report(*runs), encoding="utf-8")
     print(out)
-
-
-def export(
-    address: RoundAddress,
-    /,
-    *,
-    pairs: str | None = None,
-    model: str | None = None,
-    steps: bool = False,
-    overwrite: Overwrite = False,
-    trust: Trust = False,
-    settings: Settings,
-) -> None:
-    """
-    Args:
-        pairs: Write prompt, chosen and rejected to this file as JSON Lines, as TRL reads them.
-        model: Write the model to this folder, which from_pretrained loads.
-        steps: Write each side as the step that it is, for train.data. TRL would take a step for a whole answer.
-    """
-    if not (pairs or model):
-        raise UserError("say what to export: --pairs FILE or --model DIR")
-    if not (found := find_run(address)):
-        raise UserError(f"there is no run in {address}")
-    if model:
-        disk.require_no_files(Path(model))
-    if pairs:
-        count = 0
-        with disk.new_file(Path(pairs), overwrite) as file, file.open("w", encoding="utf-8") as lines:
-            for row in export_pairs(*found, settings, steps, trust):
-                print(json.dumps(row, ensure_ascii=False), file=lines)
-                count += 1
-        plain_file = Path(pairs).is_file() and not Path(pairs).is_symlink()
-        print(f"Wrote {count} pairs to {pairs}", file=sys.stdout if plain_file else sys.stderr)
-    if model:
-        record, number = open_round(address)
-        disk.copy_folder(model_of(record, number, trust), Path(model))
-        print(f"Wrote the model of round {number} to {model}")

@@ -1,7 +1,6 @@
 """`solve`: search one question, and draw the tree."""
 
 import json
-import re
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -11,6 +10,7 @@ from rich.tree import Tree as Drawing
 
 from flows.cli.arguments import Model, Settings, Trust
 from infra import models
+from infra.machine.progress import printable
 from infra.runs.record import find_run
 from infra.runs.resolving import resolve_model
 from infra.runs.trust import SERVING, config_of
@@ -21,12 +21,6 @@ from mcts_core.search.searcher import Searcher
 from mcts_core.search.tree import Node, Tree
 
 SMALL_SEARCH = ["search={strategy: puct, root_breadth: 3, breadth: 2, depth: 3, step_tokens: 48}"]
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def _printable(text: str) -> str:
-    """Model text must not be able to send escape codes to the terminal."""
-    return _CONTROL.sub("\ufffd", text.strip())
 
 
 def draw(tree: Tree) -> Drawing:
@@ -37,14 +31,14 @@ def draw(tree: Tree) -> Drawing:
             taken = child.id in committed
             figures = f"{'* ' if taken else ''}N={child.visits} Q={child.q:+.2f} V={child.v:+.2f} P={child.prior:.2f} "
             results = "; ".join(f"{call.name} -> {call.result}" for call in child.calls)
-            text = _printable(results or child.text) or "(end)"
+            text = printable(results or child.text) or "(end)"
             add(
                 branch.add(Text.assemble((figures, "green" if taken else "dim"), (text, "bold" if taken else ""))),
                 child,
             )
         return branch
 
-    return add(Drawing(Text(_printable(tree.question), "bold")), tree.root)
+    return add(Drawing(Text(printable(tree.question), "bold")), tree.root)
 
 
 def _columns(row: str, question: str) -> dict[str, Any]:
@@ -86,4 +80,4 @@ def solve(
     with Workbench(config) as bench:
         tree = bench.wait(_search(bench.searcher(bench.serve(folder), prompter, config.eval.judge), asked, config.seed))
     Console().print(draw(tree))
-    print(f"\n{_printable(prompter.text(tree.response(tree.final)))}")
+    print(f"\n{printable(prompter.text(tree.response(tree.final)))}")

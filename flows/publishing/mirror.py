@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import islice
 from pathlib import PurePath
@@ -10,20 +10,24 @@ from typing import Any
 
 from prefect.runtime import flow_run
 
-from flows.publishing.registry import model_name, register_rounds, stored_address, upload_champion
+from flows.publishing.metrics import flattened, metrics_of, prefix_of
+from flows.publishing.registry import Registry, model_name, stored_address
 from infra.runs.manifest import EXAMPLES, Manifest
 from infra.runs.record import RunRecord
-from infra.runs.views.pace import pace
+from infra.runs.views.history import notes_by_round
 from infra.runs.views.status import round_status
 from infra.runs.writing.fingerprints import work_of
-from infra.tracking.client import STORE_TAG, Tracker, describe_failure, metric_name, owner_of
+from infra.tracking.client import STORE_TAG, Tracker, describe_failure, owner_of
 from mcts_core.config.readers import read_by
+from mcts_core.errors import MctsDpoError
+from mcts_core.evaluation.summary import measure
 from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.text_pairs import text_pairs
-from mcts_core.problems.splits import TRAIN, VALIDATION
+from mcts_core.problems.splits import GUARD, TRAIN, VALIDATION
 
 log = logging.getLogger("mcts_dpo")
 TABLE_ROWS = 2000  # the store has them all
+TAG_CHARS = 4000
 NOT_STORED = "not stored; `mcts-dpo export` makes it"
 
 
@@ -55,14 +59,23 @@ def mirror(run: RunRecord, state: str = "RUNNING") -> str | None:
     return None
 
 
-def _figures(summary: Mapping[str, Any], *path: str) -> dict[str, Any]:
-    figures: dict[str, Any] = {}
-    for name, value in summary.items():
-        figures |= _figures(value, *path, name) if isinstance(value, dict) else {metric_name(*path, name): value}
-    return figures
+def publish_champion(run: RunRecord) -> tuple[str, Any]:
+    """Bring the registry up to date with a champion that was chosen by hand. Returns the name, and its champion."""
+    try:
+        mirrored = _Mirror(run)
+        registry = mirrored.registry()
+        registry.update()
+        if run.config.tracking.upload_champion:
+            registry.upload_champion()
+        return mirrored.model, mirrored.tracker.champion(mirrored.model)
+    except Exception as error:
+        cause = describe_failure(error)[0]
+    raise MctsDpoError(f"MLflow may still have the old champion ({cause}); run this command again")
 
 
 class _Mirror:
+    """One run's counterparts in MLflow."""
+
     def __init__(self, run: RunRecord) -> None:
         self.run, self.tracker = run, Tracker(run.config.tracking)
         identity = self.tracker.identity(run.header, run.address)
@@ -84,10 +97,11 @@ class _Mirror:
         ]
         for manifest in news:
             self._log(manifest)
-        children = {number: self._child(number) for number in run.rounds}
-        for number, child in children.items():
+        registry = self.registry()
+        for number, child in registry.children.items():
             tracker.set_tag(child, "model", stored_address(run, number) or NOT_STORED)
-        register_rounds(run, tracker, self.model, children)
+        registry.update()
+        self._log_changes()
         for number in sorted({manifest.round for manifest in news}):
             child = self._child(number)
             tracker.set_tag(child, "warnings", " ".join(round_status(run, number)["warnings"]) or "none")
@@ -96,17 +110,30 @@ class _Mirror:
             )
         if news:
             self._log_best()
-            self._log_report(max(manifest.round for manifest in news))
+        if news or (run.manifests and state != "RUNNING"):  # the report opens with the run's state
+            self._log_report(max(manifest.round for manifest in news or run.manifests.values()))
         for manifest in news:  # last, so that whatever was cut short is done again
             tracker.set_tag(self._child(manifest.round), f"logged.{manifest.stage}", manifest.fingerprint)
         tracker.log_text(self.parent, "config.json", json.dumps(run.shown_config, indent=1))
         tracker.end(self.parent, state, sum(manifest.seconds for manifest in run.manifests.values()))
         if state != "RUNNING" and run.config.tracking.upload_champion:  # last, since it is the likeliest to fail
-            upload_champion(run, tracker, children)
+            registry.upload_champion()
         return tracker.link(self.parent)
 
+    def registry(self) -> Registry:
+        return Registry(self.run, self.tracker, self.model, {number: self._child(number) for number in self.run.rounds})
+
+    def _log_changes(self) -> None:
+        """Tag each round with which a setting or the training set changed. The parent's parameters stay the first."""
+        notes = {number: "; ".join(found)[:TAG_CHARS] for number, found in notes_by_round(self.run).items()}
+        for number, text in notes.items():
+            self.tracker.set_tag(self._child(number), "changed", text)
+        if notes:
+            text = "\n".join(f"From round {number}: {text}" for number, text in notes.items())
+            self.tracker.set_tag(self.parent, "changes", text[-TAG_CHARS:])
+
     def _describe(self) -> None:
-        """Tags, since a parameter can never change."""
+        """Tag the parent with what may change, which a parameter cannot."""
         run, origin = self.run, self.run.header.get("fork")
         tags = {
             "best_round": run.best(),
@@ -114,7 +141,7 @@ class _Mirror:
             "version": version("mcts-dpo"),
         }
         tags["hardware"] = "; ".join(sorted({m.details.get("hardware", "") for m in run.manifests.values()} - {""}))
-        tags |= {"prefect.flow_run": flow_run.id, "model": self.model}
+        tags |= {"prefect.flow_run": flow_run.id, "model": self.model, "sweep": run.header.get("sweep")}
         if origin:
             tags |= {"forked_from": f"{origin['run']}@{origin['round']}", "forked_from.id": origin["id"]}
         for key, value in tags.items():
@@ -127,7 +154,9 @@ class _Mirror:
         if (best := run.best()) is not None:
             for name, manifest in run.evaluations(best).items():
                 headline = {key: value for key, value in manifest.summary.items() if not isinstance(value, dict)}
-                figures |= _figures(headline, "best", *name.split("/"))
+                figures |= flattened(headline, "best", *name.split("/"))
+                for source, part in manifest.summary.get("by_source", {}).items():
+                    figures |= flattened({measure(part): part[measure(part)]}, "best", *name.split("/"), source)
             figures |= {"best/round": best, "rounds": run.rounds[-1]}
             figures["sampled_tokens"] = sum(run.summary(n, "search").get("sampled_tokens", 0) for n in run.rounds)
             self.tracker.log_metrics(
@@ -150,13 +179,7 @@ class _Mirror:
         run, tracker, child = self.run, self.tracker, self._child(manifest.round)
         if manifest.stage == "retired":
             return
-        prefix = manifest.stage
-        if evaluation := "set" in manifest.details:
-            prefix = f"{manifest.details['set']}/{manifest.details['mode']}".removesuffix("/greedy")
-        figures = _figures(manifest.summary, *prefix.split("/"))
-        figures[f"seconds/{prefix}"] = manifest.seconds
-        if manifest.stage == "train":
-            figures |= _figures(pace(run, manifest.round), "round")
+        evaluation, figures = manifest.is_evaluation, metrics_of(run, manifest)
         for target in (self.parent, child):
             tracker.log_metrics(target, [(manifest.round, figures)], manifest.time)
         settings, origin = {} if evaluation else manifest.settings, run.header.get("fork")
@@ -166,9 +189,8 @@ class _Mirror:
         tracker.log_params(self.parent, settings)
         if manifest.stage == "prepare":
             self._log_data(manifest)
-        elif manifest.stage == "pairs" and manifest.summary["pairs"]:
-            rows = text_pairs(run.read(ExampleGroup, manifest, EXAMPLES), run.prompter(), manifest.round)
-            tracker.log_table(child, "pairs.json", list(islice(rows, TABLE_ROWS)))
+        elif manifest.stage == "pairs":
+            self._log_examples(manifest, child)
         elif manifest.stage == "train":
             self._log_training(manifest, child)
         elif evaluation:
@@ -178,7 +200,29 @@ class _Mirror:
                 | ({"reward": p.reward} if "reward" in manifest.summary else {})
                 for p in predictions
             ]
-            tracker.log_table(child, f"predictions/{prefix.replace('/', '-')}.json", table)
+            tracker.log_table(child, f"predictions/{prefix_of(manifest).replace('/', '-')}.json", table)
+
+    def _log_examples(self, manifest: Manifest, child: Any) -> None:
+        """Log a table of what the round trains on: its pairs, or the answers that it learns from."""
+        rows: Iterator[dict[str, Any]]
+        if manifest.summary["pairs"]:
+            groups = self.run.read(ExampleGroup, manifest, EXAMPLES)
+            rows = text_pairs(groups, self.run.prompter(), manifest.round)
+            self.tracker.log_table(child, "pairs.json", list(islice(rows, TABLE_ROWS)))
+        if manifest.summary["traces"]:
+            groups, decode = self.run.read(ExampleGroup, manifest, EXAMPLES), self.run.prompter().decode
+            rows = (
+                {
+                    "prompt": decode(group.prompt),
+                    "before": decode(trace.prefix),
+                    "trained_on": decode(trace.tokens),
+                    "weight": trace.weight,
+                    "count": trace.count,
+                }
+                for group in groups
+                for trace in group.traces
+            )
+            self.tracker.log_table(child, "trained_on.json", list(islice(rows, TABLE_ROWS)))
 
     def _log_data(self, manifest: Manifest) -> None:
         card, data = self.run.fetch(manifest, "data/card.json").read_text("utf-8"), self.run.config.data
@@ -186,7 +230,9 @@ class _Mirror:
         self.tracker.log_text(self.parent, "data/card.json", card)
         sets = {}
         for use, checksum in json.loads(card)["checksums"].items():
-            given = {TRAIN: data.train, VALIDATION: data.validation}.get(use, data.test) or data.train
+            given = {TRAIN: data.train, VALIDATION: data.validation, GUARD: data.guard}.get(
+                use, data.test
+            ) or data.train
             sets[use] = (f"{', '.join(each.name or PurePath(each.source).name for each in given)} ({use})", checksum)
         self.tracker.log_datasets(self.parent, sets, self.run.address)
 

@@ -9,11 +9,16 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from infra.machine.progress import duration, printable
 from infra.runs.record import RunRecord
+from infra.runs.views.history import Change
 from infra.runs.views.status import round_status
-from tasks.evaluate import describe_score
+from mcts_core.config import Config
+from mcts_core.config.readers import values_of
+from mcts_core.evaluation.summary import describe_score
 
 log = logging.getLogger("mcts_dpo")
+RECENT_ROUNDS = 20
 
 
 def rounds_table(state: dict[str, Any]) -> list[list[str]]:
@@ -49,10 +54,11 @@ def sweep_table(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
         return label + mean + (" ({} to {})".format(*bounds) if bounds else "")
 
     sets = list(dict.fromkeys(name for row in rows for name in row["best"]))
-    return [["settings", "seeds", "sampled tokens", *sets]] + [
+    return [["settings", "seeds", "best round", "sampled tokens", *sets]] + [
         [
             row["settings"],
             str(len(row["runs"])),
+            ", ".join(str(number or "0 (untrained)") for number in row["best_rounds"]),
             f"{row['sampled_tokens']:,.0f}",
             *(describe(row, name) for name in sets),
         ]
@@ -82,11 +88,37 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 def print_status(state: dict[str, Any]) -> None:
     print_table(rounds_table(state))
     if best := next((entry for entry in state["rounds"] if entry["round"] == state["best"]), None):
-        print(f"Best model: {best['model']}")
+        print(f"Best model: {best['model'] or best['adapter'] or 'not stored; `mcts-dpo export` makes it'}")
+    if state["champion"] != state["best"]:
+        print(f"The champion is pinned to round {state['champion']}")
+    for number, notes in state["changes"].items():
+        print(f"From round {number}: {printable('; '.join(notes))}")
+    if state["state"]["state"] == "failed":
+        print(f"The last command failed: {printable(state['state']['cause'])}")
     if begun := state["unfinished"]:
         print(f"Round {begun['round']} is unfinished; it has done: {', '.join(begun['seconds'])}")
     for entry in state.get("live", ()):
         print(describe_live(entry))
+
+
+def announce_round(record: RunRecord, config: Config, number: int) -> None:
+    """Say which round begins, and from the pace of the latest ones, how long the run has to go."""
+    recent = [m for m in record.manifests.values() if max(1, number - RECENT_ROUNDS) <= m.round < number]
+    left = ""
+    if recent:
+        each = sum(manifest.seconds for manifest in recent) / len({manifest.round for manifest in recent})
+        left = f", with about {duration(each * (config.rounds - number + 1))} of work left"
+    log.info("Round %d of %d%s", number, config.rounds, left)
+
+
+def announce_changes(record: RunRecord, config: Config) -> None:
+    """Say which settings differ from those of the last trained round, so that no change goes unnoticed."""
+    last, values, changes = max(record.rounds, default=0), values_of(config), dict[str, Any]()
+    for manifest in record.manifests.values():
+        if 0 < last == manifest.round < config.rounds and not manifest.is_evaluation:
+            changes |= {key: value for key, value in manifest.settings.items() if values.get(key, value) != value}
+    for key, before in changes.items():
+        log.warning("From round %d on, %s", last + 1, Change(last + 1, key, before, values[key]))
 
 
 def log_warnings(run: RunRecord, number: int) -> None:

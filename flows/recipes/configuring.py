@@ -8,6 +8,7 @@ from typing import Any
 
 from mcts_core.config import Config, apply_overrides, flatten, read_yaml, validate
 from mcts_core.config.history import fill_in
+from mcts_core.config.loading import merged
 from mcts_core.config.readers import defaults_of_methods, values_of, with_values
 from mcts_core.config.secrets import refuse_secrets
 from mcts_core.errors import UserError
@@ -36,15 +37,7 @@ def _read(recipe: str, beside: Path, known: Recipes, depth: int = 0) -> dict[str
     values = dict(known[recipe]) if recipe in known else read_yaml(file)
     if "base" not in values:
         return values
-    return _merge(_read(str(values.pop("base")), file.parent, known, depth + 1), values)
-
-
-def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(base.get(key), dict) and "source" not in value
-        merged[key] = _merge(base[key], value) if nested else value
-    return merged
+    return merged(_read(str(values.pop("base")), file.parent, known, depth + 1), values)
 
 
 def load_config(recipe: str | None, overrides: Sequence[str] = (), stored: dict[str, Any] | None = None) -> Config:

@@ -8,17 +8,20 @@ overlapped   search 1, search 2, evaluate 0, search 3, evaluate 1, ...
 import logging
 from collections import deque
 
+from flows.publishing.hook import call_on_round
 from flows.publishing.reporting import BackgroundReports
-from flows.publishing.summary import log_warnings
+from flows.publishing.summary import announce_round, log_warnings
 from flows.scheduling.lanes import Lanes
 from flows.scheduling.stages import as_task
 from flows.scheduling.table import STAGES, Stage, stages_of
 from infra.run import Run
 from infra.runs.manifest import SAVE
+from infra.runs.training_set import INTAKE
 from mcts_core.evaluation.promotion import has_stalled
 from tasks.save import remove_old_saves
 
 log = logging.getLogger("mcts_dpo")
+TOO_FEW = "too few unseen problems are left"
 
 
 def advance(run: Run, one_round: bool = False) -> int:
@@ -37,6 +40,7 @@ def _run_rounds(run: Run, lanes: Lanes, reports: BackgroundReports, one_round: b
     for number in range(config.rounds + 1):
         if not any(stage.is_to_do(run) for stage in stages_of(run, number)):
             continue
+        lanes.add(Stage(INTAKE, number))  # first, since new problems can be the reason to go on
         reason = reason_to_stop(run, number, one_round)
         if reason:
             log.info("Stopping before round %d: %s", number, reason)
@@ -44,8 +48,9 @@ def _run_rounds(run: Run, lanes: Lanes, reports: BackgroundReports, one_round: b
         # Neither round 0 nor a lost evaluation of an earlier round counts as a new round.
         if number > 0 and number >= max(run.record.rounds, default=0):
             advanced += 1
+            announce_round(run.record, run.config, number)
         for stage in stages_of(run, number):
-            if not stage.kind.delay(config):
+            if stage.name != INTAKE and not stage.kind.delay(config):
                 lanes.add(stage)
             if stage == Stage("prepare"):
                 reports.add()
@@ -71,23 +76,27 @@ def _wind_up(run: Run, number: int, lanes: Lanes, reports: BackgroundReports) ->
             _tidy(run, number)
         log_warnings(run.record, number)
         reports.add(number)
+        call_on_round(run, number)
 
     lanes.in_lane_of(stages[-1], tidy_and_report)
 
 
 def _finish(run: Run, lanes: Lanes) -> None:
     """Save and evaluate the last round, and test the best."""
-    last = run.record.rounds[-1]
+    record = run.record
+    last, before = record.rounds[-1], set(record.manifests)
     lanes.add(Stage(SAVE, last), even_if_not_due=True)
     lanes.join()
     run.bench.learner.close()
     lanes.add(Stage("evaluate", last), even_if_not_due=True)
     lanes.join()
-    best = run.record.best() or 0
+    best = record.best() or 0
     lanes.add(Stage(SAVE, best), even_if_not_due=True)  # after a `redo`, it may be one whose save was removed
     lanes.add(Stage("evaluate", best, test=True), even_if_not_due=True)
     lanes.join()
     _tidy(run, last)
+    for number in sorted({m.round for name, m in record.manifests.items() if m.is_evaluation and name not in before}):
+        call_on_round(run, number)
 
 
 def _tidy(run: Run, number: int) -> None:
@@ -104,6 +113,6 @@ def reason_to_stop(run: Run, number: int, one_round: bool) -> str | None:
         return f"validation has not improved on round {record.best()}"
     if not run.plan(number).has_unseen_problems():
         if one_round:
-            return "too few unseen problems are left"
+            return TOO_FEW
         log.info("Round %d comes back to problems that the run has seen", number)
     return None

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from infra.run import Run
 from infra.runs.manifest import SAVE, stage_name
+from infra.runs.training_set import INTAKE
 from mcts_core.config import Config
 from mcts_core.plugins.loading import blaming
-from tasks import evaluate, pairs, prepare, save, search, train
+from tasks import evaluate, intake, pairs, prepare, save, search, train
 
 LEASE_POLL_SECONDS = 2
 
@@ -42,7 +43,8 @@ class Stage:
         return "prepare" if self.name == "prepare" else f"round {self.round} {self.name}{part}"
 
     def is_done(self, run: Run) -> bool:
-        return all(name in run.record.manifests for name in self.kind.commits(run, self))
+        is_stored = all(name in run.record.manifests for name in self.kind.commits(run, self))
+        return is_stored and not self.kind.is_outdated(run, self.round)
 
     def is_to_do(self, run: Run) -> bool:
         return self.kind.is_due(run, self.round) and not self.is_done(run)
@@ -62,6 +64,8 @@ class StageKind:
     """Whether a round has this stage. It is asked once the stages that it needs are over."""
     commits: Callable[[Run, Stage], list[str]] = lambda _, stage: [stage_name(stage.round, stage.name)]
     """The names under which its results are stored. It is done once the run has them all."""
+    is_outdated: Callable[[Run, int], bool] = lambda run, number: False
+    """Whether it must be done again, though its results are stored."""
     runs_aside: Callable[[Config], bool] = lambda _: False
     """Whether it runs on another thread, so that the stages which do not need it go on meanwhile."""
     delay: Callable[[Config], int] = lambda _: 0
@@ -82,7 +86,7 @@ def _saves_every_round(run: Run) -> bool:
 
 def _search_needs(run: Run, number: int) -> list[Stage]:
     score = [Stage("evaluate", number - 1)] if run.config.leaves_setbacks else []  # says which round to build on
-    return [Stage("prepare"), *_weights(run, number - run.config.lag), *score]
+    return [Stage("prepare"), Stage(INTAKE, number), *_weights(run, number - run.config.lag), *score]
 
 
 def _train_needs(run: Run, number: int) -> list[Stage]:
@@ -144,6 +148,13 @@ STAGES = {
         place="prepare",
         needs=lambda run, number: [],
         is_due=lambda run, number: number == 0,
+    ),
+    INTAKE: StageKind(
+        work=lambda run, stage: intake.take_in(run, stage.round),
+        place="prepare",
+        needs=lambda run, number: [Stage("prepare"), Stage("search", number - 1)],
+        is_due=intake.is_due,
+        is_outdated=intake.has_news,
     ),
     "search": StageKind(
         work=_search,

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from infra.store.files import describe
+from infra.data.files import files_at, places_in
 from mcts_core.config import Source, validate
 from mcts_core.errors import UserError
 from mcts_core.learning.given import GIVEN_COLUMNS
@@ -60,6 +60,17 @@ def local_file(source: Source) -> Path | None:
     raise UserError(f"there is no file or data set `{address}`{hint}")
 
 
+def place_of(source: Source, was_a_file: bool = False) -> str | None:
+    """The absolute path or the S3 address of a source's files, or None if it is code or a set on the hub.
+
+    Raises `UserError` if it is nothing at all, unless it `was_a_file`, which may since have been moved.
+    """
+    if source.source.startswith("s3://"):
+        return source.source
+    path = Path(source.source).expanduser() if was_a_file else local_file(source)
+    return str(path.absolute()) if path else None
+
+
 def function_of(source: Source) -> Callable[[SourceRequest], Iterable[Any]] | None:
     """What makes a source's rows or problems, if it is code: a generator, a gym's task or a user's function."""
     if source.source in GENERATORS:
@@ -92,23 +103,27 @@ def rows(source: Source, use: Use = "train", seed: int = 0) -> Iterator[Row]:
 def _stored_rows(source: Source, use: Use) -> Iterator[Row]:
     known = KNOWN_COLUMNS | GIVEN_COLUMNS | {column_key(name) for name in source.columns.values()}
 
-    def read(path: Path) -> Iterator[Row]:
-        return read_rows(path, known, name=source.source, encoding=source.encoding, sheet=source.subset)
+    def read(path: Path, name: str) -> Iterator[Row]:
+        return read_rows(path, known, name=name, encoding=source.encoding, sheet=source.subset)
 
-    if path := local_file(source):
-        yield from read(path)
-    elif source.source.startswith("s3://"):
-        from infra.store import open_store
-
-        folder, _, key = source.source.rpartition("/")
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                open_store(folder).download(key, Path(scratch, "rows"))
-            except FileNotFoundError:
-                raise UserError(f"there is no object {source.source}") from None
-            yield from read(Path(scratch, "rows"))
-    else:
+    place = place_of(source)
+    if not place:
         yield from _hub_rows(source, use)
+        return
+    try:
+        for file in places_in(place):
+            name = source.source if file == place else file
+            if not file.startswith("s3://"):
+                yield from read(Path(file), name)
+                continue
+            from infra.store import open_store
+
+            folder, _, key = file.rpartition("/")
+            with tempfile.TemporaryDirectory() as scratch:
+                open_store(folder).download(key, Path(scratch, "rows"))
+                yield from read(Path(scratch, "rows"), name)
+    except FileNotFoundError:
+        raise UserError(f"there is no object {source.source}") from None
 
 
 def _hub_rows(source: Source, use: Use) -> Iterator[Row]:
@@ -176,9 +191,10 @@ def problems(
 
 
 def checksums(sources: Sequence[Source]) -> dict[str, str]:
-    """Of those that are local files, and are still there."""
-    files = {source.source: Path(source.source).expanduser() for source in sources}
-    return {name: describe(file).sha256 for name, file in files.items() if file.is_file()}
+    """The checksums of the local files behind these sources, as far as they are still there."""
+    places = {source.source: Path(source.source).expanduser() for source in sources}
+    files = (file for name, place in places.items() if place.exists() for file in files_at(name, str(place)))
+    return {file.name: file.checksum for file in files}
 
 
 def edited(before: Mapping[str, str]) -> list[str]:

@@ -81,8 +81,13 @@ class Ledger:
         found = {}
         for name in sorted(filter(None, map(stage_of, self.store.keys("commits")))):
             with suppress(FileNotFoundError):  # a save that was removed a moment ago
-                found[name] = self.manifests.get(name) or self._read_manifest(name)
+                found[name] = self._settled(name) or self._read_manifest(name)
         self.manifests = {name: manifest for name, manifest in found.items() if manifest.name == name}
+
+    def _settled(self, name: str) -> Manifest | None:
+        """A manifest that has been read before, unless it is an intake that may since have been replaced."""
+        known = self.manifests.get(name)
+        return None if known and known.stage == "intake" and not self.get(known.round, "pairs") else known
 
     def _read_manifest(self, name: str) -> Manifest:
         return records.load(Manifest, read_sealed(self.store, manifest_key(name)))

@@ -15,6 +15,7 @@ FORMAT = 2
 # The stages that later ones are made from, in their order within a round, each with the work whose settings it reads.
 STAGES: dict[str, list[Work]] = {
     "prepare": ["prepare"],
+    "intake": ["prepare"],
     "search": ["search", "tree"],
     "pairs": ["pairs"],
     "train": ["train"],
@@ -67,6 +68,8 @@ class Header(TypedDict, total=False):
     taken_at: float
     """When the latest command began to advance it."""
     has_copy: bool
+    sweep: str
+    """The folder of the sweep that it belongs to."""
 
 
 @with_config(ConfigDict(extra="allow"))
@@ -78,6 +81,14 @@ class Details(TypedDict, total=False):
     revision: str
     weights: str
     sources: dict[str, str]
+    # prepare and intake: those files' sizes, where each source lies, and the keys of questions that have two answers
+    sizes: dict[str, int]
+    places: dict[str, str]
+    conflicts: list[str]
+    # intake: the files that could never be read, and so have given no problem
+    unread: list[str]
+    # search, in a run of several tasks: the lowest and the highest reward of each
+    ranges: dict[str, list[float]]
     # train: the fingerprint of the teacher's weights
     teacher: str
     # search and train: the round whose weights this one builds on, and the one whose weights sampled

@@ -1,8 +1,11 @@
 """What a run has found: its problems, trees, scores and models, and which round is the best."""
 
 import functools
+import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +17,13 @@ from infra.trainer.job import MODEL
 from mcts_core.errors import UserError
 from mcts_core.evaluation.promotion import ranking
 from mcts_core.evaluation.summary import Prediction, change_between
-from mcts_core.problems.splits import TEST, TRAIN, VALIDATION
+from mcts_core.learning.scale import Scale
+from mcts_core.problems.splits import GUARD, TEST, TRAIN, VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.search.tree import Tree
 from mcts_core.text.prompts import Prompter
 
+PIN = "champion.json"
 _MAKE_REWARDS = ("grading.", "environment.")  # how the keys of such settings begin
 
 
@@ -31,6 +36,12 @@ class RunRecord(Ledger):
         return dict(self.summary(0, "prepare").get("sets", {}))
 
     @property
+    def current_sets(self) -> dict[str, int]:
+        """The same, with the training set as the latest intake has left it."""
+        intakes = [manifest for manifest in self.manifests.values() if manifest.stage == "intake"]
+        return self.sets | (intakes[-1].summary["sets"] if intakes else {})
+
+    @property
     def test_sets(self) -> list[str]:
         return [name for name in self.sets if name.startswith(TEST)]
 
@@ -39,7 +50,7 @@ class RunRecord(Ledger):
         return self.read(Problem, self.require(0, "prepare"), f"data/{name}.jsonl")
 
     def held_out(self) -> list[Problem]:
-        """All validation and test problems."""
+        """All validation, test and guard problems."""
         return [problem for name in self.sets if name != TRAIN for problem in self.problems(name)]
 
     def trees(self, number: int) -> Iterator[Tree]:
@@ -97,9 +108,46 @@ class RunRecord(Ledger):
         alike = (m.summary for m in searches if "highest_reward" in m.summary and grader(m.settings) == own)
         return [summary[end] for summary in alike for end in ("lowest_reward", "highest_reward")]
 
+    def task_scales(self, number: int) -> dict[str, Scale]:
+        """The range of each task's rewards in the searches up to a round. It is empty if the run has only one task."""
+        rewards = defaultdict[str, list[float]](list)
+        for manifest in self.manifests.values():
+            if manifest.stage == "search" and manifest.round <= number:
+                for task, ends in manifest.details.get("ranges", {}).items():
+                    rewards[task] += ends
+        return {task: Scale.of(found) for task, found in rewards.items()}
+
+    def may_be_best(self, number: int) -> bool:
+        """Whether a round has passed the guard set, if the run has one. Round 0 sets the standard."""
+        if number == 0 or GUARD not in self.summary(0, "prepare").get("sets", ()):
+            return True
+        guarded = self.get(number, evaluation_stage(GUARD))
+        return guarded is not None and "worse_than" not in guarded.summary
+
+    def _pin(self) -> dict[str, Any]:
+        """The note that makes a round the champion by hand. It is empty if there is none, or the round was redone."""
+        with suppress(FileNotFoundError):
+            pin = json.loads(self.store.read(PIN))
+            trained = self.get(pin["round"], "train")
+            return dict(pin) if trained and trained.folder == pin["folder"] else {}
+        return {}
+
+    def pinned(self) -> int | None:
+        """The round that a user has made the champion by hand."""
+        return self._pin().get("round")
+
+    def pinned_at(self) -> float:
+        """When they did, or 0."""
+        return float(self._pin().get("time", 0))
+
+    def champion(self) -> int | None:
+        """The round to deploy: the pinned one, or else the best."""
+        pinned = self.pinned()
+        return self.best() if pinned is None else pinned
+
     def best(self, up_to: int | None = None) -> int | None:
-        """The earliest round with the highest validation score. If no round has a score, the latest."""
-        rounds = [number for number in self.rounds if up_to is None or number <= up_to]
+        """Of the rounds that may be, the earliest with the highest validation score. If none has one, the latest."""
+        rounds = [number for number in self.rounds if (up_to is None or number <= up_to) and self.may_be_best(number)]
         scores = {number: score for number, score in self.validation_scores().items() if number in rounds}
         if any(self.require(number, "train").details.get("reward") for number in rounds):
             scores = {n: held["mean"] for n in rounds if (held := self.summary(n, "train").get("held_out"))}

@@ -1,16 +1,17 @@
 """What a round works on, as it follows from the rounds that a run has stored: which problems, and which weights."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 from infra.runs.manifest import Manifest, evaluation_stage
 from infra.runs.record import RunRecord
+from infra.runs.training_set import TrainingSet, numbers_in
 from mcts_core import records
 from mcts_core.config import Config
 from mcts_core.evaluation.promotion import is_setback
-from mcts_core.problems.splits import TRAIN, VALIDATION
+from mcts_core.problems.splits import VALIDATION
 from mcts_core.problems.types import Problem
 from mcts_core.search.curriculum import Backlog, balanced
 
@@ -25,10 +26,14 @@ class RoundPlan:
     config: Config
     number: int
 
+    @functools.cached_property
+    def training_set(self) -> TrainingSet:
+        return TrainingSet(self.record, self.number)
+
     @property
     def size(self) -> int:
         """How many problems the round takes; under a token budget, the most."""
-        return min(self.config.search.problems, self.record.sets.get(TRAIN, 0))
+        return min(self.config.search.problems, self.training_set.size)
 
     @property
     def carries_over(self) -> bool:
@@ -55,6 +60,11 @@ class RoundPlan:
             return 0
         return max(0, self.number - self.config.lag) if self.config.overlaps else self.start
 
+    def data_inputs(self) -> list[Manifest]:
+        """The stages that its problems come from."""
+        prepared, latest = self.training_set.stages[0], self.training_set.latest
+        return [prepared] if latest is prepared else [prepared, latest]
+
     def training_inputs(self) -> list[Manifest]:
         """The stages that its training depends on."""
         if self.number == 0:
@@ -64,48 +74,69 @@ class RoundPlan:
     def has_unseen_problems(self) -> bool:
         """Whether enough training problems are left that no earlier round has had."""
         needed = 1 if self.config.search.tokens else self.size
-        return bool(self.config.train.data) or self.backlog().fresh + needed <= self.record.sets.get(TRAIN, 0)
+        return bool(self.config.train.data) or self.backlog().fresh + needed <= self.training_set.queue.unseen
 
     def backlog(self) -> Backlog:
         """How far the earlier rounds have come through the training set, and which problems they left unsolved."""
-        since = 0
-        for earlier in reversed(range(1, self.number)):
-            search = self.record.get(earlier, "search")
-            if search and BACKLOG in search.files:
-                stored = records.load(Backlog, self.record.fetch(search, BACKLOG).read_bytes())
-                revisits = self.config.searches and self.config.search.revisit_share
-                return Backlog(stored.fresh + since, stored.unsolved if revisits else [])
-            since += self._drawn(earlier)
-        return Backlog(len(self._warm_started()) + since, [])
+        return self._backlog_in(self.training_set)
 
     def problems(self) -> Iterator[Problem]:
         """The round's problems: the next stretch of the training set, which begins anew once all have been seen."""
-        order = self._balanced() if self.config.search.balance_origins else self._in_order()
-        wanted = set(order)
-        with self.record.fetch(self.record.require(0, "prepare"), f"data/{TRAIN}.jsonl").open("rb") as file:
-            numbered = enumerate(islice(file, max(wanted) + 1))
-            lines: Iterable[tuple[int, bytes]] = (line for line in numbered if line[0] in wanted)
-            if self.carries_over:
-                found = dict(lines)
-                lines = ((place, found[place]) for place in order)
-            yield from (records.load(Problem, line) for _, line in lines)
+        problems = self.training_set
+        if self.config.search.balance_origins:
+            *_, numbers = self._balanced(problems, self.size)
+            return problems.problems(sorted(numbers))
+        order = self._order(problems)
+        drawn = self.backlog().draw(self.size, problems.size, self.config.search.revisit_share)
+        in_turn = [order[place % problems.size] for place, _ in drawn]
+        return problems.problems(in_turn if self.carries_over else sorted(set(in_turn)))
 
-    def _in_order(self) -> list[int]:
-        """The places of the round's problems in the training set. The warm start's count as the first ones."""
-        total = self.record.sets[TRAIN]
-        taken = dict.fromkeys(place for place in self._warm_started() if place < total)
-        places = [*taken, *(place for place in range(total) if place not in taken)]
-        return [
-            places[place % total]
-            for place, _ in self.backlog().draw(self.size, total, self.config.search.revisit_share)
-        ]
+    def progress_before_intake(self) -> tuple[list[int], list[int], list[int]]:
+        """The numbers of the problems that earlier rounds have not had, have had, and have left for a revisit.
 
-    def _balanced(self) -> list[int]:
-        """The places of the round's problems, with an equal share from each origin."""
-        by_origin = defaultdict(list)
-        for place, problem in enumerate(self.record.problems(TRAIN)):
-            by_origin[problem.origin].append(place)
-        return list(balanced(list(by_origin.values()), [*map(self._drawn, range(1, self.number)), self.size]))
+        The first two lists are in the order in which rounds would come to them.
+        """
+        problems = TrainingSet(self.record, self.number - 1)
+        order, backlog, unseen = self._order(problems), self._backlog_in(problems), problems.queue.unseen
+        unsolved = [order[place] for place in backlog.unsolved]
+        if self.config.search.balance_origins:
+            had = set(order[unseen:]).union(*self._balanced(problems))
+            return [n for n in order if n not in had], [n for n in order if n in had], unsolved
+        next_place = backlog.fresh % max(1, problems.size)
+        left = max(0, unseen - backlog.fresh)
+        order = order[next_place:] + order[:next_place]
+        return order[:left], order[left:], unsolved
+
+    def _rounds_since(self, problems: TrainingSet) -> range:
+        """The earlier rounds that have drawn from this set."""
+        return range(max(1, problems.latest.round), self.number)
+
+    def _backlog_in(self, problems: TrainingSet) -> Backlog:
+        revisits = self.config.searches and self.config.search.revisit_share
+        drawn_since = 0
+        for earlier in reversed(self._rounds_since(problems)):
+            search = self.record.get(earlier, "search")
+            if search and search.has(BACKLOG):
+                stored = records.load(Backlog, self.record.fetch(search, BACKLOG).read_bytes())
+                return Backlog(stored.fresh + drawn_since, stored.unsolved if revisits else [])
+            drawn_since += self._drawn(earlier)
+        if problems.latest.round:
+            return Backlog(drawn_since, problems.queue.unsolved if revisits else [])
+        return Backlog(len(self._warm_started()) + drawn_since, [])
+
+    def _order(self, problems: TrainingSet) -> list[int]:
+        """The set's numbers, in the order that a backlog's places refer to. At first, the warm start's lead it."""
+        if problems.latest.round:
+            return numbers_in(problems.queue.order)
+        taken = dict.fromkeys(place for place in self._warm_started() if place < problems.size)
+        return [*taken, *(place for place in range(problems.size) if place not in taken)]
+
+    def _balanced(self, problems: TrainingSet, *more_sizes: int) -> Iterator[set[int]]:
+        """The numbers that each round has taken from the set, and that further rounds of these sizes would take."""
+        numbers, by_origin = numbers_in(problems.queue.order), defaultdict(list)
+        for number, problem in zip(numbers, problems.problems(numbers), strict=True):
+            by_origin[problem.origin].append(number)
+        return balanced(list(by_origin.values()), [*map(self._drawn, self._rounds_since(problems)), *more_sizes])
 
     def _warm_started(self) -> Sequence[int]:
         """The places of the problems that the warm start took."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from infra.runs.own_settings import USES
 from infra.runs.plugins import KeptPlugins
 from infra.runs.record import RunRecord, find_run
 from mcts_core.config import Config, apply_overrides, flatten, validate
@@ -11,13 +12,18 @@ from mcts_core.config.readers import defaults_of_methods, plugins_in, values_of,
 from mcts_core.config.secrets import refuse_secrets
 from mcts_core.errors import UserError
 
-GRADING = ("grading.function", "grading.judge.endpoint", "grading.sandbox.unsafe_run_without_sandbox")
+OWN_TASKS = tuple(f"data.{use}" for use in USES)  # their sources may name a grader and an environment
+GRADING: tuple[str, ...] = ("grading.function", "grading.judge.endpoint", "grading.sandbox.unsafe_run_without_sandbox")
+GRADING += OWN_TASKS
 SERVING = ("engine.command", "engine.arguments", "environment.tools", "environment.factory")
 
 
 def stored_code(config: Config, overrides: Sequence[str], uses: Collection[str]) -> list[str]:
     """Those of the settings in `uses` that would run code, and that the reader has not set in `overrides`."""
-    runs_code = set(plugins_in(values_of(config)))
+    runs_code = set(plugins_in(values_of(config))) - {*OWN_TASKS}  # reading a run reads none of its sources again
+    for use in USES:
+        if any(source.grading or source.environment for source in getattr(config.data, use)):
+            runs_code.add(f"data.{use}")
     if JUDGE in config.grading.functions:  # it would be sent the reader's key
         runs_code.add("grading.judge.endpoint")
     if PYTHON in config.environment.tools and config.grading.sandbox.unsafe_run_without_sandbox:

@@ -11,6 +11,7 @@ import yaml
 from jinja2 import TemplateError
 
 from infra import models
+from infra.runs.own_settings import own_tasks
 from infra.runs.record import RunRecord
 from infra.serving.mcts_dpo_model import OPTIONS
 from infra.trainer.job import ADAPTER
@@ -37,13 +38,17 @@ def _chat_frames(prompter: Prompter, blank: Question) -> dict[str, list[str]]:
 
 def write_model_folder(run: RunRecord, number: int, folder: Path) -> None:
     """Write a round's model for MLflow, all but its weights. It has the prompt of the commonest kind of problem."""
-    prompter, kinds = run.prompter(), run.summary(0, "prepare")["kinds"].get("train") or {"open": 1}
+    kinds = run.summary(0, "prepare")["kinds"].get("train") or {"open": 1}
     kind = max(kinds, key=kinds.__getitem__)
     like = (problem for problem in (run.problems("train") if "train" in run.sets else ()) if problem.kind == kind)
-    blank = Question("", kind, _SLOT, instruction=next(like, Problem()).instruction)
+    typical = next(like, Problem())
+    own = own_tasks(run, run.config).get(typical.origin)
+    config = run.config.for_source(own) if own else run.config
+    prompter = models.load_prompter(run.starting_model(), config.prompt)
+    blank = Question("", kind, _SLOT, instruction=typical.instruction)
     adapter = None if run.model_address(number) else run.model_address(number, ADAPTER)
     whole = 0 if adapter else number  # the round whose whole model is loaded
-    settings = run.config.prompt.model_dump(include={"stop", "response_tokens", "max_tokens"}) | {
+    settings = config.prompt.model_dump(include={"stop", "response_tokens", "max_tokens"}) | {
         "address": run.model_address(whole),
         "revision": run.trained_by(whole).details.get("revision"),
         "adapter": adapter,

@@ -3,7 +3,7 @@
 import errno
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -51,8 +51,11 @@ def require_no_files(folder: Path) -> None:
         raise UserError(f"{folder} is not empty; name a new folder")
 
 
-def copy_folder(source: Path, target: Path) -> None:
-    """All of it or nothing. The target may be an empty folder, such as the working one or a mount point."""
+def copy_folders(sources: Sequence[Path], target: Path) -> None:
+    """Copy the files of these folders into one, all or none. Of two with one name, the later is kept.
+
+    The target may be an empty folder, such as the working one or a mount point.
+    """
     require_no_files(target)
     with explaining_disk_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +63,7 @@ def copy_folder(source: Path, target: Path) -> None:
             prefix=".export-", dir=target if target.exists() else target.parent
         ) as scratch:
             copy = Path(scratch, "copy")
-            for file in filter(Path.is_file, source.rglob("*")):
+            for source, file in ((each, file) for each in sources for file in each.rglob("*") if file.is_file()):
                 (copy / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy / file.relative_to(source))
             if target.exists():

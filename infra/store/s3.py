@@ -102,10 +102,17 @@ class S3Store:
         """Without hidden files, and the empty keys that stand for folders in a console."""
         return (key for key in self._all_keys(prefix) if (name := key.rpartition("/")[2]) and not name.startswith("."))
 
+    def versions(self, start: str) -> dict[str, tuple[str, int]]:
+        """The ETag and the size of each object whose key begins with `start`."""
+        return {key: (entry["ETag"], entry["Size"]) for key, entry in self._entries(start)}
+
     def _all_keys(self, prefix: str) -> Iterator[str]:
-        with self._call(prefix and prefix + "/") as place:
+        return (key for key, _ in self._entries(prefix and prefix + "/"))
+
+    def _entries(self, start: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        with self._call(start) as place:
             for page in self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=place["Key"]):
-                yield from (entry["Key"].removeprefix(self.prefix) for entry in page.get("Contents", ()))
+                yield from ((entry["Key"].removeprefix(self.prefix), entry) for entry in page.get("Contents", ()))
 
     def delete(self, prefix: str) -> None:
         doomed = iter(list(self._all_keys(prefix)))

@@ -238,10 +238,15 @@ class Tracker:
             self.client.create_registered_model(model)
         return {(v.run_id, v.tags.get("address")): v for v in self.client.search_model_versions(f"name = '{model}'")}
 
-    def register(self, model: str, run: Any, address: str) -> Any:
-        """The run's `model` folder becomes a version. `address` is where the store has the weights."""
-        tags = {"address": address, "loads": "pyfunc"}
+    def register(self, model: str, run: Any, tags: dict[str, str]) -> Any:
+        """Make a version of the run's `model` folder."""
+        tags = tags | {"loads": "pyfunc"}
         return self.client.create_model_version(model, f"{run.info.artifact_uri}/model", run.info.run_id, tags=tags)
+
+    def champion(self, model: str) -> Any:
+        """The version that has the alias, or None."""
+        version = self.client.get_registered_model(model).aliases.get(CHAMPION)
+        return self.client.get_model_version(model, str(version)) if version else None
 
     def link(self, run: Any = None) -> str | None:
         """To a run, or to the table of all."""

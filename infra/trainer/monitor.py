@@ -11,6 +11,7 @@ from mcts_core.modelling.head import ChunkedHead
 from mcts_core.modelling.packing import Completion, completions
 
 TOKENS, FEWEST, MOST = 400, 4, 32  # tokens to watch, in about this many problems
+MOST_FOR_ONE_UPDATE = 2  # problems; to watch more would cost a good part of what so small a round does
 
 
 class MovementMonitor:
@@ -19,8 +20,9 @@ class MovementMonitor:
     Every rank scores the same rows, so all of them steer alike, and none waits for another under ZeRO-3.
     """
 
-    def __init__(self, examples: ExampleFile, seed: int, row_tokens: int, model: Any) -> None:
-        places = random.Random(seed).sample(range(len(examples.sizes)), min(MOST, len(examples.sizes)))
+    def __init__(self, examples: ExampleFile, seed: int, row_tokens: int, model: Any, updates: int) -> None:
+        most = MOST if updates > 1 else MOST_FOR_ONE_UPDATE
+        places = random.Random(seed).sample(range(len(examples.sizes)), min(most, len(examples.sizes)))
         self.rows: list[list[Completion]] = [[]]
         watched = 0
         for count, group in enumerate(examples.read(places), 1):

@@ -81,7 +81,10 @@ class Trainer:
         scorer, engine = self._prepare()
         probe_tokens = completions(list(self.batches.file.read([0])))[0].tokens[-PROBE_TOKENS:]
         before = self._probe(engine, probe_tokens)
-        self.monitor = MovementMonitor(self.batches.file, job.seed, job.row_tokens, engine) if job.own_samples else None
+        self.monitor = None
+        if job.own_samples:
+            updates = len(self.batches.order())
+            self.monitor = MovementMonitor(self.batches.file, job.seed, job.row_tokens, engine, updates)
         if job.round_share is None:
             self.held.average = {}
         elif not distributed.gather(bool(self.held.average))[0]:  # only the first rank has it

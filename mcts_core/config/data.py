@@ -28,8 +28,8 @@ class Source(Section):
     """One origin of rows. A plain string stands for `{source: STRING}`."""
 
     source: Url
-    """A known name, a file, `s3://...`, `hf:OWNER/SET`, `reasoning-gym:TASK`, or your own function, as
-    `file.py:name`."""
+    """A known name, a file, a folder, `s3://...` (a prefix ends in `/`), `hf:OWNER/SET`, `reasoning-gym:TASK`, or your
+    own function, as `file.py:name`."""
     options: Options = {}
     """The options of that function or task."""
     name: str | None = None
@@ -52,6 +52,19 @@ class Source(Section):
     """Where multiple-choice answers are numbers: the number of the first option."""
     prefer: Literal["helpful", "safe"] = "helpful"
     """Which of PKU-SafeRLHF's two rankings gives the pairs."""
+    grading: Options = {}
+    """Settings of `grading` for this source's problems alone. With a `function` of its own, it inherits none of the
+    run's `weights`, `options` and `threshold`."""
+    environment: Options = {}
+    """Settings of `environment` for its problems alone."""
+    prompt: Options = {}
+    """Settings of `prompt` for its problems alone."""
+
+    @property
+    def own_settings(self) -> dict[str, Options]:
+        """Those of the three sections that it sets anything in. A source that has any is a task of its own."""
+        sections = {"grading": self.grading, "environment": self.environment, "prompt": self.prompt}
+        return {name: values for name, values in sections.items() if values}
 
     @model_validator(mode="before")
     @classmethod
@@ -74,12 +87,14 @@ Sources = Annotated[list[Source], OneOrMany, NAMES_CODE]
 
 
 class DataConfig(Section):
-    train: Prepares[Sources] = []
-    """Problems to search."""
+    train: Annotated[Sources, Changes("prepare")] = []
+    """Problems to search. They are looked at again before each round, so rows and sources can be added."""
     validation: Prepares[Sources] = []
     """Problems that pick the best round. By default, set aside from `train`."""
     test: Prepares[Sources] = []
     """Problems that only report; each source is one test set. By default, set aside from `train`."""
+    guard: Prepares[Sources] = []
+    """Problems that the model must not forget. A round that is significantly worse on them cannot be the best."""
     validation_size: Prepares[NonNegativeInt] = 200
     """How many to set aside when there is no validation source; at most a fifth of `train`."""
     test_size: Prepares[NonNegativeInt] = 200
@@ -93,6 +108,10 @@ class DataConfig(Section):
     """Seeds selection and splits. It is apart from the run's seed, so that runs share their held-out problems."""
     near_match: Prepares[float] = Field(default=0.8, gt=0, le=1)
     """Word-trigram Jaccard similarity at which a training problem counts as a held-out one."""
+
+    @property
+    def sources(self) -> list[Source]:
+        return [*self.train, *self.validation, *self.test, *self.guard]
 
 
 class Example(Section):
@@ -140,12 +159,15 @@ class PromptConfig(Section):
         return template
 
 
-_WITH_OWN_GRADER = When("with `grading.function`", lambda config: config.grading.function)
+_WITH_OWN_GRADER = When("with `grading.function`", lambda config: config.in_any_task("grading.function"))
 Rewards = Annotated[Grades[Value], _WITH_OWN_GRADER]
-_WITH_OWN_REWARD = When("with `grading.function` or `environment.factory`", lambda config: config.keeps_rows)
+_WITH_OWN_REWARD = When(
+    "with `grading.function` or `environment.factory`", lambda config: config.in_any_task("keeps_rows")
+)
 _FORM_GIVEN = When("where it is set", lambda config: config.grading.completions)
 JUDGE = "judge"  # the built-in grading function
-Asks = Annotated[Grades[Value], When("with `grading.function=judge`", lambda config: JUDGE in config.grading.functions)]
+_WITH_JUDGE = When("with `grading.function=judge`", lambda config: config.in_any_task("grading.asks_judge"))
+Asks = Annotated[Grades[Value], _WITH_JUDGE]
 
 
 class SandboxConfig(Section):
@@ -208,6 +230,10 @@ class GradingConfig(Section):
     @property
     def functions(self) -> list[str]:
         return list(as_list(self.function or None))
+
+    @property
+    def asks_judge(self) -> bool:
+        return JUDGE in self.functions
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

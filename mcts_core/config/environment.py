@@ -9,7 +9,7 @@ from mcts_core.config.section import NAMES_CODE, OneOrMany, Section
 
 PYTHON = "python"  # the built-in tool
 Branching = Literal["replay", "copy", "never"]
-_IN_USE = When("with `environment.tools` or `.factory`", lambda config: config.environment.is_set)
+_IN_USE = When("with `environment.tools` or `.factory`", lambda config: config.in_any_task("environment.is_set"))
 # They are in every prompt, whoever writes the answer.
 Offers = Annotated[
     Value, Changes("search", "pairs", "evaluate"), Changes("warm_start", when=WITH_WARM_START), NAMES_CODE

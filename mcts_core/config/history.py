@@ -60,6 +60,9 @@ ADDED_SETTINGS: dict[str, Any] = {
     "search.restart_temperature": 0.6,
     "train.average_rounds": 1,
     "flow.save_minutes": 0.0,
+    "data.guard": [],
+    "tracking.model_name": None,
+    "tracking.on_round": None,
 }
 # Settings that stored runs hold, and that nothing reads any longer.
 REMOVED_SETTINGS = ("search.min_promise",)

@@ -166,3 +166,12 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         nested = isinstance(value, dict) and name not in FREE_FORM
         flat |= flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}
     return flat
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested settings with the `changes` laid over them. A data source is replaced whole."""
+    result = dict(base)
+    for key, value in changes.items():
+        is_nested = isinstance(value, dict) and isinstance(base.get(key), dict) and "source" not in value
+        result[key] = merged(base[key], value) if is_nested else value
+    return result

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from mcts_core.config.effects import Changes, Free, Value
-from mcts_core.config.section import OneOrMany, Section, Url
+from mcts_core.config.section import NAMES_CODE, OneOrMany, Section, Url
 
 Precision = Literal["auto", "float32", "bfloat16"]
 EngineRounding = Annotated[Value, Changes("search", "evaluate", how="rounding")]
@@ -130,5 +130,9 @@ class TrackingConfig(Section):
     """By default `$MLFLOW_TRACKING_URI`, or a SQLite file in `$MCTS_DPO_HOME`."""
     experiment: Free[str] = "mcts-dpo"
     """The MLflow experiment."""
+    model_name: Free[Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None] = None
+    """The name in MLflow's registry, which a run's forks then share. By default each run has its own."""
+    on_round: Free[Annotated[str | None, NAMES_CODE]] = None
+    """Your function, as `file.py:name`, which is called with the figures of each finished round."""
     upload_champion: Free[bool] = True
     """When a run ends, copy its best weights to MLflow, so that the registered model loads on any machine."""

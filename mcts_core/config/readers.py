@@ -130,11 +130,20 @@ def unread(config: Config) -> Mapping[str, str]:
     return found
 
 
+def _names_in(item: Any) -> list[str]:
+    """A plug-in's name, or all that a data source names: itself, and its own grader and tools."""
+    if not isinstance(item, dict):
+        return [item]
+    grading, environment = item.get("grading", {}), item.get("environment", {})
+    own = (grading.get("function"), environment.get("tools"), environment.get("factory"))
+    return [item["source"], *(name for names in own for name in as_list(names))]
+
+
 def plugins_in(settings: Mapping[str, Any]) -> dict[str, list[str]]:
     """The addresses of users' plug-ins among dotted settings, by setting."""
     found = {}
     for key, value in settings.items():
         if key in all_settings() and NAMES_CODE in all_settings()[key].field.metadata:
-            names = [item["source"] if isinstance(item, dict) else item for item in as_list(value)]
+            names = [name for item in as_list(value) for name in _names_in(item)]
             found[key] = list(filter(is_address, names))
     return {key: addresses for key, addresses in found.items() if addresses}

@@ -1,14 +1,15 @@
 """The root of the config tree."""
 
+import operator
 from typing import Annotated, Any, Self, cast
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from mcts_core.config.built_in import JUDGES, OBJECTIVES
-from mcts_core.config.data import DataConfig, GradingConfig, PromptConfig
+from mcts_core.config.data import DataConfig, GradingConfig, PromptConfig, Source
 from mcts_core.config.effects import WITH_WARM_START, Changes, Free, Prepares, Value, When
 from mcts_core.config.environment import EnvironmentConfig
-from mcts_core.config.loading import flatten
+from mcts_core.config.loading import flatten, merged, validate
 from mcts_core.config.methods import EvalConfig, SearchConfig, TrainConfig
 from mcts_core.config.operations import EngineConfig, FlowConfig, TrackingConfig, TrainerConfig
 from mcts_core.config.section import Section
@@ -16,6 +17,7 @@ from mcts_core.config.train import PairsConfig, WarmStartConfig
 
 TINY_MODEL = "tiny"
 _TINY = When("with `model=tiny`", lambda config: config.model == TINY_MODEL)
+_OF_ONE_FUNCTION = {"weights", "options", "threshold"}  # the settings of `grading` that suit no other function
 Shapes = Annotated[Prepares[Value], _TINY]
 
 
@@ -86,6 +88,24 @@ class Config(Section):
         """Whether the round after one that did harm builds on the best round instead."""
         return self.train.promotion != "latest" and self.search.sampling != "overlapped"
 
+    def for_source(self, source: Source) -> Self:
+        """The config under which a source's problems are asked and graded."""
+        sections = {}
+        for name, own in source.own_settings.items():
+            section = getattr(self, name)
+            inherited = section.model_dump(exclude=_OF_ONE_FUNCTION if "function" in own else None)
+            sections[name] = validate(type(section), merged(inherited, own), f"{source.source}: {name}.")
+        return self.model_copy(update=sections) if sections else self
+
+    @property
+    def tasks(self) -> list[Self]:
+        """This config, and that of each source which has settings of its own."""
+        return [self, *(self.for_source(source) for source in self.data.sources if source.own_settings)]
+
+    def in_any_task(self, attribute: str) -> bool:
+        """Whether a dotted attribute is set, here or for any source."""
+        return any(map(operator.attrgetter(attribute), self.tasks))
+
     def conflict(self) -> str | None:
         """Why its methods do not go together. Users' plug-ins are imported for this."""
         judge, train = self.search.judge, cast(Any, self.train)
@@ -107,8 +127,14 @@ class Config(Section):
             raise ValueError("trainer.offload_optimizer needs trainer.zero of 1, 2 or 3")
         if self.search.sampling == "overlapped" and self.train.promotion == "best_if_worse":
             raise ValueError("search.sampling=overlapped needs train.promotion=latest, as it waits for no evaluation")
-        if self.environment.is_set and self.warm_start.problems and self.warm_start.stop_accuracy is not None:
-            raise ValueError("warm_start.stop_accuracy checks without tools; use warm_start.stop_loss")
+        tasks = self.tasks
+        checks_plainly = len(tasks) == 1 and not self.environment.is_set
+        if self.warm_start.problems and self.warm_start.stop_accuracy is not None and not checks_plainly:
+            raise ValueError("warm_start.stop_accuracy checks one task, without tools; use warm_start.stop_loss")
+        if any(task.prompt.max_tokens > self.prompt.max_tokens for task in tasks):
+            raise ValueError("a source's prompt.max_tokens is above the run's, which sizes the engine; raise that too")
+        if any(source.own_settings for source in [*self.train.data, *self.train.ptx_data]):
+            raise ValueError("only the sources under `data` can have their own grading, environment or prompt")
         if self.flow.search_shards > 1 and not self.flow.pools.search:
             raise ValueError("flow.search_shards needs flow.pools.search")
         return self

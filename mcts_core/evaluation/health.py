@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
 from statistics import fmean
+from types import MappingProxyType
 from typing import Any, get_args
 
 from mcts_core.environment import Failure
@@ -54,12 +55,16 @@ class SearchTally:
         self._rewards = array("d")
         self._parts = defaultdict[str, "array[float]"](lambda: array("d"))
         self._tool_use = Counter[str]()
+        self._first_tries = array("d")
         self.extremes: list[float] = []
         """The lowest and the highest of the rewards that have no threshold, if there are any."""
 
     def add(self, tree: Tree) -> None:
         """Count one tree into the figures."""
         self._tool_use.update(tree.tool_use)
+        first = tree.first_answer
+        if first and first.is_scored:
+            self._first_tries.append(first.earned)
         steps = tree.nodes[1:]
         path = tree.path(tree.final)
         for name, amount in {
@@ -97,6 +102,8 @@ class SearchTally:
         """The figures of all trees so far: totals, means, tool use, and how well the judge told right from wrong."""
         means = {name: total / max(1, self.totals["trees"]) for name, total in self._means.items()}
         means |= {"reward": fmean(self._rewards)} if self._rewards else {}
+        if self._first_tries:
+            means["first_reward" if self._rewards else "first_try"] = fmean(self._first_tries)
         parts = {"parts": {name: fmean(values) for name, values in self._parts.items()}} if self._parts else {}
         area = auc(self._scores, [bool(outcome) for outcome in self._outcomes])
         totals: dict[str, Any] = dict(self.totals)
@@ -114,6 +121,35 @@ class SearchTally:
         if not counts["turns"]:
             return {}
         return {"tools": counts | {"failures": sum(counts[kind] for kind in get_args(Failure))}}
+
+
+class TallyBySource:
+    """A round's search figures, in all and for each source."""
+
+    def __init__(self) -> None:
+        self.whole = SearchTally()
+        self._by_source = defaultdict[str, SearchTally](SearchTally)
+        self._tasks: set[str] = set()
+        self.ranges: dict[str, list[float]] = {}
+        """The lowest and the highest reward of each task whose grader gives numbers."""
+
+    def add(self, tree: Tree) -> None:
+        self.whole.add(tree)
+        self._by_source[tree.origin].add(tree)
+        self._tasks.add(tree.task)
+        rewards = [each.reward for node in tree.nodes for each in (node, *node.offshoots) if each.reward is not None]
+        if rewards:
+            rewards += self.ranges.get(tree.task, ())
+            self.ranges[tree.task] = [min(rewards), max(rewards)]
+
+    def summary(self, by_source: bool) -> dict[str, Any]:
+        """The figures. Those of rewards are not added up over tasks, whose scales have nothing in common."""
+        summary = self.whole.summary()
+        if len(self._tasks) > 1:
+            summary = {name: figure for name, figure in summary.items() if "reward" not in name and name != "parts"}
+        if by_source or len(self._by_source) > 1:
+            summary["by_source"] = {name: tally.summary() for name, tally in sorted(self._by_source.items())}
+        return summary
 
 
 def _why_so_few(search: Mapping[str, Any]) -> str:
@@ -138,7 +174,11 @@ def _why_so_few(search: Mapping[str, Any]) -> str:
 
 
 def warnings(
-    search: Mapping[str, Any], pairs: Mapping[str, Any], train: Mapping[str, Any], validation: Mapping[str, Any]
+    search: Mapping[str, Any],
+    pairs: Mapping[str, Any],
+    train: Mapping[str, Any],
+    validation: Mapping[str, Any],
+    guard: Mapping[str, Any] = MappingProxyType({}),
 ) -> list[str]:
     """A message for each sign that a round went wrong, from the summaries of its stages. Any summary may be empty."""
     found = []
@@ -177,6 +217,11 @@ def warnings(
             f"Training has done harm: on validation, {change['lost']} problems got worse since round {change['since']} "
             f"and {change['won']} better (p = {change['p_value']:.1g}). By default the next round builds on that one, "
             "at half the steered rate. If it happens again, lower train.movement or train.learning_rate."
+        )
+    if "worse_than" in guard:
+        found.append(
+            f"The guard set is significantly worse than in round {guard['worse_than']}, so this round cannot become "
+            "the champion. Mix such problems into data.train, or lower the learning rate."
         )
     if train.get("movement", 0) > FAR_MOVEMENT:
         found.append(

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from mcts_core.evaluation.summary import Prediction, change_between, headlines
+from mcts_core.evaluation.summary import Prediction, change_between, grouped_by, headlines
+
+GUARD_ALPHA = 0.05
 
 
 def ranking(summaries: Mapping[int, dict[str, Any]], gain: Callable[[int, int], float]) -> dict[int, float]:
@@ -38,5 +40,13 @@ def is_setback(best: Sequence[Prediction], last: Sequence[Prediction], alpha: fl
     return change.mean < 0 and change.p_value < alpha
 
 
+def forgets(earlier: Sequence[Prediction], last: Sequence[Prediction]) -> bool:
+    """Whether a round is significantly worse on the guard set than an earlier one: on all of it, or on any source."""
+    before, after = grouped_by(earlier, "origin"), grouped_by(last, "origin")
+    parts = [(before[name], after[name]) for name in before if len(before) > 1]
+    return any(is_setback(*part, GUARD_ALPHA) for part in [(earlier, last), *parts])
+
+
 def has_stalled(evaluated: Iterable[int], best: int, patience: int | None) -> bool:
+    """Whether `patience` of the `evaluated` rounds have followed the best one."""
     return patience is not None and sum(number > best for number in evaluated) >= patience

@@ -9,6 +9,8 @@ from mcts_core.search.tree import Node, Tree
 
 @dataclass(frozen=True)
 class Scale:
+    """The range of a task's rewards."""
+
     lowest: float = 0.0
     highest: float = 0.0
 
@@ -18,12 +20,21 @@ class Scale:
         return cls(min(found), max(found)) if found else cls()
 
     def is_top(self, reward: float) -> bool:
-        """None is while all rewards have been the same, since those could as well be the worst."""
+        """Whether a reward is the highest. None is while all have been the same, since those may be the worst."""
         return self.lowest < self.highest <= reward
 
     def share(self, reward: float) -> float:
-        """From 0 at the lowest reward to 1 at the highest."""
+        """Where a reward lies in the range: from 0 at the lowest to 1 at the highest."""
         return max(0.0, reward - self.lowest) / ((self.highest - self.lowest) or 1)
+
+    def rescaled(self, tree: Tree) -> Tree:
+        """The tree with all its rewards as shares of the range."""
+
+        def changed(node: Node) -> Node:
+            reward = None if node.reward is None else self.share(node.reward)
+            return replace(node, reward=reward, offshoots=list(map(changed, node.offshoots)))
+
+        return replace(tree, nodes=list(map(changed, tree.nodes)))
 
     def applied_to(self, tree: Tree, as_shares: bool = False) -> Tree:
         """The tree with each answer at the top as `correct`, and with `as_shares`, its rewards from 0 to 1."""

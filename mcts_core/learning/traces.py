@@ -18,7 +18,7 @@ TREES_A_BATCH = 1024  # the batch whose deviation can scale group advantages
 def weigh_traces(
     trees: Sequence[Tree], config: TrainConfig, scale: Scale | None = None
 ) -> tuple[list[ExampleGroup], Counter[str]]:
-    """One bundle a tree, and the candidates left out, by reason. The trees given together are one batch.
+    """One group a tree, and the candidates left out, by reason. The trees given together are one batch.
 
     `scale` is that of the run's rewards, and by default that of these trees'.
     """
@@ -32,6 +32,7 @@ def weigh_traces(
 def pairs_from_trees(
     trees: Iterable[Tree], config: Config, number: int, dropped: Counter[str]
 ) -> Iterator[ExampleGroup]:
+    """Each tree's pairs under the config's rule. `dropped` counts the candidates that are left out."""
     rule = PairRule(config.pairs, config.prompt.max_tokens)
     for tree in trees:
         kept, reasons = rule(tree, derive_seed(config.seed, number))
@@ -42,10 +43,14 @@ def pairs_from_trees(
 def from_trees(
     trees: Iterable[Tree], config: Config, number: int, dropped: Counter[str], scale: Scale | None = None
 ) -> Iterator[ExampleGroup]:
+    """The examples that the config's objective takes from each tree of the round `number`.
+
+    `dropped` counts the candidates that are left out, by reason. `scale` is the range of the run's rewards.
+    """
     remaining = iter(trees)
     if config.train.definition.on_pairs:
         yield from pairs_from_trees(map((scale or Scale()).applied_to, remaining), config, number, dropped)
     while batch := list(islice(remaining, TREES_A_BATCH)):
-        bundles, left_out = weigh_traces(batch, config.train, scale)
+        weighed, left_out = weigh_traces(batch, config.train, scale)
         dropped.update(left_out)
-        yield from bundles
+        yield from weighed

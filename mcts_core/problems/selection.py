@@ -21,8 +21,13 @@ def _gold(problem: Problem) -> object:
     return canonical(problem.answer)
 
 
-def merge_duplicates(problems: Iterable[Problem], removed: Counter[str]) -> list[Problem]:
-    """One problem a question, whatever the order of the rows. A question with two different answers is left out."""
+def merge_duplicates(
+    problems: Iterable[Problem], removed: Counter[str], conflicts: list[str] | None = None
+) -> list[Problem]:
+    """One problem a question, whatever the order of the rows. A question with two different answers is left out.
+
+    The keys of those are added to `conflicts`.
+    """
     kept: dict[str, Problem] = {}
     conflicting: Counter[str] = Counter()
     repeats: Counter[str] = Counter()
@@ -35,6 +40,8 @@ def merge_duplicates(problems: Iterable[Problem], removed: Counter[str]) -> list
             kept[key] = min(other, problem, key=lambda p: (not p.solution, p.solution, p.id, p.question, p.origin))
     for key, count in repeats.items():
         removed["conflicting answers" if conflicting[key] else "duplicate"] += count + bool(conflicting[key])
+    if conflicts is not None:
+        conflicts += +conflicting
     return [problem for key, problem in kept.items() if not conflicting[key]]
 
 

@@ -132,6 +132,7 @@ class Expander:
             first = await self._step(before, sample, draw, to_the_end=True)
             first.forced = bool(forced)
             first.alternatives = sample.alternatives[: len(first.tokens)]
+            first.forced_text = self.prompter.decode(lead)
             if not first.ending and self.episodes and self.episodes.is_waiting(before + first.tokens):
                 return [first, *await self._played(tree, before + first.tokens, draw)]
             first.ending = first.ending or "stop"

@@ -99,6 +99,7 @@ class Searcher:
                 tree.sampled_tokens += failed.sampled_tokens
                 tree.unhinted = failed
             tree.tool_use = dict(sorted(episodes.counts.items())) if episodes else {}
+        tree.origin = problem.origin
         return tree
 
     async def blind(self, question: Question, seed: int, episodes: Episodes | None = None) -> Tree:

@@ -62,6 +62,8 @@ class Node:
     """The children's ids, in the order that they were attached."""
     forced: bool = False
     """Whether its first token was chosen by the search, and not drawn from the model."""
+    forced_text: Annotated[str, _IF_ANY] = ""
+    """That token decoded, for people."""
     promise: float | None = None
     """For a forced node: the expected likelihood of its answer, as a share of the first answer's."""
     reward: float | None = None
@@ -142,6 +144,10 @@ class Tree:
     """The search that failed before this one was given its hint."""
     tool_use: Annotated[dict[str, int], _IF_ANY] = field(default_factory=dict)
     """Counts of turns, calls, replayed calls, and failures by kind."""
+    origin: Annotated[str, _IF_ANY] = ""
+    """The name of the problem's source."""
+    task: Annotated[str, _IF_ANY] = ""
+    """The same, if that source has settings of its own. Rewards can be compared only within one task."""
 
     @property
     def root(self) -> Node:
@@ -190,6 +196,7 @@ class Tree:
         head.injected = tail.injected
         head.count = tail.count
         head.observed = tail.observed
+        head.forced_text, tail.forced_text = tail.forced_text, ""
         head.forced = tail.forced
         head.promise = tail.promise
         head.alternatives = tail.alternatives[:length]
@@ -262,6 +269,11 @@ class Tree:
     def leaves(self) -> list[Node]:
         """The nodes that end an answer."""
         return [node for node in self.nodes[1:] if node.ending not in (None, "settled")]
+
+    @property
+    def first_answer(self) -> Node | None:
+        """The leaf of the answer that the model gave first, before the search had any say."""
+        return next((leaf for leaf in self.leaves() if not self.copied(leaf)), None)
 
     def text(self, node: Node) -> str:
         """The response up to the end of `node`."""

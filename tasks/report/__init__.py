@@ -6,20 +6,32 @@ from pathlib import Path
 from typing import Any
 
 from infra.runs.record import RunRecord
-from tasks.report.content import overview, report_content
+from tasks.report.content import comparison, details, overview
+from tasks.report.trees import sample_of_trees
 
 _PARTS = Path(__file__).parent
 _OUR_TITLE = " · mcts-dpo</title>".encode()
 
 
 def render_report(record: RunRecord, other: RunRecord | None = None) -> str:
-    """With `other`, its scores and settings stand beside the run's."""
-    content = report_content(record) | {"other": other and overview(other)}
+    """The page of a run. With `other`, that run's scores and settings stand beside its own, under a verdict."""
+    names = _names(record, other) if other else [record.name]
+    content = overview(record, names[0]) | details(record) | {"trees": sample_of_trees(record)}
+    if other:
+        content |= {"other": overview(other, names[1]), "verdict": comparison([record, other], names)}
     return _page(record.name, content, "draw.js", "trees.js", "page.js")
 
 
-def render_sweep(name: str, rows: list[dict[str, Any]], table: list[list[str]]) -> str:
-    return _page(name, {"name": name, "rows": rows, "table": table}, "draw.js", "sweep.js")
+def _names(*records: RunRecord) -> list[str]:
+    """The shortest ends of two runs' addresses that tell them apart."""
+    paths = [record.address.split("/") for record in records]
+    length = next((n for n in range(1, max(map(len, paths)) + 1) if paths[0][-n:] != paths[1][-n:]), 1)
+    return ["/".join(path[-length:]) for path in paths]
+
+
+def render_sweep(name: str, rows: list[dict[str, Any]], table: list[list[str]], verdict: str) -> str:
+    """The page of a sweep. Each row's `pages` are the names of its runs' reports, which lie beside it."""
+    return _page(name, {"name": name, "rows": rows, "table": table, "verdict": verdict}, "draw.js", "sweep.js")
 
 
 def is_report(file: Path) -> bool:
@@ -31,7 +43,7 @@ def is_report(file: Path) -> bool:
 
 
 def _page(title: str, content: dict[str, Any], *scripts: str) -> str:
-    """Model text travels as JSON with no `<` in it, and the page's script only ever makes text nodes of it."""
+    """One HTML file. Model text travels as JSON with no `<` in it, and the script only makes text nodes of it."""
     style, frame, *code = ((_PARTS / name).read_text("utf-8") for name in ("page.css", "page.html", *scripts))
     data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
     head, _, tail = frame.partition("{{data}}")

@@ -1,7 +1,7 @@
 "use strict";
 // Everything from the run enters the page through `append`, as text nodes. Nothing is ever parsed as HTML.
 const data = JSON.parse(document.getElementById("data").textContent);
-const COLOURS = ["#2457c5", "#d1600a", "#157a4a", "#8a3fb3", "#5d6878", "#0d8a96", "#b3362b", "#8a6d00"];
+const COLOURS = [1, 2, 3, 4, 5, 6, 7, 8].map((number) => `var(--series-${number})`);
 
 const builder = (namespace) => (tag, attributes, ...children) => {
   const element = document.createElementNS(`http://www.w3.org/${namespace}`, tag);
@@ -9,9 +9,8 @@ const builder = (namespace) => (tag, attributes, ...children) => {
   element.append(...children.flat(3).filter((child) => child || child === 0));
   return element;
 };
-const [h, svg, mathml] = ["1999/xhtml", "2000/svg", "1998/Math/MathML"].map(builder);
-const formula = (part) => (typeof part === "string" ? part : mathml(part[0], part[1], part[2].map(formula)));
-const text = (parts) => h("span", { class: "text" }, parts.map(formula));
+const [h, svg] = ["1999/xhtml", "2000/svg"].map(builder);
+const text = (written) => h("span", { class: "text" }, written);
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const short = (value) => Number(value.toPrecision(3))[value && Math.abs(value) < 1e-3 ? "toExponential" : "toString"]();
 const valueOf = (score) => score.reward ?? score.accuracy ?? score.judge_score;
@@ -35,7 +34,7 @@ function ticks(low, high, whole) {
 }
 
 // Each series is {name, points}, and each point {x, y}, with `low` and `high` if it has an interval.
-function chart(title, series, { width, height, label = short, across = String }) {
+function chart(title, series, { width, height, label = short, across = String, marks = [] }) {
   const all = series.flatMap((line) => line.points);
   const range = (values, margin) => {
     const [low, high] = [Math.min(...values), Math.max(...values)];
@@ -47,7 +46,7 @@ function chart(title, series, { width, height, label = short, across = String })
   const x = (value) => 50 + ((value - left) / (right - left)) * (width - 56);
   const y = (value) => 6 + ((top - value) / (top - bottom)) * (height - 28);
   const grid = ticks(bottom, top).map((value) => [
-    svg("line", { x1: 50, x2: width, y1: y(value), y2: y(value), stroke: "#e6eaf0" }),
+    svg("line", { x1: 50, x2: width, y1: y(value), y2: y(value), stroke: "var(--line)" }),
     svg("text", { x: 44, y: y(value) + 4, "text-anchor": "end" }, label(value)),
   ]);
   const axis = ticks(left, right, true).map((at) => svg("text", { x: x(at), y: height - 4, "text-anchor": "middle" }, across(at + 0)));
@@ -55,21 +54,26 @@ function chart(title, series, { width, height, label = short, across = String })
     const stroke = COLOURS[index % COLOURS.length];
     const at = (point) => x(point.x) + ("low" in point ? 7 * (index - (series.length - 1) / 2) : 0);
     const path = line.points.map((point) => `${at(point)},${y(point.y)}`).join(" ");
-    const marks = line.points.filter((point) => "low" in point || line.points.length === 1).map((point) => [
+    const dots = line.points.filter((point) => "low" in point || line.points.length < 25).map((point) => [
       svg("line", { x1: at(point), x2: at(point), y1: y(point.low ?? point.y), y2: y(point.high ?? point.y), stroke, opacity: 0.55, "stroke-width": 2 }),
       svg("circle", { cx: at(point), cy: y(point.y), r: 3.5, fill: stroke }, svg("title", {}, `${line.name}: ${label(point.y)}`)),
     ]);
-    return [svg("polyline", { points: path, fill: "none", stroke, "stroke-width": 1.8 }), marks.flat()];
+    return [svg("polyline", { points: path, fill: "none", stroke, "stroke-width": 1.8 }), dots.flat()];
   });
+  const dotted = marks.filter((mark) => left <= mark.x && mark.x <= right).map((mark) =>
+    svg("line", { class: "change", x1: x(mark.x), x2: x(mark.x), y1: 0, y2: height - 20 }, svg("title", {}, mark.what)));
   const legend = series.map((line, index) => line.name && h("span", { style: `color: ${COLOURS[index % COLOURS.length]}` }, `● ${line.name}`));
-  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title }, grid, axis, lines);
+  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title }, grid, axis, dotted, lines);
   return h("figure", {}, h("figcaption", {}, h("span", {}, title), legend), picture);
 }
 
+// Without `autocomplete`, a browser that comes Back would restore the choice, and not what is drawn for it.
+const select = (name, labels) => h("select", { "aria-label": name, autocomplete: "off" }, labels.map((label, index) => h("option", { value: index }, label)));
+
 // A select whose choice is drawn below it.
 function picker(name, items, label, draw) {
-  const select = h("select", { "aria-label": name }, items.map((item, index) => h("option", { value: index }, label(item))));
+  const choice = select(name, items.map(label));
   const view = h("div", {}, draw(items[0]));
-  select.addEventListener("change", () => view.replaceChildren(draw(items[select.value])));
-  return [select, view];
+  choice.addEventListener("change", () => view.replaceChildren(draw(items[choice.value])));
+  return [choice, view];
 }

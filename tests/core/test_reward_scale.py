@@ -15,11 +15,10 @@ from mcts_core.evaluation.decoding import Decoded, Response
 from mcts_core.evaluation.health import SearchTally
 from mcts_core.evaluation.preview import preview_of
 from mcts_core.evaluation.promotion import is_setback, ranking
-from mcts_core.evaluation.summary import Prediction, change_between, summarise
+from mcts_core.evaluation.summary import Prediction, change_between, describe_score, summarise
 from mcts_core.grading.verdict import Written
 from mcts_core.learning.scale import Scale
 from mcts_core.learning.traces import from_trees
-from tasks.evaluate import describe_score
 from tests.support.scripted import WeightedEngine, searcher_for
 
 ANSWERS = {"a": 4, "b": 3, "c": 2, "d" * 99: 1}  # the last is cut off

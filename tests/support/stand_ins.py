@@ -7,6 +7,7 @@ import functools
 import os
 import random
 import shutil
+from itertools import count
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from infra.run import Run
 from infra.runs import resolving
 from infra.runs.record import RunRecord
 from infra.runs.writing import fork
+from infra.store.folder import FolderStore
 from infra.trainer import planning, weights
 from infra.trainer.job import MODEL, MODEL_FILE, STATE, Result
 from infra.trainer.learner import Learner
@@ -194,3 +196,20 @@ def advance(out, config, siblings=(), parent=None, number=0):
 
 def results(record):
     return {name: {file: stored.sha256 for file, stored in m.files.items()} for name, m in record.manifests.items()}
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_at(patch, fatal):
+    """From the store's change number `fatal` on, it takes no other, as if the process were gone."""
+    changes = count()
+    for method in ("write", "upload", "delete", "remove"):
+
+        def dying(store, key, *rest, original=getattr(FolderStore, method)):  # noqa: B008
+            if not key.startswith(("leases/", "live/")) and next(changes) >= fatal:
+                raise Killed
+            return original(store, key, *rest)
+
+        patch.setattr(FolderStore, method, dying)

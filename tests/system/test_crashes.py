@@ -13,15 +13,12 @@ from tests.support.services import wait_for
 
 pytestmark = pytest.mark.slow
 
+# test_saves.py tries hundreds of moments, with stand-ins. These are the ones at which a child process is at work.
 MOMENTS = [
-    "upload:0000/prepare:2",
     "upload:checkpoint-200:1",  # while a checkpoint of the warm start is stored, with the trainer running
-    "write:eval-validation:20",
     "write:/trees/:20",
     "swap:commits/0001/search:1",  # after a stage's files, before its manifest
     "infra.engines.embedded.engine.EmbeddedEngine.load_weights:handover:1",
-    "delete:partial/0002/search:1",  # right after a manifest
-    "upload:0002/save:3",  # between a round's training and its save
 ]
 
 
@@ -46,7 +43,7 @@ def test_sigkill_in_every_stage_loses_nothing_and_leaves_nothing(tmp_path, smoke
             assert len(before) >= 15 and before.items() <= trees().items() and len(trees()) == 48
     command(*words)
     record = RunRecord(str(out))
-    assert "resuming from a checkpoint" in logs[2]
+    assert "resuming from a checkpoint" in logs[1]
     assert outcome(record) == outcome(smoke) and weight_gap(record.model(2), smoke.model(2)) < 1e-6
     assert all(len(list(stage.iterdir())) == 1 for stage in out.glob("rounds/*/*")) and not list(out.glob("scratch/*"))
 

@@ -1,11 +1,14 @@
 """Real Prefect server and workers, MLflow server and S3."""
 
 import json
+import os
 import re
 import signal
 import subprocess
 import time
 from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 
 import mlflow
 import psutil
@@ -19,9 +22,11 @@ from infra.processes.children import answers, free_port
 from infra.runs.record import RunRecord
 from infra.store import open_store
 from infra.store.sealed import seal
+from mcts_core import records
 from mcts_core.errors import StoreError
 from tests.support.installs import installed
 from tests.support.learning import assert_learned
+from tests.support.models import weight_gap
 from tests.support.needs import ROOT
 from tests.support.runs import BIN, MARK, command, marked_processes, outcome
 from tests.support.services import kill, wait_for
@@ -103,7 +108,7 @@ def assert_mirrored_once(cluster, record):
     return client, runs
 
 
-def test_a_deployment_runs_two_rounds_over_two_pools_in_s3_and_a_schedule_adds_one_a_tick(cluster, smoke):
+def test_a_deployment_runs_two_rounds_over_two_pools_in_s3_and_its_schedule_then_pauses(cluster, smoke):
     out, overrides = "s3://runs/pooled", [*POOLS, "flow.search_shards=2"]
     parameters = [
         "-p",
@@ -128,23 +133,14 @@ def test_a_deployment_runs_two_rounds_over_two_pools_in_s3_and_a_schedule_adds_o
     assert "Round 2" in summary["data"] and f"]({cluster.tracking}/#/experiments/" in summary["data"]
     assert "every pool has a worker" in cluster.command("doctor", "--out", out).stdout
 
-    schedule = ["deploy", "--pool", "parents", "--out", out, "--interval", "10", "rounds=3", "flow.pools.search=null"]
-    schedule += ["flow.search_shards=1"]
+    schedule = ["deploy", "--pool", "parents", "--out", out, "--interval", "3600"]
     [name] = {re.search(r"\S+pooled\S+", cluster.command(*schedule).stdout)[0] for _ in range(2)}
     deployment = cluster.call(f"/deployments/name/{name}")
     assert len(deployment["schedules"]) == 1
-
-    def ticks():
-        return [run for run in cluster.runs(out) if run["deployment_id"] == deployment["id"] and run["end_time"]]
-
-    wait_for(lambda: any(run["state_name"] == "Finished" for run in ticks()), 600, "a tick with nothing left to do")
-    assert re.search(rf"{out} +every 0:00:10 +paused", cluster.command("schedules").stdout)
-    wait_for(lambda: not any(run["state_type"] in ("RUNNING", "PENDING") for run in cluster.runs(out)))
-    names = [run["state_name"] for run in ticks()]
-    assert names.count("Completed") == 1 and set(names) <= {"Completed", "Skipped", "Finished"}
-    record.refresh()
-    assert record.rounds == [0, 1, 2, 3] and len({t.problem for n in range(1, 4) for t in record.trees(n)}) == 3 * 48
-    assert [run["work_pool_name"] for run in cluster.runs(out, stage="train", round=3)] == ["training"]
+    assert (
+        cluster.ending(cluster.call(f"/deployments/{deployment['id']}/create_flow_run", {})["id"])["name"] == "Finished"
+    )
+    assert re.search(rf"{out} +every 1:00:00 +paused", cluster.command("schedules").stdout)
     assert cluster.call("/deployments/name/mcts-dpo/run")["parameters"] == {"recipe": "smoke", "overrides": POOLS}
 
     client, runs = assert_mirrored_once(cluster, record)
@@ -165,14 +161,63 @@ def test_a_deployment_runs_two_rounds_over_two_pools_in_s3_and_a_schedule_adds_o
     assert client.list_artifacts(runs[0].info.run_id)
 
 
-def test_a_cron_schedule_adds_a_round(cluster, warmed):
-    settings = ["rounds=1", "search.problems=8", "tracking.enabled=false"]
-    listed = cluster.command("deploy", "smoke", "--pool", "parents", "--out", warmed, "--cron", "* * * * *", *settings)
-    deployment = cluster.call("/deployments/name/" + re.search(r"\S+next-round-run\S+", listed.stdout)[0])
-    assert [entry["schedule"]["cron"] for entry in deployment["schedules"]] == ["* * * * *"]
-    tick = wait_for(lambda: next((run for run in cluster.runs(warmed) if run["end_time"]), None), what="a tick")
-    assert str(warmed) not in cluster.command("schedules", "--remove", warmed).stdout
-    assert tick["auto_scheduled"] and tick["state_name"] == "Completed" and RunRecord(str(warmed)).rounds == [0, 1]
+def test_the_example_of_a_run_that_goes_on_for_months(cluster, smoke, tmp_path):
+    """The commands are the page's. Ticks come every minute for the first round, and are then set off by hand."""
+    [script] = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/operations.md").read_text())
+    deploy, append, change_rate, status, go_back, unpin = script.replace("\\\n", "").strip().split("\n")
+    out, client = tmp_path / "runs/tickets", mlflow.MlflowClient(cluster.tracking, cluster.tracking)
+    solved = {p.problem for p in smoke.predictions(0, "eval-test-greedy") if p.verdict == "correct"}
+    basics, fresh = [p for p in smoke.problems("test") if p.key in solved], list(islice(smoke.problems("train"), 96))
+    for name, problems in (("tickets", fresh[:48]), ("today", fresh[48:72]), ("basics", basics)):
+        records.write_lines(tmp_path / f"{name}.jsonl", problems)
+    settings = {"base": "smoke", "model": str(smoke.model(0)), "warm_start": {"problems": 0}}
+    settings |= {"data": {"validation_size": 9, "test_size": 0}, "search": {"problems": 24}, "train": {"epochs": 4}}
+    (tmp_path / "my.yaml").write_text(json.dumps(settings))
+
+    def shell(line):
+        line = line.replace("mcts-dpo deploy", "mcts-dpo deploy --pool parents")
+        environment = cluster.environment | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+        return command("-c", line, program="/bin/sh", env=environment, cwd=tmp_path)
+
+    def tick():
+        return cluster.ending(cluster.call(f"/deployments/{deployment['id']}/create_flow_run", {})["id"])["name"]
+
+    def champion():
+        version = client.get_model_version_by_alias("tickets", "champion")
+        served = mlflow.artifacts.download_artifacts(version.source, tracking_uri=cluster.tracking) + "/data/weights"
+        assert weight_gap(Path(served), RunRecord(str(out)).model(int(version.tags["round"]))) == 0
+        return int(version.tags["round"])
+
+    name = re.search(r"\S+next-round-tickets\S+", shell(deploy.replace("0 2 * * *", "* * * * *")).stdout)[0]
+    deployment = cluster.call(f"/deployments/name/{name}")
+
+    def ticks():
+        return [run for run in cluster.runs(out) if run["end_time"] and run["auto_scheduled"]]
+
+    wait_for(lambda: any(run["state_name"] == "Completed" for run in ticks()), 300, "the first round")
+    record = RunRecord(str(out))
+    assert record.rounds == [0, 1] and champion() == record.best() == (before := record.best())
+    shell(change_rate)  # its schedule is the nightly one
+    wait_for(lambda: not any(run["state_type"] in ("RUNNING", "PENDING") for run in cluster.runs(out)))
+    assert tick() == "Skipped" and re.search(rf"{out} +0 2 \* \* \* +active", cluster.command("schedules").stdout)
+
+    shell(append)
+    assert tick() == "Completed"
+    record.refresh()
+    assert len({tree.problem for tree in record.trees(2)} & {problem.key for problem in fresh[48:72]}) >= 20
+    assert [record.require(n, "train").settings["train.learning_rate"] == 2e-2 for n in (1, 2)] == [False, True]
+    shown = shell(status)
+    assert "From round 2: train.learning_rate is 0.02" in shown.stdout and "cannot become the champion" in shown.stderr
+    assert not record.may_be_best(2) and champion() == before
+    [child] = client.search_runs(
+        [client.get_experiment_by_name("mcts-dpo").experiment_id], "tags.changed LIKE '%0.02%'"
+    )
+    assert child.info.run_name == "tickets round 2"
+    shell(go_back.replace("@0", "@2"))
+    assert champion() == 2
+    shell(unpin)
+    assert champion() == before
+    assert str(out) not in cluster.command("schedules", "--remove", out).stdout
 
 
 @pytest.mark.parametrize(

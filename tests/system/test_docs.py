@@ -20,9 +20,14 @@ SMALL += ["tracking.enabled=false", "prompt.response_tokens=24", "prompt.example
 FEW = ["data.validation_size=4", "data.test_size=4", "warm_start.problems=0"]
 
 
+def without_scripts(page):
+    """test_deployments.py runs the one shell script."""
+    return re.sub(r"(?s)```sh\n.*?```", "", page.read_text())
+
+
 def command_lines(page):
     """Lines of code blocks, and inline code that is a whole command."""
-    text = re.sub(r"\\\n\s*", "", page.read_text())
+    text = re.sub(r"\\\n\s*", "", without_scripts(page))
     found = re.findall(r"^(?: {4})?(mcts-dpo .*)$|(?<!# )`(mcts-dpo [^`]+)`", text, re.MULTILINE)
     return [block or " ".join(inline.split()) for block, inline in found]
 
@@ -78,7 +83,7 @@ def workspace(tmp_path, monkeypatch, smoke):
 
 def test_the_pages_hold_the_lines_that_are_expected():
     lines = [line for page in PAGES for line in command_lines(page)]
-    mentions = sum(len(re.findall(r"mcts-dpo [a-z-]", page.read_text())) for page in PAGES)
+    mentions = sum(len(re.findall(r"mcts-dpo [a-z-]", without_scripts(page))) for page in PAGES)
     assert sum(line.startswith("mcts-dpo") for line in lines) == mentions - 1 > 30  # one is a heading
     assert any("--cron" in line for line in lines)
 

@@ -1,4 +1,4 @@
-"""Evaluation, comparison, `solve` and the report."""
+"""Evaluation, comparison and `solve`."""
 
 import json
 from dataclasses import replace
@@ -7,15 +7,10 @@ import pytest
 
 from infra.runs.record import RunRecord
 from mcts_core import records
-from mcts_core.search.tree import Node
 from tasks.evaluate import evaluate_set
-from tasks.report import render_report
-from tests.support.browser import browser_page
 from tests.support.runs import opened
 
 pytestmark = pytest.mark.slow
-HOSTILE = '</script><script>document.title="run"</script><img src=x onerror="document.title=1">'
-HOSTILE += " $\\href{javascript:1}{x}$ {{script}}"
 
 
 @pytest.mark.parametrize("mode", ["greedy", "sample", "best_of_n", "search"])
@@ -86,71 +81,3 @@ def test_compare(smoke, finished, cli):
 def test_solve_draws_a_tree_and_no_escape_codes(smoke, cli):
     drawing = cli("solve", "12+3-1\x1b[2J[bold]", "--model", smoke.address).out
     assert "* N=" in drawing and "└──" in drawing and "\x1b" not in drawing and "[bold]" in drawing
-
-
-def with_text(record, text, nodes=0):
-    trees = record.trees
-
-    def altered(number):
-        for tree in trees(number):
-            for _ in range(nodes):
-                tree.attach(tree.nodes[-1], Node([1], [0.0]))
-            for node in tree.nodes:
-                node.text = text
-            tree.question = text
-            yield tree
-
-    record.trees = altered
-    return record
-
-
-def test_the_report_works_offline_and_in_a_sandboxed_frame_and_model_text_stays_text(smoke, tmp_path):
-    (file := tmp_path / "report.html").write_text(
-        render_report(with_text(RunRecord(smoke.address), HOSTILE + " $\\frac{1}{2}$"))
-    )
-    with browser_page() as page:
-        requests = []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(file.as_uri())
-        assert requests == [file.as_uri()]
-        (host := tmp_path / "host.html").write_text("<iframe sandbox='allow-scripts' width=1200 height=900></iframe>")
-        page.goto(host.as_uri())
-        page.evaluate(
-            "html => document.querySelector('iframe').src = URL.createObjectURL(new Blob([html], {type: 'text/html'}))",
-            file.read_text(),
-        )
-        frame = page.frame_locator("iframe")
-        assert "</script><script>" in frame.locator(".question").inner_text()
-        assert (
-            frame.locator("main img, main script, main [href]").count() == 0
-            and frame.locator(".question mfrac").count() == 1
-        )
-        assert frame.locator("svg").count() >= 4 and frame.locator(".step.committed").count() > 0
-        before = frame.locator(".step .figures").all_inner_texts()
-        frame.get_by_label("Tree").select_option(index=1)
-        assert frame.locator(".step .figures").all_inner_texts() != before and page.errors == []
-
-
-def test_the_report_stays_under_10_mb(smoke):
-    page = render_report(with_text(RunRecord(smoke.address), "<é" * 50_000, nodes=40))
-    assert 1 << 20 < len(page.encode()) < 10_000_000
-
-
-@pytest.mark.parametrize("width", [1280, 390])
-def test_the_report_opens_on_pairs_filters_problems_and_sets_two_runs_side_by_side(
-    smoke, finished, cli, tmp_path, width
-):
-    with opened(finished, "engine.max_requests=5"):
-        cli("report", smoke.address, finished, "--out", file := tmp_path / "both.html")
-    verdicts = [[p.verdict for p in smoke.predictions(n, "eval-validation-greedy")] for n in smoke.rounds]
-    never = sum("correct" not in each for each in zip(*verdicts, strict=True))
-    with browser_page(width) as page:
-        page.goto(file.as_uri())
-        assert (
-            page.locator(".card.chosen").count() > 0
-            and "small-sums (64 test, 64 validation, 3," in page.locator("header").inner_text()
-        )
-        assert "engine.max_requests\t128\t5" in page.locator("main").inner_text()
-        page.get_by_label("Problems").select_option(label=f"Never solved ({never})")
-        assert page.locator(".flip").count() == min(never, 20)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width and page.errors == []

@@ -1,7 +1,6 @@
 """Weights are saved now and then. Whatever is not saved comes out the same when it is trained again."""
 
 import random
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,9 @@ from flows.recipes.configuring import load_config
 from infra.runs.record import RunRecord
 from infra.runs.resolving import model_of
 from infra.runs.writing.upkeep import Survey
-from infra.store.folder import FolderStore
 from infra.trainer.job import MODEL_FILE
 from mcts_core import UserError
-from tests.support.stand_ins import BASE, METHODS, ScriptedLearner, advance, results
+from tests.support.stand_ins import BASE, METHODS, Killed, ScriptedLearner, advance, kill_at, results
 
 pytestmark = pytest.mark.usefixtures("stand_ins")
 EVERY_SAVE = ["flow.save_minutes=0", "flow.keep_models=null"]
@@ -41,23 +39,6 @@ def findings(record):
 
 def models_in(record):
     return len(list(Path(record.address).glob(f"**/model/{MODEL_FILE}")))
-
-
-class Killed(BaseException):
-    pass
-
-
-def kill_at(patch, fatal):
-    """From the store's change number `fatal` on, it takes no other, as if the process were gone."""
-    changes = count()
-    for method in ("write", "upload", "delete", "remove"):
-
-        def dying(store, key, *rest, original=getattr(FolderStore, method)):  # noqa: B008
-            if not key.startswith(("leases/", "live/")) and next(changes) >= fatal:
-                raise Killed
-            return original(store, key, *rest)
-
-        patch.setattr(FolderStore, method, dying)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -88,7 +88,7 @@ def test_a_learner_that_alone_is_killed_changes_nothing(warmed, smoke, flow, mon
 
 
 def test_nothing_is_kept_that_was_made_with_weights_whose_save_failed(warmed, flow, monkeypatch):
-    """On a GPU, a second training gives other weights. So it does here, with another seed."""
+    """On a GPU, a second training gives other weights. So it does here, with more passes."""
     failed, upload, begin = [], FolderStore.upload, Learner._begin
 
     def fail_once(store, key, file):
@@ -98,7 +98,11 @@ def test_nothing_is_kept_that_was_made_with_weights_whose_save_failed(warmed, fl
         upload(store, key, file)
 
     monkeypatch.setattr(FolderStore, "upload", fail_once)
-    monkeypatch.setattr(Learner, "_begin", lambda self, job: begin(self, replace(job, seed=len(failed))))
+
+    def begin_otherwise(learner, job):
+        begin(learner, replace(job, train=job.train.model_copy(update={"epochs": 1 + 4 * len(failed)})))
+
+    monkeypatch.setattr(Learner, "_begin", begin_otherwise)
     output = flow("run", "smoke", "--out", warmed, *QUIET, "train.learning_rate=1e-3", "search.problems=16")
     assert "round 1 has given other weights" in output.err
     assert failed and error_of_samples(RunRecord(str(warmed)), 2, 1) < 1e-3

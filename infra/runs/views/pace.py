@@ -8,6 +8,7 @@ from itertools import pairwise
 from infra.runs.ledger import Ledger
 from infra.runs.manifest import Manifest
 
+NEAR_ROUNDS = 3  # no stage of a round further away runs at the same time
 Span = tuple[float, float]
 
 
@@ -46,7 +47,8 @@ def pace(record: Ledger, number: int) -> dict[str, float]:
         for command, extent in _extents(manifest):
             by_command[command] += extent
     spans = [(min(edges), max(edges)) for edges in by_command.values()]
-    busy = [each for manifest in record.manifests.values() for each in manifest.details.get("busy", ())]
+    near = (m for m in record.manifests.values() if abs(m.round - number) <= NEAR_ROUNDS)
+    busy = [each for manifest in near for each in manifest.details.get("busy", ())]
     seconds = sum(end - start for start, end in spans)
     return {
         "seconds": seconds,

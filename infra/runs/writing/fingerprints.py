@@ -15,6 +15,7 @@ from mcts_core.config.effects import Work
 from mcts_core.config.history import ADDED_SETTINGS
 from mcts_core.config.readers import is_for_good, read_by, values_of
 from mcts_core.errors import UserError
+from mcts_core.seeds import fingerprint
 
 _MODES: dict[str, list[Work]] = {"greedy": [], "search": ["tree"], "sample": ["sample"], "best_of_n": ["sample"]}
 
@@ -78,15 +79,11 @@ def _replaced_teacher(manifest: Manifest) -> dict[str, str]:
 
 
 def refuse_changes(record: RunRecord, config: Config, matters: Callable[[Manifest], bool] = lambda _: True) -> None:
-    """Raise `UserError` if continuing under `config` would not give the results that are stored."""
+    """Raise `UserError` if the run cannot go on under `config`, or if a stage has lost one that it was made from."""
     changed: dict[str, str] = {}
-    origin, rounds = record.header.get("fork"), []
+    rounds, judge = [], _ChangeJudge(record, config)
     for manifest in filter(matters, record.manifests.values()):
-        found = {} if manifest.stands_aside else differences(record, manifest, config)
-        # A fork's earlier rounds keep their settings. Their scores do not, since they compete with the later ones.
-        is_score = manifest.is_evaluation and "circumstances" in manifest.details
-        if origin and manifest.round < origin["round"] and not is_score:
-            found = {key: text for key, text in found.items() if is_for_good(key)}
+        found = {} if manifest.stands_aside else judge.refused(manifest)
         if found:
             changed |= found
             rounds.append(manifest.round)
@@ -99,5 +96,51 @@ def refuse_changes(record: RunRecord, config: Config, matters: Callable[[Manifes
         raise UserError(
             f"{record.address} holds finished results that depend on {', '.join(changed.values())}. Restore the old "
             "value, or go on with the new one in a fork: "
-            f"mcts-dpo fork {record.address}@{rounds[0]} --out NEW key=value"
+            f"mcts-dpo fork {record.address}@{rounds[0]} --out NEW key=value{judge.advice}"
         )
+
+
+class _ChangeJudge:
+    """Decides which of a config's differences from a run's finished stages the run can go on with.
+
+    A trained round keeps its settings, and later rounds may have others. Round 0 and the scores bind every round.
+    """
+
+    def __init__(self, record: RunRecord, config: Config) -> None:
+        self._record, self._config = record, config
+        self._values, self._last_values = values_of(config), flatten(record.header["config"])
+        self._has_rounds_left = config.rounds > max(record.rounds, default=0)
+        self._differences: dict[str, dict[str, str]] = {}  # most rounds have the same settings
+        self.advice = ""
+        """What else would let a refused change through."""
+
+    def refused(self, manifest: Manifest) -> dict[str, str]:
+        """The differences from this stage that stand in the way, each with a text for the user."""
+        alike = fingerprint(bool(manifest.round), manifest.stage, manifest.settings, manifest.details.get("teacher"))
+        if alike not in self._differences:
+            self._differences[alike] = differences(self._record, manifest, self._config)
+        return {key: text for key, text in self._differences[alike].items() if not self._allows(manifest, key)}
+
+    def _allows(self, manifest: Manifest, key: str) -> bool:
+        if is_for_good(key):
+            return False
+        origin, record = self._record.header.get("fork"), self._record
+        # A fork's earlier rounds keep their settings. Their scores do not, since they compete with the later ones.
+        is_score = manifest.is_evaluation and "circumstances" in manifest.details
+        if origin and manifest.round < origin["round"] and not is_score:
+            return True
+        if key in manifest.settings and manifest.settings[key] == self._values.get(key):
+            return False  # the setting is the same, so its file has been edited
+        if key == "data.train":
+            # Before the first round, other sources are a correction, and their held-out sets should be drawn anew.
+            is_kept = all(source in self._values[key] for source in manifest.settings[key])
+            may_change = not self._config.data.frozen and (is_kept or max(record.rounds, default=0) > 0)
+        else:
+            may_change = manifest.round > 0 and not manifest.is_evaluation
+            if may_change and not record.get(manifest.round, "train"):
+                self.advice = f". Round {manifest.round} has begun; once it is finished, later ones can have others"
+                return False
+        if may_change and not self._has_rounds_left and self._last_values.get(key) != self._values.get(key):
+            self.advice = ". With more `rounds`, it would hold from the next round on"
+            return False
+        return may_change

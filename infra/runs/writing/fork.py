@@ -33,19 +33,19 @@ def holds(source: RunRecord, manifest: Manifest, config: Config, known: Mapping[
         and source.stored_files(manifest) == manifest.files
         and not differences(source, manifest, config)
         and same_circumstances(source, manifest, config)
-        and not _edited_files(manifest)
+        and (manifest.stage == "intake" or not _edited_files(manifest))  # the next intake finds what is newer
     )
 
 
 def _edited_files(manifest: Manifest) -> list[str]:
     """The local files that a stage read, and that have changed since."""
-    edited = sources.edited(manifest.details.get("sources", {}))
+    return [*sources.edited(manifest.details.get("sources", {})), *_edited_model(manifest)]
+
+
+def _edited_model(manifest: Manifest) -> list[str]:
+    """The folder of the model that a run was given, if its weights have changed since."""
     folder, weights = Path(manifest.details.get("model", "")), manifest.details.get("weights")
-    return (
-        [*edited, str(folder)]
-        if weights and folder.is_dir() and models.weights_fingerprint(folder) != weights
-        else edited
-    )
+    return [str(folder)] if weights and folder.is_dir() and models.weights_fingerprint(folder) != weights else []
 
 
 def borrow(writer: Writer, siblings: Iterable[RunRecord], names: Iterable[str]) -> None:
@@ -127,16 +127,17 @@ def fork(parent: RunRecord, number: int, writer: Writer, regrade: Callable[[Mani
 
 def _stages_for(parent: RunRecord, number: int, config: Config) -> tuple[list[Manifest], list[Manifest]]:
     """The stages to copy, and the earlier evaluations that no longer hold."""
-    if not any(manifest.round == number for manifest in parent.manifests.values()):
-        raise UserError(f"{parent.address} has not begun round {number}; it has {parent.rounds or 'none yet'}")
+    has_begun = any(manifest.round == number for manifest in parent.manifests.values())
+    if not (has_begun or number - 1 in parent.rounds):
+        raise UserError(f"{parent.address} has not come to round {number}; it has {parent.rounds or 'none yet'}")
     if config.rounds < number:
         raise UserError(f"a fork from round {number} needs rounds of at least {number}")
     earlier = {name: manifest for name, manifest in parent.manifests.items() if manifest.round < number}
     changed = {name: differences(parent, manifest, config) for name, manifest in earlier.items()}
     if fixed := {key: text for found in changed.values() for key, text in found.items() if is_for_good(key)}:
         raise UserError(f"earlier rounds depend on {', '.join(fixed.values())}; fork from an earlier round, or from @0")
-    if number and (edited := _edited_files(parent.require(0, "prepare"))):
-        raise UserError(f"{edited[0]} has changed since {parent.address} began; restore it, or fork from @0")
+    if number and (model := _edited_model(parent.require(0, "prepare"))):
+        raise UserError(f"{model[0]} has changed since {parent.address} began; restore it, or fork from @0")
     outdated = [manifest for name, manifest in earlier.items() if manifest.is_evaluation and changed[name]]
     kept = {name: manifest for name, manifest in earlier.items() if manifest not in outdated}
     for manifest in sorted(parent.manifests.values(), key=lambda manifest: manifest.place):

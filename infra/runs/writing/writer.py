@@ -78,7 +78,7 @@ class Writer:
             yield
 
     @contextmanager
-    def advancing(self, recipes: dict[str, Any] | None = None) -> Iterator[None]:
+    def advancing(self, recipes: dict[str, Any] | None = None, sweep: str | None = None) -> Iterator[None]:
         """Take the lease on the whole run, and record the config, which stages on other machines read."""
         self.check()
         with self.holding(RUN):
@@ -88,6 +88,8 @@ class Writer:
             header.setdefault("implied", Config.defaults())
             record.header = header | {"format": FORMAT, "config": self.config.model_dump(mode="json")}
             record.header["taken_at"] = time.time()
+            if sweep:
+                record.header["sweep"] = sweep
             if recipes:
                 record.header["recipes"] = recipes
             if kept := self.plugins.keep(self.config):
