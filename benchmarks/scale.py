@@ -15,6 +15,7 @@ from infra import models
 from infra.run import Run
 from infra.runs.record import RunRecord
 from mcts_core.problems.generators import word_problem
+from tasks.intake import take_in
 from tasks.pairs import make_pairs
 from tasks.prepare import prepare
 from tasks.search import search
@@ -69,9 +70,40 @@ def prepared(folder: str, file: str) -> dict[str, float]:
         return {"seconds": time.perf_counter() - started}
 
 
-def problem_file(file: Path, count: int) -> str:
-    rng = random.Random(0)
-    with file.open("w") as lines:
+def taken_in(folder: str, file: str) -> dict[str, float]:
+    """The time of the intake that follows 1,000 more rows, in a process that has not read the run before."""
+    problem_file(Path(file), 1000, seed=1)
+    with Run(folder, RunRecord(folder).config) as run, run.writer.advancing():
+        _ = run.prompter  # keeps imports out of the timing
+        started = time.perf_counter()
+        take_in(run, 1)
+        assert run.record.summary(1, "intake")["added"] > 900
+        return {"seconds": time.perf_counter() - started}
+
+
+def long_run(folder: Path, rounds: int) -> dict[str, float]:
+    """The mean time of a round with next to no work in it, over the first rounds and over the last. Reports count too."""
+    little = ["warm_start.problems=0", "search={strategy: sample, leaves: 2, problems: 2, judge: {kind: outcome}}"]
+    little += ["train.objective=grpo", "grading.function=benchmarks.scale:variety", "prompt.response_tokens=4"]
+    little += ["tiny.layers=1", "data.validation_size=2", "data.test_size=0", "eval.every=10", f"rounds={rounds}"]
+    run_command("run", "smoke", "--out", folder, *little)
+    record = RunRecord(str(folder))
+    ends = [record.require(number, "train").time for number in range(rounds + 1)]
+    span = min(40, rounds // 2)
+    return {
+        "early_round_seconds": (ends[span + 1] - ends[1]) / span,
+        "late_round_seconds": (ends[-1] - ends[-1 - span]) / span,
+    }
+
+
+def variety(completions: list[str], **_: object) -> list[float]:
+    return [float(sum(map(ord, completion))) for completion in completions]
+
+
+def problem_file(file: Path, count: int, seed: int = 0) -> str:
+    """Append so many made-up problems to the file."""
+    rng = random.Random(seed)
+    with file.open("a") as lines:
         for problem in (word_problem(rng, steps=5) for _ in range(count)):
             print(
                 json.dumps({"question": problem.question, "answer": f"{problem.solution}\n#### {problem.answer}"}),
@@ -82,8 +114,10 @@ def problem_file(file: Path, count: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["overheads", "round", "prepare"])
-    only = parser.parse_args().only
+    parser.add_argument("--only", choices=["overheads", "round", "prepare", "long"])
+    parser.add_argument("--rounds", type=int, default=300, help="those of the long run")
+    options = parser.parse_args()
+    only = options.only
     figures: dict[str, object] = {}
     with tempfile.TemporaryDirectory() as scratch:
         if only in (None, "overheads"):
@@ -107,6 +141,10 @@ def main() -> None:
             small, large = (in_own_process("benchmarks.scale", "prepared", f"{file}-run", file) for file in files)
             figures |= {"prepare_seconds": large["seconds"], "prepare_peak_mb": large["peak_mb"]}
             figures |= {"prepare_time_growth": large["seconds"] / small["seconds"]}
+            intake = in_own_process("benchmarks.scale", "taken_in", f"{files[1]}-run", files[1])
+            figures |= {"intake_seconds": intake["seconds"], "intake_share": intake["seconds"] / large["seconds"]}
+        if only in (None, "long"):
+            figures |= long_run(Path(scratch, "long"), options.rounds)
     publish(figures)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from infra.run import Run
-from infra.runs.manifest import SAVE, Details, manifest_key, stage_name
+from infra.runs.manifest import REMOVED, SAVE, Details, manifest_key, stage_name
 from infra.runs.record import RunRecord
 
 
@@ -39,6 +39,7 @@ def remove_old_saves(run: Run, last: int) -> None:
     kept = {*saves[-keep:], *(record.trained_by(number).round for number in needed)}
     for number in set(saves) - kept:
         if record.get(number, SAVE):
+            record.store.write(f"rounds/{stage_name(number, SAVE)}/{REMOVED}", b"")
             record.store.remove(manifest_key(stage_name(number, SAVE)))
         else:  # format 1 has the weights in the train stage, which must stay
             with run.writer.draft(number, "retired") as draft:
@@ -49,15 +50,19 @@ def remove_old_saves(run: Run, last: int) -> None:
 
 def _delete_removed_files(record: RunRecord, last: int) -> None:
     """Delete the files of removed saves. A kill may have left those of an earlier removal."""
-    folders = set()
+    folders, marks = set(), []
     for key in record.store.keys("rounds"):
         parts = key.split("/")  # rounds, the round, the stage, the attempt, and the path within it
-        if len(parts) < 6 or not parts[1].isdecimal() or int(parts[1]) > last:
+        if len(parts) < 4 or not parts[1].isdecimal() or int(parts[1]) > last:
             continue
         number, stage = int(parts[1]), parts[2]
-        if stage == SAVE and not record.get(number, SAVE):
-            folders.add("/".join(parts[:3]))
-        elif stage == "train" and record.get(number, "retired"):
+        if stage == SAVE and parts[3] == REMOVED:
+            marks.append(key)
+        elif stage == SAVE and not record.get(number, SAVE):
+            folders.add("/".join(parts[:4]))
+        elif stage == "train" and len(parts) > 5 and record.get(number, "retired"):
             folders.add("/".join(parts[:5]))
     for folder in folders:
         record.store.delete(folder)
+    for mark in marks:
+        record.store.remove(mark)

@@ -111,7 +111,7 @@ class _Mirror:
         if news:
             self._log_best()
         if news or (run.manifests and state != "RUNNING"):  # the report opens with the run's state
-            self._log_report(max(manifest.round for manifest in news or run.manifests.values()))
+            self._log_report({manifest.round for manifest in news if manifest.is_evaluation and manifest.round})
         for manifest in news:  # last, so that whatever was cut short is done again
             tracker.set_tag(self._child(manifest.round), f"logged.{manifest.stage}", manifest.fingerprint)
         tracker.log_text(self.parent, "config.json", json.dumps(run.shown_config, indent=1))
@@ -247,9 +247,11 @@ class _Mirror:
             for target in (self.parent, child):
                 self.tracker.log_metrics(target, points, manifest.time)
 
-    def _log_report(self, number: int) -> None:
+    def _log_report(self, evaluated: set[int]) -> None:
+        """Log the report to the parent, and to the latest round and the last few that have just been evaluated."""
         from tasks.report import render_report
 
         page = render_report(self.run)
-        for target in (self.parent, self._child(number)):
+        latest = max(manifest.round for manifest in self.run.manifests.values())
+        for target in (self.parent, *map(self._child, {latest, *sorted(evaluated)[-3:]})):
             self.tracker.log_text(target, "report.html", page)

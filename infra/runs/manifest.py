@@ -21,6 +21,7 @@ STAGES: dict[str, list[Work]] = {
     "train": ["train"],
 }
 SAVE = "save"  # the stage that stores a round's weights. It can be removed, and made again.
+REMOVED = "removed"  # a file in a save's folder, which says that its manifest is gone on purpose
 HEADER, HEADER_COPY = "run.json", "run.copy.json"
 _EVALUATION = r"eval-[\w.-]+-(?:greedy|[0-9a-f]{8})"
 _MANIFEST_KEY = re.compile(rf"commits/(\d{{4,}}/(?:{'|'.join(STAGES)}|{SAVE}|retired|{_EVALUATION}))\.json")

@@ -48,9 +48,9 @@ def clipped(text: str) -> str:
 def _shown_rounds(record: RunRecord) -> list[int]:
     """All rounds, or of a long run an even spread of them and of the evaluated ones, with the best."""
     evaluated = sorted({m.round for m in record.manifests.values() if m.is_evaluation})
-    best = record.best()
-    shown = {*spread(record.rounds, MAX_ROUNDS // 2), *spread(evaluated, MAX_ROUNDS // 2)}
-    return sorted(shown | (set() if best is None else {best})) if len(record.rounds) > MAX_ROUNDS else record.rounds
+    if len(record.rounds) <= MAX_ROUNDS:
+        return record.rounds
+    return sorted({*spread(record.rounds, MAX_ROUNDS // 2), *spread(evaluated, MAX_ROUNDS // 2), record.best() or 0})
 
 
 def overview(record: RunRecord, name: str) -> dict[str, Any]:

@@ -66,6 +66,7 @@ def figures_of(benchmark, *arguments):
 
 def test_finding_counts_what_the_greedy_answer_missed_and_samples_nothing_twice(smoke, tmp_path):
     arguments = ["small-sums", "--model", f"{smoke.address}@0", "--count", 40, "--out", tmp_path]
+    arguments += ["--set", "search.strategy=repair", "search.judge.kind=outcome"]
     first = figures_of("finding", *arguments)
     assert 0 < first["default: solved"] <= first["missed"] < first["problems"] == 40 and first["newly_sampled"] > 0
     assert figures_of("finding", *arguments) == first | {"newly_sampled": 0}

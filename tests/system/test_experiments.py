@@ -10,6 +10,7 @@ import pytest
 
 from flows.recipes.grid import variants
 from infra.runs.record import RunRecord
+from infra.runs.views.history import ENDING
 from infra.tracking.client import local_uri
 from tests.support.browser import browser_page
 from tests.support.models import weight_gap
@@ -73,11 +74,16 @@ def test_a_sweep_that_is_killed_midway_gives_the_same_table(smoke, tmp_path, flo
     with browser_page() as page:
         page.goto((tmp_path / "whole/sweep.html").as_uri())
         assert (page.locator("polyline").count(), page.locator("tr").count(), page.errors) == (2, 3, [])
+        assert "95% interval" in page.locator(".verdict").inner_text()
+        page.get_by_role("link", name="run 2").first.click()
+        assert page.locator(".state").inner_text().startswith("Finished")
 
 
 @pytest.mark.parametrize("harm", ["damaged", "removed"])
 def test_verify_names_any_one_file(finished, cli, harm):
-    files = [f for f in finished.rglob("*") if f.is_file() and f.parent.name != "leases" and f.name != ".lock"]
+    files = [
+        f for f in finished.rglob("*") if f.is_file() and f.parent.name != "leases" and f.name not in (".lock", ENDING)
+    ]
     assert len(files) > 40 and "whole" in cli("verify", finished).out
     for file in files:
         content = file.read_bytes()
@@ -88,7 +94,7 @@ def test_verify_names_any_one_file(finished, cli, harm):
         file.write_bytes(content)
 
 
-@pytest.mark.parametrize("pattern", ["run.json", "commits/0002/search.json", "rounds/0002/train/*/model/*.safetensors"])
+@pytest.mark.parametrize("pattern", ["run.json", "commits/0002/search.json", "rounds/0002/save/*/model/*.safetensors"])
 def test_redo_and_a_rerun_bring_it_back(finished, smoke, flow, pattern):
     next(finished.glob(pattern)).unlink()
     if pattern == "run.json":
@@ -146,8 +152,7 @@ def test_a_fork_from_the_start_reads_an_edited_file_anew(tmp_path, flow):
     words = ["run", "smoke", "--out", tmp_path / "run", *LEAST, f"data.train={file}", "rounds=0"]
     flow(*words)
     file.write_text(file.read_text() + "99+1,100\n")
-    advice = flow(*words, code=2).err.partition(": mcts-dpo ")[2].replace("NEW", str(tmp_path / "fork"))
-    flow(*advice.split())
+    flow("fork", f"{tmp_path}/run@0", "--out", tmp_path / "fork")
     assert sum(RunRecord(str(tmp_path / "fork")).sets.values()) == 21
 
 

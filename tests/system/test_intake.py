@@ -133,7 +133,7 @@ def test_files_join_from_a_folder_and_so_does_another_source(tmp_path, file):
 
 @pytest.mark.slow
 def test_objects_join_from_an_s3_prefix(tmp_path, file, s3):
-    store = open_store(f"{s3.bucket}/days-{tmp_path.name}")
+    store = open_store("s3://runs/days")
     store.write("monday.jsonl", file.read_bytes())
     record = advance(tmp_path / "run", config_of(f"{store.address}/", 2))
     store.write("tuesday.jsonl", lines(map(row, range(300, 304))).encode())

@@ -95,7 +95,9 @@ def test_a_run_resumes_extends_and_lets_operational_settings_change(finished, fl
     ]
     flow("run", "smoke", "--out", finished, *changes)
     after = RunRecord(str(finished))
-    assert after.rounds == [0, 1, 2, 3] and all(after.manifests[name] == manifest for name, manifest in before.items())
+    assert after.rounds == [0, 1, 2, 3] and all(
+        after.manifests[name] == each for name, each in before.items() if each.stage != "save"
+    )
     assert after.require(3, "train").details["first_update"] == sum(
         after.summary(n, "train")["updates"] for n in (1, 2)
     )
@@ -186,7 +188,7 @@ def test_export(smoke, cli, tmp_path):
 
 
 def test_damage_is_named_and_the_last_good_round_stays_usable(finished, cli, tmp_path):
-    [weights] = finished.glob("rounds/0002/train/*/model/model.safetensors")
+    [weights] = finished.glob("rounds/0002/save/*/model/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
     with opened(finished, "rounds=3") as run, pytest.raises(DamagedFileError, match="safetensors is damaged"):
         do(run, 3, "search")

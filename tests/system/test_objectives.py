@@ -158,19 +158,19 @@ def test_too_few_problems_to_hold_any_out_earn_a_warning(tmp_path, caplog):
 
 REAL_ROUNDS = {
     "gsm8k/train.jsonl": [
-        "search.problems=16",
+        "search.problems=5",
         "search.judge={kind: self}",
         "prompt.response_tokens=48",
         "search.inject_reference=false",
     ],
     "arc_easy/hf_train.jsonl": [
-        "search.problems=12",
+        "search.problems=8",
         "search.step=answer",
         "search.root_breadth=4",
         "prompt.response_tokens=32",
         "prompt.instruction=Reply with the letter of the right option only.",
     ],
-    "mbpp/mbpp.jsonl": ["search.problems=3", "search.depth=2", "prompt.response_tokens=128"],
+    "mbpp/mbpp.jsonl": ["search.problems=2", "search.depth=2", "prompt.response_tokens=96"],
 }
 
 

@@ -188,7 +188,7 @@ def test_a_reward_that_never_reaches_the_threshold_is_learned_from_and_shown_by_
     [shown] = re.findall(r"B - A: (\S+) in mean reward", cli("compare", f"{warmed}@0", f"{warmed}@1").out)
     assert float(shown) == pytest.approx(after - before, abs=1e-3)
     assert "mean reward" in sweep_table([{"settings": "all"} | over_seeds([record])])[1][-1]
-    assert overview(record)["rounds"][1]["eval"]["validation"]["reward"] == after
+    assert overview(record, "")["rounds"][1]["eval"]["validation"]["reward"] == after
 
 
 def test_two_searches_draw_different_samples(tiny):

@@ -25,10 +25,11 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def run_solving(stand_ins, monkeypatch, tmp_path):
     """Makes a run whose every trained round solves so many tenths of the held-out problems."""
-    sample = ScriptedModel.sample
+    sample, seen = ScriptedModel.sample, []
 
     def make(name, tenths, *more, **fork):
-        seen = []
+        if not fork:  # a fork has its parent's round 0
+            seen.clear()
 
         async def solving(engine, prefix, draws, *, affinity=""):
             seen.append(engine.weights)

@@ -87,7 +87,11 @@ def test_a_round_learns_is_shown_and_ends_alike_after_a_kill_in_mid_episode(star
     with browser_page() as page:
         page.goto((tmp_path / "report.html").as_uri())
         assert not page.errors and "Where the time went" in page.inner_text("main")
-        assert page.locator(".card.result").first.inner_text().startswith('up {"n": ')
+        assert page.locator(".card.result").first.inner_text().startswith('Tool: up {"n": ')
+        assert page.locator(".card").first.inner_text().startswith("Model")
+        assert page.evaluate(
+            "[...document.querySelectorAll('.card')].every(card => card.getBoundingClientRect().right < 1280)"
+        )
     assert "up -> " in flow("solve", "4", "--model", calm, "--trust", "--row", '{"target": 4}').out
 
     monkeypatch.setenv("CALLS", str(tmp_path / "calls"))

@@ -126,7 +126,7 @@ def test_on_a_full_disk_nothing_is_left_half_made_and_the_right_disk_is_named(sm
         assert not any(tmp_path.iterdir())
         assert f"disk that holds {tmp_path}" in cli("fork", smoke.address, "--out", tmp_path / "fork", code=1).err
     cli("export", smoke.address, "--model", tmp_path / "model")
-    assert {file.name for file in (tmp_path / "model").iterdir()} == {
+    assert {file.name for file in (tmp_path / "model").iterdir()} - {"README.md"} == {
         file.name for file in smoke.model(smoke.best()).iterdir()
     }
 
@@ -137,7 +137,7 @@ def test_clean_and_redo_free_a_disk_that_has_no_room_at_all(finished, cli, monke
     write = FolderStore.write
 
     def write_once_freed(store, key, content):
-        if any(finished.glob("rounds/0002/train/*")):
+        if any(finished.glob("rounds/0002/save/*")):
             raise no_space(finished / key)
         write(store, key, content)
 

@@ -12,7 +12,7 @@ from infra.runs.manifest import (
     FORMAT,
     HEADER,
     HEADER_COPY,
-    SAVE,
+    REMOVED,
     STAGES,
     Header,
     Manifest,
@@ -93,7 +93,7 @@ class Survey(RunRecord):
                 yield Damage(key, "does not match its checksum" if key in self.keys else "is missing")
         needed = {name for manifest in self.manifests.values() for name in manifest.inputs}
         begun = set(self.attempts().values()) if self._alone or not self.working() else set()
-        begun = {name for name in begun if not name.endswith(f"/{SAVE}")}  # a removed save goes manifest first
+        begun = {name for name in begun if f"rounds/{name}/{REMOVED}" not in self.keys}
         for name in sorted(needed | begun):
             if manifest_key(name) not in self.keys:
                 cause = "is missing" if name in needed else "is missing, or its stage was cut off as it ended"
