@@ -82,7 +82,7 @@ def taken_in(folder: str, file: str) -> dict[str, float]:
 
 
 def long_run(folder: Path, rounds: int) -> dict[str, float]:
-    """The mean time of a round with next to no work in it, over the first rounds and over the last. Reports count too."""
+    """The mean time of a round with next to no work in it, early and late in a run. Reports count too."""
     little = ["warm_start.problems=0", "search={strategy: sample, leaves: 2, problems: 2, judge: {kind: outcome}}"]
     little += ["train.objective=grpo", "grading.function=benchmarks.scale:variety", "prompt.response_tokens=4"]
     little += ["tiny.layers=1", "data.validation_size=2", "data.test_size=0", "eval.every=10", f"rounds={rounds}"]

@@ -215,7 +215,7 @@ def perform(run: Run, *stages: Stage) -> None:
         time.sleep(LEASE_POLL_SECONDS)
         run.writer.leases.confirm()
     run.record.files.cache.let_go()  # what these stages need, they ask for again
-    with run.writer.holding(lease), blaming():
+    with run.writer.holding(lease, stages[0].round), blaming():
         run.writer.plugins.check(run.config)
         for stage in stages:
             stage.kind.work(run, stage)

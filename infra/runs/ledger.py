@@ -64,25 +64,27 @@ class Ledger:
             )
         return self
 
-    def refresh(self) -> None:
-        """Read whatever has been committed since the last look."""
+    def refresh(self, number: int | None = None) -> None:
+        """Read what has been committed since the last look: in any round, or more quickly, in the round `number`."""
         with self._refreshing:
             header = self._read_header()
             if header is not None:
-                self._take_in(header)
+                self._take_in(header, number)
 
-    def _take_in(self, header: Header) -> None:
+    def _take_in(self, header: Header, number: int | None) -> None:
         """Adopt a header that was just read, and read the manifests that are new."""
         if header.get("redone") != self.header.get("redone"):
-            self.manifests = {}
+            self.manifests, number = {}, None
         self.header = _with_todays_settings(header)
         if self.header["format"] > FORMAT:
             raise UserError(f"{self.address} has format {self.header['format']}, and needs a newer mcts-dpo")
-        found = {}
-        for name in sorted(filter(None, map(stage_of, self.store.keys("commits")))):
+        found = {name: known for name, known in self.manifests.items() if number not in (None, known.round)}
+        listed = self.store.keys("commits" if number is None else f"commits/{number:04}")
+        for name in filter(None, map(stage_of, listed)):
             with suppress(FileNotFoundError):  # a save that was removed a moment ago
                 found[name] = self._settled(name) or self._read_manifest(name)
-        self.manifests = {name: manifest for name, manifest in found.items() if manifest.name == name}
+        ours = [(name, manifest) for name, manifest in found.items() if manifest.name == name]
+        self.manifests = dict(sorted(ours, key=lambda entry: (entry[1].round, entry[0])))
 
     def _settled(self, name: str) -> Manifest | None:
         """A manifest that has been read before, unless it is an intake that may since have been replaced."""

@@ -47,8 +47,10 @@ class RoundPlan:
         for stage in ("search", "train"):  # once settled, a later evaluation does not change it
             if manifest := record.get(self.number, stage):
                 return manifest.details["start"]
+        if not (self.config.leaves_setbacks and record.get(last, evaluation_stage(VALIDATION))):
+            return last
         best = record.best(up_to=last)
-        if not self.config.leaves_setbacks or best in (None, last) or last not in record.validation_scores():
+        if best is None or best == last or last not in record.validation_scores():
             return last
         before, after = (record.predictions(each, evaluation_stage(VALIDATION)) for each in (best, last))
         return best if is_setback(before, after, train.promotion_alpha) else last

@@ -51,7 +51,8 @@ class Survey(RunRecord):
 
     _alone = False
 
-    def refresh(self) -> None:
+    def refresh(self, number: int | None = None) -> None:
+        """Read the whole run anew, and note what is damaged."""
         self.damage: list[Damage] = []
         self.keys = set(self.store.keys(""))
         headers = [json.loads(found) for key in (HEADER, HEADER_COPY) if (found := self._sealed(key, None))]

@@ -71,10 +71,10 @@ class Writer:
             raise UserError(f"{record.address} holds files but no run; give --out an empty or new place")
 
     @contextmanager
-    def holding(self, name: str) -> Iterator[None]:
-        """Hold a lease. Every commit first confirms all that are held."""
+    def holding(self, name: str, number: int | None = None) -> Iterator[None]:
+        """Hold a lease, and see what its last holder has committed. `number` is the round that it is for, if any."""
         with self.leases.holding(name):
-            self.record.refresh()
+            self.record.refresh(number if self.leases.outermost == RUN else None)
             yield
 
     @contextmanager
@@ -149,7 +149,7 @@ class Writer:
             FORMAT, number, stage, draft.settings, draft.inputs, folder, files, summary, *times, details
         )
         patiently(lambda: self._write(manifest))
-        self.record.refresh()
+        self.record.refresh(number)
         self.scratch.tidy(manifest)
         return self.record.manifests[manifest.name]
 
@@ -158,7 +158,7 @@ class Writer:
         record = self.record
         self.leases.confirm()
         # A stage on a pool can outlive its parent, and the run may since have been restarted with other settings.
-        record.refresh()
+        record.refresh(manifest.round)
         if not manifest.stands_aside and changed_settings(record, manifest, record.config):
             changes = ", ".join(changed_settings(record, manifest, record.config).values())
             raise LeaseError(f"{manifest.name} is not committed, because the run has changed {changes}")
