@@ -108,7 +108,7 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
             tree.task = task
             await asyncio.to_thread(trees.add, str(place), records.dump(tree))
             finished[place] = tree.sampled_tokens
-            shown.add(tree)
+            shown.add(place, tree)
 
         while missing := set(current_wave()) - finished.keys():
             wave = current_wave()
@@ -134,25 +134,28 @@ class _Progress(ExitStack):
         self._bar = self.enter_context(progress(f"Round {number} of {run.config.rounds}: search"))
         self._live = self.enter_context(LiveFeed(run.record, run.config.tracking, number, "search", shard))
         self._earlier_trees = sum(run.record.summary(each, "search").get("trees", 0) for each in range(number))
+        # This round's own share would mislead until its end, since a search that begins right is the first to finish.
+        earlier = run.record.summary(number - 1, "search").get("first_try")
+        if earlier is not None:
+            self._bar.note = f"{earlier:.0%} were right at the first try in round {number - 1}"
         self._counts, self._started, self._total = Counter[str](), time.monotonic(), 0
 
     def begin_wave(self, done: int, total: int) -> None:
         self._total = total
         self._bar.move(done, total)
 
-    def add(self, tree: Tree) -> None:
+    def add(self, place: int, tree: Tree) -> None:
+        """Count the finished tree of the problem at this place in the round."""
         counts, bar, first = self._counts, self._bar, tree.first_answer
         counts.update(trees=1, solved=tree.solved, tokens=tree.sampled_tokens, open=bool(tree.open_rewards))
-        counts.update(first_right=bool(first and first.verdict == "correct"))
         figures = {"progress": (bar.done + 1) / self._total}
         if not counts["open"]:  # where a reward has no threshold, nothing is right
             figures["solved_share"] = counts["solved"] / counts["trees"]
-            figures["first_try"] = counts["first_right"] / counts["trees"]
-            bar.note = f"{figures['first_try']:.0%} right at the first try"
         figures["tokens_per_second"] = counts["tokens"] / (time.monotonic() - self._started)
         bar.advance()
         self._live.add(self._earlier_trees + bar.done, bar.done, self._total, figures)
-        if first and time.monotonic() - _Progress._last_answer > ANSWER_SECONDS:
+        # The answer at a fixed place is a fair one, where the first to finish is mostly right.
+        if place == 0 and first and time.monotonic() - _Progress._last_answer > ANSWER_SECONDS:
             _Progress._last_answer = time.monotonic()
             outcome = first.verdict or "ungraded" if first.reward is None else f"reward {first.reward:.3g}"
             log.info("  Asked: %s\n  Answered (%s): %s", excerpt(tree.question), outcome, excerpt(tree.text(first)))

@@ -15,7 +15,7 @@ from infra.runs.views.history import Change
 from infra.runs.views.status import round_status
 from mcts_core.config import Config
 from mcts_core.config.readers import values_of
-from mcts_core.evaluation.summary import describe_score
+from mcts_core.evaluation.summary import describe_score, scores_in
 
 log = logging.getLogger("mcts_dpo")
 RECENT_ROUNDS = 20
@@ -24,12 +24,14 @@ RECENT_ROUNDS = 20
 def rounds_table(state: dict[str, Any]) -> list[list[str]]:
     """A header and one row a round."""
     rounds = state["rounds"]
-    sets = sorted({name for entry in rounds for name in entry["eval"]}, key=lambda name: (name != "validation", name))
+    evaluated = {entry["round"]: _scores_of(entry) for entry in rounds}
+    names = {name for found in evaluated.values() for name in found}
+    sets = sorted(names, key=lambda name: (not name.startswith("validation"), name))
     noun = "traces" if any(entry["traces"] for entry in rounds) else "pairs"
     rewards = any("held_out" in entry["train"] for entry in rounds)
     rows = [["round", "trees", noun, *sets, *(["held-out pairs"] if rewards else []), "time"]]
     for entry in rounds:
-        scores = [describe_score(entry["eval"][name]) if name in entry["eval"] else "" for name in sets]
+        scores = [evaluated[entry["round"]].get(name, "") for name in sets]
         if rewards:
             held = entry["train"].get("held_out")
             scores.append(describe_score(held | {"accuracy": held["mean"]}) if held else "")
@@ -37,6 +39,15 @@ def rounds_table(state: dict[str, Any]) -> list[list[str]]:
         label = f"{entry['round']} (best)" if entry["round"] == state["best"] else str(entry["round"])
         rows.append([label, str(entry["trees"]), str(entry[noun]), *scores, f"{minutes}:{seconds:02}"])
     return rows
+
+
+def _scores_of(entry: dict[str, Any]) -> dict[str, str]:
+    """A round's scores in words, by set, and by source where a set has several."""
+    scores = {}
+    for name, summary in entry["eval"].items():
+        parts = scores_in(name, summary) if "by_source" in summary else {name: summary}
+        scores |= {key: describe_score(part) for key, part in parts.items()}
+    return scores
 
 
 def sweep_table(rows: Sequence[dict[str, Any]]) -> list[list[str]]:

@@ -74,7 +74,7 @@ class PairsConfig(Section):
 
 class LoraConfig(Section):
     rank: Annotated[NonNegativeInt, Changes("train", for_good=True)] = 0
-    """Above 0, train a LoRA adapter of this rank, and merge it for serving."""
+    """Above 0, train a LoRA adapter of this rank, in place of the whole model."""
     alpha: Adapts[PositiveFloat] = 32
     """The adapter's scale is alpha / rank."""
     modules: Adapts[str | list[str]] = "all-linear"

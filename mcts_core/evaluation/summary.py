@@ -254,10 +254,11 @@ def describe_score(summary: dict[str, Any]) -> str:
     notes += [f"{count} {name.replace('_', ' ')}" for name, count in verdicts.items() if name in named]
     if unscored := verdicts.get("unscored"):
         notes.append(f"{unscored} unscored" + (f": {'; '.join(summary['unscored'])}" if "unscored" in summary else ""))
-    return _main_figure(summary) + (f" [{', '.join(notes)}]" if notes else "")
+    return main_figure(summary) + (f" [{', '.join(notes)}]" if notes else "")
 
 
-def _main_figure(summary: dict[str, Any]) -> str:
+def main_figure(summary: dict[str, Any]) -> str:
+    """The score of an evaluation of one task, with its interval, in words."""
     if summary.get("n") == 0:
         return "no score"
     if "reward" in summary:

@@ -14,7 +14,7 @@ from infra.runs.views.history import notes_by_round, state_of
 from infra.runs.views.status import round_status
 from mcts_core.config import flatten
 from mcts_core.errors import UserError
-from mcts_core.evaluation.summary import Prediction, describe_score, scores_in
+from mcts_core.evaluation.summary import Prediction, main_figure, scores_in
 from mcts_core.problems.splits import VALIDATION
 
 Item = TypeVar("Item")
@@ -65,7 +65,7 @@ def overview(record: RunRecord, name: str) -> dict[str, Any]:
     rounds = (_round(record, number, *so_far[number]) for number in _shown_rounds(record))
     return {
         "name": name,
-        "best": record.best() if record.validation_scores() else None,
+        "best": record.best() if len(record.validation_scores()) > 1 else None,
         "rounds": list(within(rounds, ROUND_BYTES)),
         "all_rounds": len(record.rounds),
         "changes": [[number, "; ".join(notes)[:SETTING_CHARS]] for number, notes in notes_by_round(record).items()],
@@ -104,8 +104,7 @@ def _findings(record: RunRecord) -> list[str]:
         return ["No round has been evaluated."]
     best = record.best() or 0
     if evaluated == [0]:
-        scores = (f"on {name}, {describe_score(found.summary)}" for name, found in record.evaluations(0).items())
-        return [f"Only round 0 has been evaluated: {'; '.join(scores)}."]
+        return ["Only round 0 has been evaluated, so no gain has been measured."]
     if not best:
         later = len(evaluated) - 1
         barred = " and passed the guard set" if not all(map(record.may_be_best, evaluated)) else ""
@@ -114,9 +113,11 @@ def _findings(record: RunRecord) -> list[str]:
         result = compare((record, 0), (record, best))
     except UserError:
         return [f"Round {best} has no evaluation in common with round 0."]
-    before, after = (describe_score(result[side]["eval"]) for side in "ab")
+    before, after = (scores_in(result["set"], result[side]["eval"]) for side in "ab")
     role = "the best on validation" if record.validation_scores() else "the latest"
-    found = [f"On {result['set']}: {before} at round 0, and {after} at round {best}, {role}."]
+    names = [result["set"]] if result["set"] in after else list(after)
+    changes = (f"on {name}, from {main_figure(before[name])} to {main_figure(after[name])}" for name in names)
+    found = [f"From round 0 to round {best}, {role}: {'; '.join(changes)}."]
     found.append(verdict(("round 0", f"round {best}"), result["difference"], result["measure"], result["set"]))
     if result["set"] == VALIDATION:
         found.append("Validation chose that round, so it flatters it. No test set has confirmed this.")

@@ -36,7 +36,8 @@ function scores() {
   // Accuracies share an axis. Rewards have one for each source, since their scales may differ.
   const titleOf = (line) => ({ accuracy: "Accuracy", reward: `Mean reward${line.source && ` on ${line.source}`}`, judge_score: "The judge's score" })[kindOf(line.points[0])];
   const axes = { round: ["by round", String], tokens: ["by sampled tokens", compact], elapsed: ["by seconds of work", compact] };
-  const charts = [...new Set(series("round").map(titleOf))].map((title) => h("div", { class: "columns small" },
+  const hasCourse = series("round").some((line) => line.points.length > 1);
+  const charts = hasCourse && [...new Set(series("round").map(titleOf))].map((title) => h("div", { class: "columns small" },
     Object.entries(axes).map(([axis, [by, across]]) => chart(`${title}, ${by}`, series(axis).filter((line) => titleOf(line) === title),
       { ...SMALL, label: title === "Accuracy" ? points : short, across, marks: marksAlong(axis) }))));
   const table = (run) => h("div", {}, data.other && h("b", {}, run.name), h("table", {}, row("th", ["round", "sampled tokens", ...sets]),
@@ -60,7 +61,7 @@ function learning() {
   const charts = [
     shares.length > 0 && chart("Right at the first try", shares, { ...options, label: points }),
     ...rewards.map((line) => chart("Reward at the first try", [line], options)),
-    ...parts.map(([set, series]) => series.length > 0 && chart(`Parts of the reward, on ${set}`, series, options)),
+    ...parts.map(([set, series]) => series.some((line) => line.points.length > 1) && chart(`Parts of the reward, on ${set}`, series, options)),
   ].filter(Boolean);
   return charts.length ? section("Learning, by round",
     h("p", { class: "soft" }, "A first try is on a round's own problems, before it trains on them. Those differ from round to round, so expect noise."),

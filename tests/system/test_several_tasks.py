@@ -47,7 +47,7 @@ def test_each_source_is_asked_and_graded_its_own_way_and_has_its_own_figures(tmp
     for summary in (record.summary(1, "search"), record.summary(1, "eval-validation-greedy")):
         assert "reward" not in summary and "accuracy" not in summary
         assert ["reward" in summary["by_source"][name] for name in ("own", "plain")] == [True, False]
-    assert "own: mean reward" in cli("status", record.address).out
+    assert "validation/own" in cli("status", record.address).out
     assert "% of the range" in cli("compare", f"{record.address}@0", f"{record.address}@1").out
 
     assert "--trust" in cli("eval", record.address, code=2).err
