@@ -27,13 +27,15 @@ REWARD = "def variety(completions, **_):\n    return [len(set(str(each))) / 100 
 
 def on_disk(folder: Path) -> tuple[int, int]:
     """How many models lie in a folder, and the bytes of all its files. Weights in memory do not count."""
-    models = size = 0
+    sizes, models = {}, set()
     for parent, _, names in os.walk(folder):
         for file in (Path(parent, name) for name in names):
             with suppress(FileNotFoundError):
-                size += file.lstat().st_size
-                models += file.name == "model.safetensors" and not file.is_symlink()
-    return models, size
+                status = file.lstat()
+                sizes[status.st_ino] = status.st_size  # a file with two names takes its room once
+                if file.name == "model.safetensors" and not file.is_symlink():
+                    models.add(status.st_ino)
+    return len(models), sum(sizes.values())
 
 
 def work_in(stages: list[dict[str, Any]], name: str) -> float:

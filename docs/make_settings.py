@@ -18,10 +18,11 @@ Set these in a YAML file, or as `key=value` on the command line. A file may begi
 file) and hold only what differs. Lists and mappings are written in YAML's brackets:
 `'data.train=[gsm8k, {source: math, count: 500}]'`. Relative paths start from the working folder.
 
-The column *changes* names the stages whose result a setting changes. A setting of search, pairs or train may
-[change from the next round on](operations.md#changing-settings), and so may `data.train`. Once any other stage has finished,
-another value is refused, and needs a [fork](experiments.md). A setting with nothing in that column may change at any time. So
-may one marked *rounding*, but forks, sweeps and `eval` do not reuse work that was done with another value of it.
+The column *changes* names the stages whose result a setting changes. A setting of search, pairs or train
+may [change from the next round on](operations.md#changing-settings), and so may `data.train`. Once any other stage
+has finished, another value is refused, and needs a [fork](experiments.md). A setting with nothing in that column may
+change at any time. So may one marked *rounding*, but forks, sweeps and `eval` do not reuse work that was done with
+another value of it.
 
 A setting that only some methods read says which. If you change one that nothing in your run reads, you are told before
 the run starts. `mcts-dpo config smoke` prints just the settings that a recipe's methods read.

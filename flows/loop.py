@@ -54,6 +54,7 @@ def _opened(
     with ExitStack() as stack:
 
         def open_run() -> Run:
+            """Check the config against the stored run, and take the lease. `stack` gives both up again."""
             run = stack.enter_context(Run(out, config))
             preflight(run)
             warn_of_unread(run, recipes)

@@ -125,7 +125,7 @@ def _list_sources(run: Run, details: Details) -> list[_Listing]:
                     files = files_at(source.source, place, whole_lines=True)
         except (OSError, StoreError, UserError):
             files = None
-        listings.append(_Listing(source, place, files))
+        listings.append(_Listing(source, place, files or None))  # an empty folder may be a disk that is not mounted
     return listings
 
 

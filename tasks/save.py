@@ -13,7 +13,7 @@ def save(run: Run, number: int) -> None:
         return
     trained = run.record.trained_by(number)
     with run.writer.draft(trained.round, SAVE, [trained]) as draft:
-        saved = run.weights.move_to(trained.round, draft.output)
+        saved = run.weights.copy_to(trained.round, draft.output)
         details = Details(layout=dict(saved.layout or {}), probe=asdict(saved.probe) if saved.probe else None)
         run.writer.commit(draft, {}, details)
 
@@ -35,7 +35,13 @@ def remove_old_saves(run: Run, last: int) -> None:
         return
     saves = [number for number in record.stored_rounds if 0 < number <= last]
     # With the weights that it began from, the last round can be forked or redone at once.
-    needed = (record.best() or 0, record.champion() or 0, record.require(last, "train").details.get("start", 0))
+    # MLflow hears of a new champion a little later, and serves the former one until then.
+    needed = (
+        record.best() or 0,
+        record.champion() or 0,
+        record.published() or 0,
+        record.require(last, "train").details.get("start", 0),
+    )
     kept = {*saves[-keep:], *(record.trained_by(number).round for number in needed)}
     for number in set(saves) - kept:
         if record.get(number, SAVE):
@@ -50,7 +56,8 @@ def remove_old_saves(run: Run, last: int) -> None:
 
 def _delete_removed_files(record: RunRecord, last: int) -> None:
     """Delete the files of removed saves. A kill may have left those of an earlier removal."""
-    folders, marks = set(), []
+    folders, marks, pinned = set(), [], record.pinned()
+    being_saved = None if pinned is None else record.trained_by(pinned).round  # perhaps, by `champion`
     for key in record.store.keys("rounds"):
         parts = key.split("/")  # rounds, the round, the stage, the attempt, and the path within it
         if len(parts) < 4 or not parts[1].isdecimal() or int(parts[1]) > last:
@@ -58,7 +65,7 @@ def _delete_removed_files(record: RunRecord, last: int) -> None:
         number, stage = int(parts[1]), parts[2]
         if stage == SAVE and parts[3] == REMOVED:
             marks.append(key)
-        elif stage == SAVE and not record.get(number, SAVE):
+        elif stage == SAVE and number != being_saved and not record.get(number, SAVE):
             folders.add("/".join(parts[:4]))
         elif stage == "train" and len(parts) > 5 and record.get(number, "retired"):
             folders.add("/".join(parts[:5]))

@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 
 from flows.cli.arguments import Overwrite, RoundAddress, Settings, Trust
+from flows.scheduling.table import Stage, perform
 from infra import models
 from infra.run import Run
-from infra.runs.manifest import SAVE, stage_name
+from infra.runs.manifest import SAVE
 from infra.runs.model_card import base_name, write_card_and_licence
 from infra.runs.record import PIN, RunRecord, find_run, open_round, split_round
 from infra.runs.resolving import model_of
@@ -19,7 +20,6 @@ from infra.store import disk
 from infra.tracking.client import CHAMPION
 from infra.trainer.job import ADAPTER
 from mcts_core.errors import MctsDpoError, UserError
-from tasks.save import save
 
 
 def export(
@@ -124,11 +124,9 @@ def _pin(record: RunRecord, number: int, trust: bool) -> None:
     pin = {"round": number, "folder": record.require(number, "train").folder, "time": time.time()}
     record.store.write(PIN, json.dumps(pin).encode())  # first, so that the run does not remove those weights
     try:
-        with (
-            Run(record.address, record.config, trusted=trust) as run,
-            run.writer.holding(stage_name(number, SAVE)),
-        ):
-            save(run, number)
+        if not record.has_weights(number):
+            with Run(record.address, record.config, trusted=trust) as run:
+                perform(run, Stage(SAVE, number))
     except (MctsDpoError, KeyboardInterrupt):
         if earlier:
             record.store.write(PIN, earlier)

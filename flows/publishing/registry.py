@@ -1,5 +1,6 @@
 """MLflow's model registry: each round that is saved is a version, and the alias `champion` marks the one to deploy."""
 
+import json
 import logging
 import re
 import tempfile
@@ -7,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from infra.runs.record import RunRecord
+from infra.runs.record import PUBLISHED, RunRecord
 from infra.runs.resolving import model_of
 from infra.runs.views.compare import lead_on_validation
 from infra.serving.folder import WEIGHTS, write_model_folder
@@ -42,6 +43,8 @@ class Registry:
         versions = self._register_rounds()
         if champion in versions and self._should_lead(champion):
             self.tracker.client.set_registered_model_alias(self.name, CHAMPION, versions[champion].version)
+            if self.run.published() != champion:
+                self.run.store.write(PUBLISHED, json.dumps({"round": champion}).encode())
 
     def _register_rounds(self) -> dict[int, Any]:
         """The version of each stored round. It reads its weights from the store, unless they have been uploaded."""

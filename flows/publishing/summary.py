@@ -43,7 +43,7 @@ def rounds_table(state: dict[str, Any]) -> list[list[str]]:
 
 def _scores_of(entry: dict[str, Any]) -> dict[str, str]:
     """A round's scores in words, by set, and by source where a set has several."""
-    scores = {}
+    scores: dict[str, str] = {}
     for name, summary in entry["eval"].items():
         parts = scores_in(name, summary) if "by_source" in summary else {name: summary}
         scores |= {key: describe_score(part) for key, part in parts.items()}

@@ -5,7 +5,7 @@ Stages run on the main thread, one after another. Those that run aside queue up 
 
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from typing import Self
 
@@ -66,6 +66,12 @@ class Lanes:
         # A daemon, so that one which waits to retry cannot keep an interrupted command alive.
         threading.Thread(target=contextvars.copy_context().run, args=[take_turn], daemon=True).start()
         return ending
+
+    def wait_for(self, stages: Iterable[Stage]) -> None:
+        """Wait until those of the stages that have been added are over, and raise what any has raised."""
+        for stage in stages:
+            if (stage.name, stage.round) in self._endings:
+                self._endings[stage.name, stage.round].result()
 
     def join(self) -> None:
         """Wait until every lane is empty, and raise what any has raised."""

@@ -72,6 +72,7 @@ def _wind_up(run: Run, number: int, lanes: Lanes, reports: BackgroundReports) ->
             lanes.add(stage)
 
     def tidy_and_report() -> None:
+        lanes.wait_for(stages)
         if run.record.has_weights(number):
             _tidy(run, number)
         log_warnings(run.record, number)

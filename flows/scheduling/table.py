@@ -160,7 +160,7 @@ STAGES = {
         work=_search,
         place="search",
         needs=_search_needs,
-        is_due=lambda run, number: number > 0 and run.config.searches,
+        is_due=lambda run, number: number > 0 and run.config.searches and not run.record.get(number, "pairs"),
     ),
     "pairs": StageKind(
         work=lambda run, stage: pairs.make_pairs(run, stage.round),
@@ -209,7 +209,10 @@ def stages_of(run: Run, number: int) -> list[Stage]:
 
 
 def perform(run: Run, *stages: Stage) -> None:
-    """Do stages of one round and place in this process, under their lease. Wait for an orphaned attempt that has it."""
+    """Do stages in this process, one after another. They must be of one round, and have one lease.
+
+    If an attempt that has outlived its parent still holds that lease, this waits for it.
+    """
     lease = stages[0].lease
     while run.writer.leases.named(lease).is_held():
         time.sleep(LEASE_POLL_SECONDS)

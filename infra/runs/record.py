@@ -23,7 +23,7 @@ from mcts_core.problems.types import Problem
 from mcts_core.search.tree import Tree
 from mcts_core.text.prompts import Prompter
 
-PIN = "champion.json"
+PIN, PUBLISHED = "champion.json", "published.json"
 _MAKE_REWARDS = ("grading.", "environment.")  # how the keys of such settings begin
 
 
@@ -121,6 +121,8 @@ class RunRecord(Ledger):
         """Whether a round has passed the guard set, if the run has one. Round 0 sets the standard."""
         if number == 0 or GUARD not in self.summary(0, "prepare").get("sets", ()):
             return True
+        if self.trained_by(number).details.get("reward"):  # a reward model answers nothing
+            return True
         guarded = self.get(number, evaluation_stage(GUARD))
         return guarded is not None and "worse_than" not in guarded.summary
 
@@ -139,6 +141,13 @@ class RunRecord(Ledger):
     def pinned_at(self) -> float:
         """When they did, or 0."""
         return float(self._pin().get("time", 0))
+
+    def published(self) -> int | None:
+        """The round that MLflow last had as the champion."""
+        with suppress(FileNotFoundError):
+            number = int(json.loads(self.store.read(PUBLISHED))["round"])
+            return number if self.get(number, "train") else None
+        return None
 
     def champion(self) -> int | None:
         """The round to deploy: the pinned one, or else the best."""

@@ -1,6 +1,7 @@
 """Writing to a disk that may fill up, and beside files that are not ours to replace."""
 
 import errno
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -71,3 +72,12 @@ def copy_folders(sources: Sequence[Path], target: Path) -> None:
                     entry.rename(target / entry.name)
             else:
                 copy.rename(target)
+
+
+def link_or_copy(file: str | Path, to: str | Path) -> None:
+    """Give a file a second name, or where that cannot be done, a copy."""
+    Path(to).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(file, to)
+    except OSError:  # another disk, or one without links
+        shutil.copyfile(file, to)

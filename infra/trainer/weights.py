@@ -15,6 +15,7 @@ from typing import Protocol
 
 from infra.engines import takes_adapters
 from infra.machine.placement import Placement
+from infra.store.disk import link_or_copy
 from infra.trainer import launch
 from infra.trainer.job import ADAPTER, ADAPTER_FILE, MODEL, MODEL_FILE, Job, Result
 from infra.trainer.learner import Event, Learner
@@ -83,7 +84,7 @@ class Weights:
         self._rounds, self._placement, self._learner = rounds, placement, learner
         self._folder, self._make_room = folder, make_room
         self._handovers: dict[int, _Handover] = {}
-        self._written: dict[int, SavedWeights] = {}  # weights that are in `folder`, and not in the store
+        self._written: dict[int, SavedWeights] = {}  # the weights that are in `folder`
         self._unsaved: SavedWeights | None = None  # describes the learner's last job, until that is saved
         self._learner_lock = threading.RLock()  # under overlap, the engine's thread may need the learner too
         self._most_kept = 2 if placement.side_by_side else 1  # under overlap, the engine is a round behind
@@ -93,6 +94,9 @@ class Weights:
         number = training.round
         with self._learner_lock:
             self._forget(number)
+            for earlier in [each for each in self._written if each <= number - self._most_kept]:
+                if self._rounds.saved(earlier):
+                    self._remove_written(earlier)
             if not self._placement.hands_over:
                 return self._learn(training, on_event)
             self._free_handovers(keep=self._most_kept - 1)
@@ -137,13 +141,14 @@ class Weights:
         with self._learner_lock:
             return self._find(number) or self._write(number)
 
-    def move_to(self, number: int, folder: Path) -> SavedWeights:
-        """Put the files of weights that are not stored yet into an empty folder. Returns what is known about them."""
+    def copy_to(self, number: int, folder: Path) -> SavedWeights:
+        """Put the files of weights that are not stored yet into a folder. Returns what is known about them.
+
+        They are linked and not moved, since an engine may be reading them, and storing them may have to be tried again.
+        """
         with self._learner_lock:
             saved = self.on_disk(number)
-            for part in (self._folder / f"saved-{number}").iterdir():
-                shutil.move(part, folder)
-            self._remove_written(number)
+            shutil.copytree(self._folder / f"saved-{number}", folder, copy_function=link_or_copy, dirs_exist_ok=True)
         return saved
 
     def close(self) -> None:
@@ -194,7 +199,7 @@ class Weights:
 
     def _write(self, number: int) -> SavedWeights:
         """Save a round's weights and optimizer state in this object's folder."""
-        if not self._unsaved:  # the ranks can save a job only once
+        if not self._unsaved:  # the ranks can save a job only once, so a failed save takes new ones
             self._learner.close()
         self._bring_learner_to(number)
         unsaved, self._unsaved = self._unsaved, None

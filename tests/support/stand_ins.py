@@ -7,6 +7,7 @@ import functools
 import os
 import random
 import shutil
+import time
 from itertools import count
 
 import pytest
@@ -132,12 +133,13 @@ class ScriptedRanks:
 class ScriptedLearner(Learner):
     """The real learner's choice between living ranks and new ones, with ranks that only keep a digest."""
 
-    jobs = 0
+    jobs, seconds = 0, 0
 
     def _begin(self, job):
         self._job, self.holds, self._ranks = job, None, self._ranks or ScriptedRanks(job)
         shutil.rmtree(job.output, ignore_errors=True)
         job.output.mkdir(parents=True)
+        time.sleep(self.seconds)
         ranks, ScriptedLearner.jobs = self._ranks, ScriptedLearner.jobs + 1
         ranks.weights = fingerprint(ranks.weights, ranks.moments, str(what_a_job_asks(job)))
         ranks.moments = fingerprint(ranks.moments, ranks.weights)
@@ -152,6 +154,7 @@ class ScriptedLearner(Learner):
 
     def _finish(self, order, answer):
         job = self._job
+        assert self._ranks
         if order == "save":
             self._write_model(job.output / MODEL)
             (job.output / STATE).mkdir()

@@ -9,7 +9,7 @@ import mlflow
 import pytest
 
 from flows.recipes.grid import variants
-from infra.runs.record import RunRecord
+from infra.runs.record import PUBLISHED, RunRecord
 from infra.runs.views.history import ENDING
 from infra.tracking.client import local_uri
 from tests.support.browser import browser_page
@@ -82,7 +82,9 @@ def test_a_sweep_that_is_killed_midway_gives_the_same_table(smoke, tmp_path, flo
 @pytest.mark.parametrize("harm", ["damaged", "removed"])
 def test_verify_names_any_one_file(finished, cli, harm):
     files = [
-        f for f in finished.rglob("*") if f.is_file() and f.parent.name != "leases" and f.name not in (".lock", ENDING)
+        f
+        for f in finished.rglob("*")
+        if f.is_file() and f.parent.name != "leases" and f.name not in (".lock", ENDING, PUBLISHED)
     ]
     assert len(files) > 40 and "whole" in cli("verify", finished).out
     for file in files:

@@ -213,3 +213,23 @@ def test_a_setting_changes_from_the_next_round_on_as_it_would_in_a_fork(tmp_path
     assert changed.require(2, "train") == record.require(2, "train")
     assert notes_by_round(changed) == {3: ["search.leaves is 3 (was 6)", "train.learning_rate is 0.001 (was null)"]}
     assert advance(record.address, config_of(file, 4, *changes)).manifests == changed.manifests
+
+
+def test_a_folder_that_is_emptied_is_taken_to_be_gone(tmp_path, file):
+    (folder := tmp_path / "inbox").mkdir()
+    file = file.rename(folder / file.name)
+    before = training_set(advance(tmp_path / "run", config_of(folder, 1)), 1)
+    file.unlink()
+    assert training_set(advance(tmp_path / "run", config_of(folder, 2)), 2) == before
+
+
+def test_a_fork_with_other_problems_takes_them_from_its_first_round_on(tmp_path, file):
+    parent = advance(tmp_path / "run", config_of(file, 2))
+    (other := tmp_path / "other.jsonl").write_text(lines(map(row, range(500, 504))))
+    assert searched(advance(tmp_path / "fork", config_of(other, 2), parent=parent, number=2), 2) == set(range(500, 504))
+
+
+def test_rounds_that_trained_on_solutions_are_not_searched_when_later_ones_search(tmp_path):
+    advance(tmp_path / "run", load_config("smoke", [*BASE, *METHODS["solutions"], "rounds=2"]))
+    record = advance(tmp_path / "run", load_config("smoke", [*BASE, *METHODS["repair"], "rounds=3"]))
+    assert [bool(record.get(number, "search")) for number in (1, 2, 3)] == [False, False, True]

@@ -1,14 +1,16 @@
 """Weights are saved now and then. Whatever is not saved comes out the same when it is trained again."""
 
+import json
 import random
 from pathlib import Path
 
 import pytest
 
 from flows.recipes.configuring import load_config
-from infra.runs.record import RunRecord
+from infra.runs.record import PUBLISHED, RunRecord
 from infra.runs.resolving import model_of
 from infra.runs.writing.upkeep import Survey
+from infra.store.folder import FolderStore
 from infra.trainer.job import MODEL_FILE
 from mcts_core import UserError
 from tests.support.stand_ins import BASE, METHODS, Killed, ScriptedLearner, advance, kill_at, results
@@ -103,3 +105,25 @@ def test_a_users_loss_makes_a_round_again_only_if_it_is_trusted_and_unchanged(tm
     loss.write_text(loss.read_text() + "# edited\n")
     with pytest.raises(UserError, match="has changed"):
         model_of(record, 2, trust=True)
+
+
+def test_an_overlapped_run_with_a_slow_trainer_ends_and_resumes_between_two_evaluations(tmp_path, monkeypatch):
+    config, upload = config_of("overlapped", "eval.every=5", "rounds=4", "flow.save_minutes=0"), FolderStore.upload
+    monkeypatch.setattr(ScriptedLearner, "seconds", 0.3)
+
+    def die_in_a_save(store, key, file):
+        if "0002/save" in key:
+            raise Killed
+        upload(store, key, file)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(FolderStore, "upload", die_in_a_save)
+        advance(tmp_path / "killed", config)
+    assert weights(advance(tmp_path / "killed", config), 4) == weights(advance(tmp_path / "calm", config), 4)
+
+
+def test_the_champion_that_mlflow_serves_is_kept_until_it_has_another(tmp_path):
+    record = advance(tmp_path / "run", config_of("in turn", "eval.every=1", "rounds=2"))
+    number = 1 if record.best() != 1 else 2
+    record.store.write(PUBLISHED, json.dumps({"round": number}).encode())
+    assert advance(record.address, config_of("in turn", "eval.every=1", "flow.keep_models=1")).has_weights(number)

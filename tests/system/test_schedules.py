@@ -9,10 +9,10 @@ import pytest
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 
+from flows.scheduling.table import Stage, perform
 from infra.engines.embedded.engine import EmbeddedEngine
 from infra.runs.record import RunRecord
 from infra.runs.views.pace import pace
-from infra.store.folder import FolderStore
 from infra.tracking.live import LiveFeed
 from infra.trainer.learner import Learner
 from tasks import search
@@ -20,7 +20,7 @@ from tests.infrastructure.test_trainer import fork_servers
 from tests.support.learning import assert_learned
 from tests.support.models import plain_logprobs, weight_gap
 from tests.support.needs import ROOT
-from tests.support.runs import command, outcome
+from tests.support.runs import command, opened, outcome
 from tests.support.services import wait_for
 
 pytestmark = pytest.mark.slow
@@ -87,25 +87,21 @@ def test_a_learner_that_alone_is_killed_changes_nothing(warmed, smoke, flow, mon
     assert_same(warmed, smoke)
 
 
-def test_nothing_is_kept_that_was_made_with_weights_whose_save_failed(warmed, flow, monkeypatch):
-    """On a GPU, a second training gives other weights. So it does here, with more passes."""
-    failed, upload, begin = [], FolderStore.upload, Learner._begin
-
-    def fail_once(store, key, file):
-        if "0001/save" in key and not failed:
-            failed.append(key)
-            raise OSError("the disk hiccuped")
-        upload(store, key, file)
-
-    monkeypatch.setattr(FolderStore, "upload", fail_once)
+def test_a_round_whose_weights_come_out_otherwise_is_gone_on_from_with_a_warning_and_not_exported(
+    warmed, flow, monkeypatch, tmp_path
+):
+    """On another machine, a second training may give other weights. So it does here, with more passes."""
+    settings, begin = [*QUIET, "train.learning_rate=1e-3", "search.problems=16", "eval.every=2"], Learner._begin
+    with opened(warmed, *settings) as run:
+        for name in ("search", "pairs", "train"):
+            perform(run, Stage(name, 1))
 
     def begin_otherwise(learner, job):
-        begin(learner, replace(job, train=job.train.model_copy(update={"epochs": 1 + 4 * len(failed)})))
+        begin(learner, replace(job, train=job.train.model_copy(update={"epochs": 5})))
 
     monkeypatch.setattr(Learner, "_begin", begin_otherwise)
-    output = flow("run", "smoke", "--out", warmed, *QUIET, "train.learning_rate=1e-3", "search.problems=16")
-    assert "round 1 has given other weights" in output.err
-    assert failed and error_of_samples(RunRecord(str(warmed)), 2, 1) < 1e-3
+    assert "cannot be made again" in flow("export", f"{warmed}@1", "--model", tmp_path / "model", code=2).err
+    assert "round 1 has given other weights" in flow("run", "smoke", "--out", warmed, *settings).err
 
 
 def error_of_samples(record, number, model):

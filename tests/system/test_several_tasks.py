@@ -8,6 +8,7 @@ from flows.recipes.configuring import load_config
 from infra.runs.manifest import EXAMPLES
 from infra.runs.record import RunRecord
 from mcts_core import UserError
+from mcts_core.config import Source
 from mcts_core.engine import Sample
 from mcts_core.learning.examples import ExampleGroup
 from tests.support.needs import ROOT
@@ -75,8 +76,13 @@ def test_a_source_keeps_its_settings_and_one_name_cannot_stand_for_two(tmp_path,
     with pytest.raises(UserError, match=r"functon.*function"):
         load_config("smoke", ["data.train={source: a.jsonl, grading: {functon: x.py:y}}"])
     (tmp_path / "reward.py").write_text(REWARD + "# edited\n")
-    with pytest.raises(UserError, match="has changed"):
-        advance(record.address, mixed("rounds=2"))
+    config = mixed("rounds=2")
+    more = config.data.model_copy(update={"train": [*config.data.train, Source(source="small-sums")]})
+    for each in (config, config.model_copy(update={"data": more})):
+        with pytest.raises(UserError, match="has changed"):
+            advance(record.address, each)
+    with pytest.raises(UserError, match=r"has changed.*from @0"):
+        advance(tmp_path / "fork", config, parent=record, number=1)
 
 
 def test_a_round_that_forgets_the_guard_set_is_not_the_best_and_a_champion_can_be_pinned(tmp_path, monkeypatch, cli):

@@ -61,12 +61,12 @@ def changed_settings(record: RunRecord, manifest: Manifest, config: Config) -> d
     assumed = now | flatten(record.header["config"])
     if "practice" not in manifest.summary:  # a practice set records none of these, however new it is
         assumed |= ADDED_SETTINGS
-    return changes(manifest.settings) or changes({key: assumed[key] for key in sorted(unrecorded)})
+    return changes(manifest.settings) | changes({key: assumed[key] for key in sorted(unrecorded)})
 
 
 def differences(record: RunRecord, manifest: Manifest, config: Config) -> dict[str, str]:
     """Why this config would not give that stage's result: settings, and plug-ins that have been edited."""
-    return edited(manifest.settings) | _replaced_teacher(manifest) | changed_settings(record, manifest, config)
+    return _replaced_teacher(manifest) | changed_settings(record, manifest, config) | edited(manifest.settings)
 
 
 def _replaced_teacher(manifest: Manifest) -> dict[str, str]:
@@ -76,6 +76,11 @@ def _replaced_teacher(manifest: Manifest) -> dict[str, str]:
         return {}
     is_same = models.weights_fingerprint(resolve_model(teacher)) == before
     return {} if is_same else {"train.teacher": f"train.teacher (the weights of {teacher} have changed)"}
+
+
+def edited_sources(manifest: Manifest) -> dict[str, str]:
+    """The edited plug-ins among a stage's sources and their own graders. No later round can take those in."""
+    return {key: text for key, text in edited(manifest.settings).items() if key.startswith("data.")}
 
 
 def refuse_changes(record: RunRecord, config: Config, matters: Callable[[Manifest], bool] = lambda _: True) -> None:
@@ -122,7 +127,7 @@ class _ChangeJudge:
         return {key: text for key, text in self._differences[alike].items() if not self._allows(manifest, key)}
 
     def _allows(self, manifest: Manifest, key: str) -> bool:
-        if is_for_good(key):
+        if is_for_good(key) or key in edited_sources(manifest):
             return False
         origin, record = self._record.header.get("fork"), self._record
         # A fork's earlier rounds keep their settings. Their scores do not, since they compete with the later ones.

@@ -1,8 +1,6 @@
 """Taking over another run's finished stages. Their files are copied, or linked on one disk, so a run stands alone."""
 
-import os
 import secrets
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -14,8 +12,10 @@ from infra.data import sources
 from infra.runs.ledger import write_header
 from infra.runs.manifest import FORMAT, Header, Manifest, Origin, manifest_key
 from infra.runs.record import RunRecord
-from infra.runs.writing.fingerprints import differences, same_circumstances, work_of
+from infra.runs.training_set import TrainingSet
+from infra.runs.writing.fingerprints import differences, edited_sources, same_circumstances, work_of
 from infra.runs.writing.writer import Writer
+from infra.store.disk import link_or_copy
 from infra.store.sealed import seal
 from mcts_core import records
 from mcts_core.config import Config
@@ -74,20 +74,12 @@ def copy_stages(source: RunRecord, writer: Writer, manifests: Iterable[Manifest]
         scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=scratch) as here:
             for name in files:
-                _link_or_copy(there / name, Path(here, name))
+                link_or_copy(there / name, Path(here, name))
             run.files.put(Path(here), manifest.folder)
         source.files.cache.let_go()
         writer.leases.confirm()
         run.store.write(manifest_key(manifest.name), seal(records.dump(manifest)))
     run.refresh()
-
-
-def _link_or_copy(file: Path, to: Path) -> None:
-    to.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(file, to)
-    except OSError:  # another disk, or one without links
-        shutil.copyfile(file, to)
 
 
 def fork(parent: RunRecord, number: int, writer: Writer, regrade: Callable[[Manifest], bool]) -> None:
@@ -134,12 +126,17 @@ def _stages_for(parent: RunRecord, number: int, config: Config) -> tuple[list[Ma
         raise UserError(f"a fork from round {number} needs rounds of at least {number}")
     earlier = {name: manifest for name, manifest in parent.manifests.items() if manifest.round < number}
     changed = {name: differences(parent, manifest, config) for name, manifest in earlier.items()}
-    if fixed := {key: text for found in changed.values() for key, text in found.items() if is_for_good(key)}:
+    fixed = {key: text for found in changed.values() for key, text in found.items() if is_for_good(key)}
+    for manifest in earlier.values():
+        fixed |= edited_sources(manifest)
+    if fixed:
         raise UserError(f"earlier rounds depend on {', '.join(fixed.values())}; fork from an earlier round, or from @0")
     if number and (model := _edited_model(parent.require(0, "prepare"))):
         raise UserError(f"{model[0]} has changed since {parent.address} began; restore it, or fork from @0")
     outdated = [manifest for name, manifest in earlier.items() if manifest.is_evaluation and changed[name]]
     kept = {name: manifest for name, manifest in earlier.items() if manifest not in outdated}
+    if number and "data.train" in differences(parent, TrainingSet(parent, number).latest, config):
+        return list(kept.values()), outdated  # the round would draw other problems
     for manifest in sorted(parent.manifests.values(), key=lambda manifest: manifest.place):
         if manifest.round == number and holds(parent, manifest, config, kept):
             kept[manifest.name] = manifest
