@@ -106,9 +106,8 @@ def _findings(record: RunRecord) -> list[str]:
     if evaluated == [0]:
         return ["Only round 0 has been evaluated, so no gain has been measured."]
     if not best:
-        later = len(evaluated) - 1
         barred = " and passed the guard set" if not all(map(record.may_be_best, evaluated)) else ""
-        return [f"Of the {later} later rounds that were evaluated, none has beaten round 0 on validation{barred}."]
+        return [f"No later round has beaten round 0 on validation{barred}. Evaluated so far: {len(evaluated) - 1}."]
     try:
         result = compare((record, 0), (record, best))
     except UserError:

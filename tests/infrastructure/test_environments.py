@@ -27,7 +27,8 @@ import json, os, random, signal, socket, sqlite3, subprocess, tempfile, threadin
 from pathlib import Path
 import numpy
 from tests.support.shop import Till, note
-HERE = Path(__file__).parent
+
+pytestmark = pytest.mark.slowHERE = Path(__file__).parent
 
 class OneFile(Till):
     def reset(self, **row):

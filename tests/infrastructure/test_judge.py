@@ -17,6 +17,7 @@ from mcts_core.grading import rubric
 from mcts_core.grading.verdict import Written
 from tests.support.judge import judge_server
 
+pytestmark = pytest.mark.slow
 PROBLEM = Problem(kind="custom", question="Why?", answer="Because.", earlier=(("system", "Be kind."),))
 OWN = """
 import aiohttp, json

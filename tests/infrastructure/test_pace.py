@@ -8,7 +8,9 @@ from infra.runs.views.pace import pace
 def record_of(**stages):
     """Each stage as its start, its end, when its command began, and its busy spans."""
     manifests = {
-        name: SimpleNamespace(stage=name, time=end, seconds=end - start, details={"taken_at": taken, "busy": busy})
+        name: SimpleNamespace(
+            round=1, stage=name, time=end, seconds=end - start, details={"taken_at": taken, "busy": busy}
+        )
         for name, (start, end, taken, *busy) in stages.items()
     }
     return SimpleNamespace(

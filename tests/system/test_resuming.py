@@ -19,6 +19,7 @@ from mcts_core.errors import UserError
 from mcts_core.plugins import finding
 from mcts_core.search.searcher import Searcher
 from mcts_core.seeds import fingerprint
+from tests.support.models import weight_gap
 from tests.support.needs import ROOT
 from tests.support.runs import LEAST, do, opened
 
@@ -131,6 +132,23 @@ def test_a_run_of_the_third_release_goes_on_with_its_own_rules(tmp_path, flow, m
     assert {leaf.verdict for tree in record.trees(3) for leaf in tree.leaves() if leaf.is_cut_off} == {"cut_off"}
     Path("third/scale.py").write_text("LONGEST = 5")
     assert "the module scale" in flow(*words, "rounds=4", code=2).err
+
+
+@pytest.mark.slow
+def test_a_run_of_format_2_goes_on_from_rounds_that_it_never_saved(tmp_path, flow):
+    out = shutil.copytree(ROOT / "tests/data/format-2", tmp_path / "old")
+    assert "whole" in flow("verify", out).out and RunRecord(str(out)).stored_rounds == [0]
+    assert "other weights" not in flow("run", ROOT / "tests/data/format-2.yaml", "--out", out).err
+    assert RunRecord(str(out)).stored_rounds == [0, 2]
+
+
+@pytest.mark.slow
+def test_the_weights_of_a_format_1_round_can_be_removed_and_made_again(old_run, flow, tmp_path):
+    flow("export", f"{old_run}@1", "--model", tmp_path / "before")
+    flow("run", "smoke", "--out", old_run, *LEAST, "rounds=3", "flow.keep_models=1")
+    assert not list(old_run.glob("rounds/0001/train/*/model")) and "whole" in flow("verify", old_run).out
+    flow("export", f"{old_run}@1", "--model", tmp_path / "after")
+    assert weight_gap(tmp_path / "before", tmp_path / "after") < 1e-5
 
 
 @pytest.mark.slow
