@@ -5,7 +5,9 @@ import json
 import random
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean, median
 
 from benchmarks.measuring import in_own_process, run_command
 from benchmarks.scripted import InstantEngine
@@ -82,18 +84,19 @@ def taken_in(folder: str, file: str) -> dict[str, float]:
 
 
 def long_run(folder: Path, rounds: int) -> dict[str, float]:
-    """The mean time of a round with next to no work in it, early and late in a run. Reports count too."""
+    """The time of a round with next to no work in it, early and late in a run.
+
+    MLflow catches up in bursts, with many rounds at once. So those two are medians, and only the mean has its share.
+    """
     little = ["warm_start.problems=0", "search={strategy: sample, leaves: 2, problems: 2, judge: {kind: outcome}}"]
     little += ["train.objective=grpo", "grading.function=benchmarks.scale:variety", "prompt.response_tokens=4"]
     little += ["tiny.layers=1", "data.validation_size=2", "data.test_size=0", "eval.every=10", f"rounds={rounds}"]
     run_command("run", "smoke", "--out", folder, *little)
     record = RunRecord(str(folder))
     ends = [record.require(number, "train").time for number in range(rounds + 1)]
-    span = min(40, rounds // 2)
-    return {
-        "early_round_seconds": (ends[span + 1] - ends[1]) / span,
-        "late_round_seconds": (ends[-1] - ends[-1 - span]) / span,
-    }
+    times, span = [later - earlier for earlier, later in pairwise(ends[1:])], min(20, rounds // 2)
+    figures = {"early_round_seconds": median(times[:span]), "late_round_seconds": median(times[-span:])}
+    return figures | {"mean_round_seconds": fmean(times)}
 
 
 def variety(completions: list[str], **_: object) -> list[float]:

@@ -1,10 +1,13 @@
 """Save: store a round's weights and optimizer state, and remove the saves that are no longer wanted."""
 
+import re
 from dataclasses import asdict
 
 from infra.run import Run
 from infra.runs.manifest import REMOVED, SAVE, Details, manifest_key, stage_name
 from infra.runs.record import RunRecord
+
+_MARK = re.compile(rf"rounds/(\d+)/{SAVE}/{REMOVED}")
 
 
 def save(run: Run, number: int) -> None:
@@ -50,26 +53,27 @@ def remove_old_saves(run: Run, last: int) -> None:
         else:  # format 1 has the weights in the train stage, which must stay
             with run.writer.draft(number, "retired") as draft:
                 run.writer.commit(draft, {})
-    record.refresh()
-    _delete_removed_files(record, last)
+        record.refresh(number)
+        _delete_files(record, number)
 
 
-def _delete_removed_files(record: RunRecord, last: int) -> None:
-    """Delete the files of removed saves. A kill may have left those of an earlier removal."""
-    folders, marks, pinned = set(), [], record.pinned()
-    being_saved = None if pinned is None else record.trained_by(pinned).round  # perhaps, by `champion`
-    for key in record.store.keys("rounds"):
-        parts = key.split("/")  # rounds, the round, the stage, the attempt, and the path within it
-        if len(parts) < 4 or not parts[1].isdecimal() or int(parts[1]) > last:
-            continue
-        number, stage = int(parts[1]), parts[2]
-        if stage == SAVE and parts[3] == REMOVED:
-            marks.append(key)
-        elif stage == SAVE and number != being_saved and not record.get(number, SAVE):
-            folders.add("/".join(parts[:4]))
-        elif stage == "train" and len(parts) > 5 and record.get(number, "retired"):
-            folders.add("/".join(parts[:5]))
-    for folder in folders:
-        record.store.delete(folder)
-    for mark in marks:
-        record.store.remove(mark)
+def finish_removals(record: RunRecord) -> None:
+    """Delete the files of the saves whose removal was cut off."""
+    marked = filter(None, map(_MARK.fullmatch, record.store.keys("rounds")))
+    retired = [manifest.round for manifest in record.manifests.values() if manifest.stage == "retired"]
+    for number in {*(int(found[1]) for found in marked), *retired}:
+        _delete_files(record, number)
+
+
+def _delete_files(record: RunRecord, number: int) -> None:
+    """Delete the weights of a round that no longer counts them as stored. Its mark goes last."""
+    trained, folder = record.require(number, "train"), f"rounds/{stage_name(number, SAVE)}"
+    if record.get(number, "retired"):
+        for part in {name.partition("/")[0] for name in trained.files if "/" in name}:
+            record.store.delete(f"{trained.folder}/{part}")
+    pinned = record.pinned()
+    is_wanted = pinned is not None and record.trained_by(pinned).round == number  # `champion` may be saving it anew
+    if not (record.get(number, SAVE) or is_wanted):
+        for attempt in {key.split("/")[3] for key in record.store.keys(folder)} - {REMOVED}:
+            record.store.delete(f"{folder}/{attempt}")
+    record.store.remove(f"{folder}/{REMOVED}")

@@ -18,7 +18,7 @@ from infra.run import Run
 from infra.runs.manifest import SAVE
 from infra.runs.training_set import INTAKE
 from mcts_core.evaluation.promotion import has_stalled
-from tasks.save import remove_old_saves
+from tasks.save import finish_removals, remove_old_saves
 
 log = logging.getLogger("mcts_dpo")
 TOO_FEW = "too few unseen problems are left"
@@ -96,6 +96,7 @@ def _finish(run: Run, lanes: Lanes) -> None:
     lanes.add(Stage("evaluate", best, test=True), even_if_not_due=True)
     lanes.join()
     _tidy(run, last)
+    finish_removals(record)
     for number in sorted({m.round for name, m in record.manifests.items() if m.is_evaluation and name not in before}):
         call_on_round(run, number)
 

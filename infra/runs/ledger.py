@@ -78,13 +78,17 @@ class Ledger:
         self.header = _with_todays_settings(header)
         if self.header["format"] > FORMAT:
             raise UserError(f"{self.address} has format {self.header['format']}, and needs a newer mcts-dpo")
-        found = {name: known for name, known in self.manifests.items() if number not in (None, known.round)}
-        listed = self.store.keys("commits" if number is None else f"commits/{number:04}")
-        for name in filter(None, map(stage_of, listed)):
+        listed = {}
+        for name in filter(
+            None, map(stage_of, self.store.keys("commits" if number is None else f"commits/{number:04}"))
+        ):
             with suppress(FileNotFoundError):  # a save that was removed a moment ago
-                found[name] = self._settled(name) or self._read_manifest(name)
-        ours = [(name, manifest) for name, manifest in found.items() if manifest.name == name]
-        self.manifests = dict(sorted(ours, key=lambda entry: (entry[1].round, entry[0])))
+                manifest = self._settled(name) or self._read_manifest(name)
+                if manifest.name == name:
+                    listed[name] = manifest
+        others = {name: known for name, known in self.manifests.items() if number not in (None, known.round)}
+        if len(others) + len(listed) != len(self.manifests) or not listed.items() <= self.manifests.items():
+            self.manifests = dict(sorted((others | listed).items(), key=lambda entry: (entry[1].round, entry[0])))
 
     def _settled(self, name: str) -> Manifest | None:
         """A manifest that has been read before, unless it is an intake that may since have been replaced."""
