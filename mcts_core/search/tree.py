@@ -62,8 +62,6 @@ class Node:
     """The children's ids, in the order that they were attached."""
     forced: bool = False
     """Whether its first token was chosen by the search, and not drawn from the model."""
-    forced_text: Annotated[str, _IF_ANY] = ""
-    """That token decoded, for people."""
     promise: float | None = None
     """For a forced node: the expected likelihood of its answer, as a share of the first answer's."""
     reward: float | None = None
@@ -80,6 +78,8 @@ class Node:
     """For an observed node: the calls of the turn before it, each with its result."""
     lead: Annotated[list["Node"], _IF_ANY] = field(default_factory=list)
     """For a rollout that calls tools: its turns and results before this last one."""
+    forced_text: Annotated[str, _IF_ANY] = ""
+    """For a forced node: its first token decoded, for people."""
 
     @property
     def is_scored(self) -> bool:
