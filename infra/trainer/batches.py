@@ -89,8 +89,8 @@ class Batches:
         if self.ptx and (available := len(self.ptx.sizes)):
             rng = random.Random(derive_seed(self.job.seed, "lessons", number))
             drawn = rng.sample(range(available), min(available, self.job.train.ptx_batch_size))
-            groups += [replace(group, traces=[], ptx=group.traces) for group in self.ptx.read(drawn)]
-        examples, ptx = sum(map(example_count, groups)), sum(len(group.ptx) for group in groups)
+            groups += [replace(group, traces=[], lessons=group.traces) for group in self.ptx.read(drawn)]
+        examples, ptx = sum(map(example_count, groups)), sum(len(group.lessons) for group in groups)
         tokens = sum(trace.count * trace.scored for group in groups for trace in group.traces)
         if self.job.split_trees or not packed:
             groups = [part for group in groups for part in split(group, self.job.row_tokens, packed)]

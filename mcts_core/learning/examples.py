@@ -81,7 +81,10 @@ class Trace:
 
 @dataclass(frozen=True, slots=True)
 class ExampleGroup:
-    """One problem's examples, which share prefixes and so train together."""
+    """One problem's examples, which share prefixes and so train together.
+
+    A source's `count` draws groups by their stored bytes, so renaming a field would change the data of ongoing runs.
+    """
 
     problem: str
     """The problem's key."""
@@ -91,7 +94,7 @@ class ExampleGroup:
     """The preferences. Beside traces, they are contrasts at those traces' forks, and no examples of their own."""
     traces: list[Trace] = field(default_factory=list)
     """The continuations for the round's objective."""
-    ptx: list[Trace] = field(default_factory=list)
+    lessons: list[Trace] = field(default_factory=list)
     """Supervised continuations that are mixed into that objective (PTX)."""
 
     @property

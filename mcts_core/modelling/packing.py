@@ -41,7 +41,7 @@ def completions(groups: Sequence[ExampleGroup], temperature: float = 1.0) -> lis
         *(after(g.prompt + p.prefix, p.chosen, p.chosen_observed) for g in groups for p in g.pairs),
         *(after(g.prompt + p.prefix, p.rejected, p.rejected_observed) for g in groups for p in g.pairs),
         *(after(g.prompt + t.prefix, t.tokens, t.observed, temperature) for g in groups for t in g.traces),
-        *(after(g.prompt + t.prefix, t.tokens, t.observed) for g in groups for t in g.ptx),
+        *(after(g.prompt + t.prefix, t.tokens, t.observed) for g in groups for t in g.lessons),
     ]
 
 
@@ -99,7 +99,7 @@ def split(group: ExampleGroup, budget: int, packed: bool = True) -> list[Example
 
     The parts' losses add up to the whole's. Text that they share runs once for each part.
     """
-    kind = next((name for name in ("traces", "pairs") if getattr(group, name)), "ptx")
+    kind = next((name for name in ("traces", "pairs") if getattr(group, name)), "lessons")
     examples = getattr(group, kind)
     if len(examples) < 2 or cost(group, packed) <= budget:
         return [group]

@@ -3,7 +3,9 @@ from collections import Counter
 import pytest
 
 from infra.data import sources
+from mcts_core import records
 from mcts_core.config import Source
+from mcts_core.learning.examples import ExampleGroup, Pair, Trace
 from mcts_core.learning.given import encode_instruction, encode_pairs
 from mcts_core.learning.preferences import read_pairs
 from mcts_core.problems.files.rows import make_row
@@ -71,4 +73,11 @@ def test_prm800k_sets_a_right_step_against_a_wrong_one_after_the_same_steps():
     assert first.before[0].startswith("Let's call the price") and first.finished == (False, False)
     assert first.chosen.startswith("We have $3p+e=1.24$") and first.rejected.startswith(
         "The first equation is 3p + e = 124,"
+    )
+
+
+def test_the_bytes_by_which_a_count_draws_examples_are_as_they_were_released():
+    assert records.dump(ExampleGroup("p", [1], [Pair([2], [3], [4])], [Trace([2], [3])])) == (
+        b'{"problem":"p","prompt":[1],"pairs":[{"prefix":[2],"chosen":[3],"rejected":[4],"smoothing":0.0}],'
+        b'"traces":[{"prefix":[2],"tokens":[3],"weight":1.0,"count":1,"logprobs":[],"forced":[]}],"lessons":[]}'
     )

@@ -58,7 +58,7 @@ def test_reward_objective():
 
 def traced(weight, count=1):
     """One trace whose two tokens have become e^0.5 and e^-0.1 times as likely, and one lesson."""
-    bundle = ExampleGroup("", [0], traces=[Trace([], [5, 6], weight, count, [-1.5, -1.9])], ptx=[Trace([], [7])])
+    bundle = ExampleGroup("", [0], traces=[Trace([], [5, 6], weight, count, [-1.5, -1.9])], lessons=[Trace([], [7])])
     return [bundle], Scores(
         T([[-1.0, -2.0], [-7.0, 0.0]]), T([[True, True], [True, False]]), T([[0.5, 0.1], [0.0, 0.0]])
     )

@@ -28,7 +28,7 @@ def nested_pairs(seed):
     for _ in range(4):
         pairs.append(Pair(prefix, chosen := text(), chosen[:2] + text(), rng.random() / 2))
         prefix = prefix + chosen
-    return ExampleGroup("", [0, 7, 8, *text()], pairs, ptx=[Trace([], text())])
+    return ExampleGroup("", [0, 7, 8, *text()], pairs, lessons=[Trace([], text())])
 
 
 BUNDLES = [nested_pairs(0), nested_pairs(1)]
