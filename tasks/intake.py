@@ -235,8 +235,9 @@ class _Reader:
                 Path(place).write_bytes(whole.read(file.size - start))
         part = source.model_copy(update={"source": place, "name": sources.source_name(source)})
         config = self.run.config.for_source(source)
+        shown = f"the new rows of {file.name}" if start else file.name
         try:
-            return list(sources.problems(part, "train", config.data.seed, skipped, config.keeps_rows))
+            return list(sources.problems(part, "train", config.data.seed, skipped, config.keeps_rows, shown))
         except UserError as error:
             raise UserError(str(error).replace(place, file.name)) from None
 

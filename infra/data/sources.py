@@ -156,9 +156,17 @@ def read_problems(source: str | Path, *, keep_rows: bool = False, **settings: An
 
 
 def problems(
-    source: Source, use: Use = "train", seed: int = 0, skipped: Counter[str] | None = None, own_grader: bool = False
+    source: Source,
+    use: Use = "train",
+    seed: int = 0,
+    skipped: Counter[str] | None = None,
+    own_grader: bool = False,
+    copy_of: str | None = None,
 ) -> Iterator[Problem]:
-    """Every problem of a source, in its own order. Rows that cannot be problems are logged and counted."""
+    """Every problem of a source, in its own order. Rows that cannot be problems are logged and counted.
+
+    If the source is a copy, `copy_of` is the name by which the log calls it.
+    """
     name, count, shown = source_name(source), 0, 0
     skipped = Counter() if skipped is None else skipped
     first: dict[str, str] = {}
@@ -179,7 +187,7 @@ def problems(
             count += 1
         except SkippedRow as reason:
             skipped[str(reason)] += 1
-            first.setdefault(str(reason), row.place)
+            first.setdefault(str(reason), row.place.replace(source.source, copy_of or source.source))
     for cause, place in first.items():
         log.warning("Left out %d rows in which %s; the first is %s", skipped[cause], cause, place)
     if shown:

@@ -115,6 +115,13 @@ def test_appended_rows_come_first_and_are_the_only_ones_read(tmp_path, file, mon
     assert notes_by_round(record) == {2: ["6 problems joined the training set and 0 left it"]}
 
 
+def test_a_new_row_that_is_left_out_is_named_by_its_own_file(tmp_path, file, caplog):
+    advance(tmp_path / "run", config_of(file, 1))
+    append(file, lines([row(200), row(201) | {"answer": "n/a"}]))
+    advance(tmp_path / "run", config_of(file, 2))
+    assert f"the first is the new rows of {file}, line 2" in caplog.text
+
+
 def test_files_join_from_a_folder_and_so_does_another_source(tmp_path, file):
     (folder := tmp_path / "days").mkdir()
     file.rename(folder / "monday.jsonl")
