@@ -58,6 +58,6 @@ def test_a_full_disk_is_named_and_the_last_round_stays_usable(warmed, prefect_ur
     done = command(*walls, *words, f"flow.scratch_dir={small}", program=shutil.which("bwrap"), env=environment, code=1)
     assert "is full" in done.stderr and "tried again" not in done.stderr
     record = RunRecord(str(warmed))
-    assert record.rounds == [0] and record.model(0).is_dir()
+    assert record.stored_rounds == [0] and record.model(0).is_dir()
     command(*words, env=environment)
-    assert RunRecord(str(warmed)).rounds == [0, 1]
+    assert RunRecord(str(warmed)).stored_rounds == [0, 1]

@@ -272,7 +272,7 @@ def trainers():
 def test_a_killed_workers_stage_runs_anew_and_a_restarted_parent_rejoins_it(cluster, warmed, smoke):
     settings = ["rounds=1", "flow.pools.train=training", "flow.retry_seconds=1", "tracking.enabled=false"]
     first = cluster.start(warmed, settings)
-    wait_for(lambda: any(warmed.glob("scratch/0001-train/*/job.json")), what="a trainer")
+    wait_for(lambda: any(warmed.glob("scratch/weights-0001-train/*/round-1/job.json")), what="a trainer")
     kill(cluster.workers["training"])
     wait_for(lambda: len(cluster.runs(warmed, stage="train")) == 2, what="a second attempt")
     # With no worker on its pool, that attempt is still waiting when its parent dies.
