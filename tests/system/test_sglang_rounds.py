@@ -18,6 +18,7 @@ from infra import models
 from infra.engines.sglang.client import SGLangEngine
 from infra.engines.sglang.connection import Connection
 from infra.processes.children import Child
+from infra.runs.resolving import resolve_model
 from infra.store.journal import Journal
 from infra.workbench import Workbench
 from mcts_core.config import EngineConfig, GradingConfig, JudgeConfig, TinyModelConfig
@@ -40,7 +41,7 @@ pytestmark = pytest.mark.slow
 
 def logprob_error(record, number, model):
     steps = [(tree.prompt, tree.nodes[1]) for tree in record.trees(number)]
-    folder = record.model(model)
+    folder = resolve_model(f"{record.address}@{model}")  # a round that was not saved is trained again
     return max(abs(sum(node.logprobs) - sum(plain_logprobs(folder, prompt, node.tokens))) for prompt, node in steps)
 
 
