@@ -21,6 +21,8 @@ from mcts_core.search.exchanges import Exchange
 from mcts_core.text.prompts import Prompter
 from tests.support.acting import PROBLEM, SHOP, Actor, call, calls_to, config_with, grow, in_turn, two_additions
 
+pytestmark = pytest.mark.slow
+
 ONE = ["search.strategy=sample", "search.leaves=1"]
 ODD = """
 import json, os, random, signal, socket, sqlite3, subprocess, tempfile, threading, time
@@ -28,7 +30,7 @@ from pathlib import Path
 import numpy
 from tests.support.shop import Till, note
 
-pytestmark = pytest.mark.slowHERE = Path(__file__).parent
+HERE = Path(__file__).parent
 
 class OneFile(Till):
     def reset(self, **row):
