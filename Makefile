@@ -14,19 +14,21 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
-	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[dev,gym]'
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[dev,gym,mcp,textworld]'
 	touch $@
 
-# SGLang's pins conflict with the trainer's, so the server that tests start has its own environment.
-.cache/sglang/.installed: tests/sglang_cpu/requirements.txt | setup
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .cache/sglang
-	$(INSTALL) --python .cache/sglang/bin/python --no-deps --requirement $<
+# The pins of SGLang and of verifiers conflict with ours, so each has its own environment for the tests.
+.cache/sglang/.installed: tests/sglang_cpu/requirements.txt
+.cache/verifiers/.installed: tests/verifiers/requirements.txt
+.cache/sglang/.installed .cache/verifiers/.installed: | setup
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(INSTALL) --python $(@D)/bin/python --no-deps --requirement $^
 	touch $@
 
 demo: setup
 	$(BIN)/mcts-dpo run self-taught --out runs/self-taught
 
-test: setup .cache/sglang/.installed
+test: setup .cache/sglang/.installed .cache/verifiers/.installed
 	tests/fetch-seaweedfs.sh .cache/seaweedfs
 	$(PYTEST)
 

@@ -106,8 +106,8 @@ class Run(ExitStack):
             if not environment:
                 continue
             frozen = (self._first_of(task, self.record.problems(name)) for name in sorted(self.record.sets))
-            rows = [problem.columns for found in frozen for problem in found]
-            rows = rows or [problem.columns for problem in self._first_of(task, problems())]
+            rows = [problem.row for found in frozen for problem in found]
+            rows = rows or [problem.row for problem in self._first_of(task, problems())]
             if rows or not self.own_tasks:
                 self.bench.wait(environment.try_out(rows))
 

@@ -35,7 +35,7 @@ class OpenSearcher:
         """One tree a problem, in their order. Each call draws other samples."""
         given, trees, grader, own = list(problems), dict[int, Tree](), self._bench.grader, self.config.keeps_rows
         for problem in given:
-            if not isinstance(problem, Problem) or not problem.question.strip():
+            if not isinstance(problem, Problem) or not (problem.question.strip() or (own and problem.columns)):
                 raise UserError(f"{problem!r:.80} is no problem; write Problem(question=..., answer=...)")
             if not (problem.answer or problem.tests or problem.kind in ("open", "gym") or own):
                 raise UserError(f"`{problem.question:.60}` has no answer; give it one, or set grading.function")

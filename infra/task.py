@@ -1,6 +1,7 @@
 """One task of a run: a way to prompt and to grade, and perhaps tools. A source may bring its own."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from infra import models
 from infra.workbench import TaskBench
 from mcts_core.config import JudgeConfig
 from mcts_core.engine import Engine
-from mcts_core.problems.types import Problem, Question
+from mcts_core.learning.examples import ExampleGroup
+from mcts_core.learning.given import encode_replies, encode_solution
+from mcts_core.problems.types import Problem
 from mcts_core.search.searcher import Searcher
 from mcts_core.text.prompts import Prompter
 
@@ -28,9 +31,16 @@ class Task:
     def prompter(self) -> Prompter:
         return models.load_prompter(self._find_model(), self.config.prompt)
 
-    def asked(self, problem: Problem) -> Question:
-        """The question as the model gets it, with any tools."""
-        return self.bench.asked(problem, self.prompter)
+    def solution(self, problem: Problem, dropped: Counter[str]) -> ExampleGroup:
+        """A problem's worked solution as one trace. The group is empty if there is none that can be used."""
+        if self.config.environment.agent:
+            if not problem.worked:
+                dropped["no_response"] += 1
+                return ExampleGroup("", [])
+            encode = functools.partial(encode_replies, replies=problem.worked, dropped=dropped)
+            return self.bench.with_episodes(problem, self.prompter, encode)
+        asked = self.bench.begun(problem, self.prompter).question if problem.worked or problem.solution else None
+        return encode_solution(problem, self.prompter, dropped, asked)
 
     def searcher(self, engine: Engine, judge: JudgeConfig) -> Searcher:
         return self.bench.searcher(engine, self.prompter, judge)

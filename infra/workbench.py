@@ -6,11 +6,12 @@ import gc
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
+from infra.agents.agent import AgentProcesses
 from infra.engines import create_engine
 from infra.environments.processes import Processes
 from infra.grading import open_grader
@@ -24,8 +25,9 @@ from infra.trainer.weights import ForEngine, TrainingLog, Weights
 from mcts_core.config import Config, JudgeConfig
 from mcts_core.engine import Engine, Stopwatch
 from mcts_core.grading.grader import Grader
-from mcts_core.problems.types import Problem, Question
-from mcts_core.search.episodes import Episodes
+from mcts_core.problems.types import Problem
+from mcts_core.search.episodes.base import Episodes
+from mcts_core.search.episodes.opening import open_episodes
 from mcts_core.search.judges.judge import JudgeContext, RewardScorer
 from mcts_core.search.merging import Merger
 from mcts_core.search.searcher import Searcher
@@ -57,20 +59,34 @@ class TaskBench:
         return self._cleanup.enter_context(grader)
 
     @functools.cached_property
-    def environment(self) -> Processes | None:
-        if not self.config.environment.is_set:
-            return None
-        return self._cleanup.enter_context(closing(Processes(self.config, self.sandbox)))
+    def environment(self) -> Processes | AgentProcesses | None:
+        if self.config.environment.agent:
+            agent = self._cleanup.enter_context(closing(AgentProcesses(self.config, self.sandbox)))
+            self._cleanup.callback(lambda: self._wait(agent.stop_listening()))
+            return agent
+        if self.config.environment.has_tools:
+            return self._cleanup.enter_context(closing(Processes(self.config, self.sandbox)))
+        return None
 
-    def asked(self, problem: Problem, prompter: Prompter) -> Question:
-        """The question as the model gets it: with the environment's tools, and whatever that adds."""
+    def with_episodes(self, problem: Problem, prompter: Prompter, use: Callable[[Any], Awaitable[Result]]) -> Result:
+        """What `use` makes of a problem's episodes, which no model plays."""
 
-        async def ask() -> Question:
+        async def used() -> Result:
             seed = derive_seed(self.config.seed, problem.key)
-            async with Episodes.of(self.environment, prompter, problem, seed, tried=False) as episodes:
-                return episodes.question if episodes else problem.without_labels()
+            async with open_episodes(self.environment, prompter, problem, seed, tried=False) as episodes:
+                return await use(episodes)
 
-        return cast(Question, self._wait(ask())) if self.environment else problem.without_labels()
+        return cast(Result, self._wait(used()))
+
+    def begun(self, problem: Problem, prompter: Prompter) -> Episodes:
+        """A problem's episodes, closed, for their `question` and `prompt`: with any tools, and whatever those add."""
+
+        async def same(episodes: Episodes) -> Episodes:
+            return episodes
+
+        if not self.environment:
+            return Episodes(prompter, problem.without_labels())
+        return self.with_episodes(problem, prompter, same)
 
     @functools.cached_property
     def merger(self) -> Merger:
@@ -79,6 +95,8 @@ class TaskBench:
     def searcher(self, engine: Engine, prompter: Prompter, judge: JudgeConfig) -> Searcher:
         """What grows trees with this engine, under the judge that `judge` names."""
         prompter = prompter.within(getattr(engine, "longest", None))
+        if self.config.environment.agent:  # its requests bring their own stop strings
+            prompter = prompter.changed(stop=[])
         search = self.config.search.model_copy(update={"judge": judge})
 
         def open_reward_model(name: str) -> RewardScorer:

@@ -58,6 +58,8 @@ class Ended:
     """All turns and results as one text, for a function for verl."""
     results: list[str | None] = field(default_factory=list)
     """The `returned` of each result among the messages."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """The parts of `reward`, by name."""
 
 
 def result_text(result: object, write: Callable[[Any], str] = str) -> str:

@@ -99,8 +99,7 @@ def evaluate_set(
         async def answer(problem: Problem) -> Prediction:
             task = run.task(problem.origin).name
             async with searchers[task].episodes_of(problem, seed) as episodes:
-                question = episodes.question if episodes else problem.without_labels()
-                decoded = await decode(question, mode, searchers[task], config.eval, seed, episodes)
+                decoded = await decode(episodes, mode, searchers[task], config.eval, seed)
                 return await _graded(problem, decoded, graders[task], task)  # while its episodes' folders are there
 
         return answer
@@ -184,7 +183,8 @@ async def _graded(problem: Problem, decoded: Decoded, grader: Grader, task: str)
     """The prediction that a problem's responses make, with their grades."""
     responses = [] if problem.kind == "open" else decoded.responses
     grades = await grader.grade_group(problem, [response.written for response in responses])
-    asked, verdicts = with_choices(problem.without_labels()), [grade.verdict for grade in grades]
+    asked = with_choices(problem.without_labels()) or json.dumps(problem.columns, ensure_ascii=False)
+    verdicts = [grade.verdict for grade in grades]
     made = Prediction(problem.key, asked, problem.answer, decoded, verdicts, problem.subject, problem.level)
     made = replace(made, origin=problem.origin, task=task)
     if not grades:

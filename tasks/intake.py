@@ -167,7 +167,7 @@ class _Reader:
             return loaded
         config = self.run.config.for_source(source)
         # Under these, a row's fate depends on the other rows.
-        if source.count or source.proportion or config.environment.factory or config.data.task_columns is not None:
+        if source.count or source.proportion or config.environment.reads_rows or config.data.task_columns is not None:
             raise _NotOnlyAdded
         if is_new or listing.files is None:
             return self._all_rows(listing)
@@ -237,7 +237,7 @@ class _Reader:
         config = self.run.config.for_source(source)
         shown = f"the new rows of {file.name}" if start else file.name
         try:
-            return list(sources.problems(part, "train", config.data.seed, skipped, config.keeps_rows, shown))
+            return list(sources.problems(part, "train", config.data.seed, skipped, config.row_reader, shown))
         except UserError as error:
             raise UserError(str(error).replace(place, file.name)) from None
 

@@ -81,8 +81,7 @@ def _examples(run: Run, number: int, dropped: Counter[str]) -> Iterator[ExampleG
         return from_trees(alike, config, number, dropped, Scale(0, 1))
     if config.train.data:
         return from_sources(run, config.train.data, config.train.definition.on_pairs, dropped)
-    tasks = ((problem, run.task(problem.origin)) for problem in run.plan(number).problems())
-    return (given.encode_solution(problem, task.prompter, dropped, task.asked(problem)) for problem, task in tasks)
+    return (run.task(problem.origin).solution(problem, dropped) for problem in run.plan(number).problems())
 
 
 def check_given_files(run: Run) -> None:

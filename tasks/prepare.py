@@ -108,7 +108,7 @@ def load(config: Config, given: Sequence[Source], use: Use) -> list[Loaded]:
     loaded = []
     for source in sources.expand(given):
         skipped: Counter[str] = Counter()
-        problems = sources.problems(source, use, config.data.seed, skipped, config.for_source(source).keeps_rows)
+        problems = sources.problems(source, use, config.data.seed, skipped, config.for_source(source).row_reader)
         loaded.append(Loaded(source, sources.source_name(source), list(problems), skipped))
     return loaded
 
@@ -117,11 +117,11 @@ def tell_tasks_apart(config: Config, train: Sequence[Loaded], held_out: Sequence
     """Give rows with one prompt different keys, where a user's code reads more of a row than the model is shown."""
     columns = config.data.task_columns
     if columns is not None and not config.in_any_task("keeps_rows"):
-        raise UserError("data.task_columns is for rows that your own grading.function or environment.factory reads")
+        raise UserError("data.task_columns is for rows that your own reward, environment or agent reads")
 
     def is_concerned(entry: Loaded) -> bool:
         own = config.for_source(entry.source)
-        return own.keeps_rows if columns is not None else bool(own.environment.factory)
+        return own.keeps_rows if columns is not None else own.environment.reads_rows
 
     train = list(filter(is_concerned, train))
     entries = [*train, *filter(is_concerned, held_out)]
@@ -148,7 +148,7 @@ def _check_sets(run: Run, folder: Path, names: Collection[str]) -> None:
         raise UserError("there is nothing to learn from; set data.train, or train.data for given examples")
     readers = {name: functools.partial(records.read_lines, Problem, folder / f"{name}.jsonl") for name in names}
     for task in run.tasks:
-        if task.config.environment.is_set:
+        if task.config.environment.has_tools:
             _ = task.prompter.tool_format  # which refuses a template whose calls cannot be read
         # A prompt that shows a held-out problem with its solution would give the answer away.
         asked = [example.question for example in task.config.prompt.examples]

@@ -14,7 +14,6 @@ from infra.trainer.planning import trainer_settings
 from mcts_core import records
 from mcts_core.config import TrainConfig
 from mcts_core.errors import UserError
-from mcts_core.learning.given import encode_solution
 from mcts_core.problems.splits import TRAIN, VALIDATION
 from mcts_core.seeds import derive_seed
 
@@ -30,7 +29,8 @@ def plan(run: Run, work: Path) -> tuple[Job, list[int]]:
     config, warm = run.config, run.config.warm_start
     taken = _write_solutions(run, work / EXAMPLES)
     if not taken:
-        raise UserError("the warm start needs reference solutions, and none fits or exists; set warm_start.problems=0")
+        needed = "rows with `replies`" if config.environment.agent else "reference solutions"
+        raise UserError(f"the warm start needs {needed}, and none fits or exists; set warm_start.problems=0")
     if len(taken) < min(warm.problems, run.record.sets[TRAIN]):
         log.warning("Only %d training problems have a solution that fits, so the warm start takes those", len(taken))
 
@@ -83,9 +83,7 @@ def _write_solutions(run: Run, file: Path) -> list[int]:
     taken: list[int] = []
     with file.open("wb") as lines:
         for place, problem in enumerate(run.record.problems(TRAIN) if TRAIN in run.record.sets else ()):
-            task = run.task(problem.origin)
-            asked = task.asked(problem) if problem.worked or problem.solution else None
-            group = encode_solution(problem, task.prompter, Counter(), asked)
+            group = run.task(problem.origin).solution(problem, Counter())
             if group.size:
                 lines.write(records.dump(group) + b"\n")
                 taken.append(place)

@@ -11,6 +11,7 @@ from tests.support.needs import DATA, require
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 pytest_plugins = ["tests.support.models", "tests.support.services", "tests.support.runs", "tests.support.stand_ins"]
+pytest_plugins += ["tests.support.talking"]
 
 # Before anything imports Prefect or boto3: tests see none of the machine's own servers, profiles or credentials.
 HOME = tempfile.mkdtemp(prefix="mcts-dpo-tests-")

@@ -106,7 +106,7 @@ class Doctor:
         for use, given in uses.items():
             for source in sources.expand(given):
                 task = self.run.task(sources.source_name(source))
-                first = islice(sources.problems(source, use, own_grader=task.config.keeps_rows), 1000)
+                first = islice(sources.problems(source, use, reader=task.config.row_reader), 1000)
                 own = {problem.kind for problem in first}
                 if own & {"code", "program"} and not task.config.keeps_rows:
                     task.bench.sandbox.check()

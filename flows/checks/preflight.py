@@ -49,7 +49,7 @@ def preflight(run: Run) -> None:
         for source in [] if config.data.frozen else config.data.sources:
             if sources.local_file(source):
                 task = run.task(sources.source_name(source))
-                tried[task] += islice(sources.problems(source, own_grader=task.config.keeps_rows), ROWS_TRIED)
+                tried[task] += islice(sources.problems(source, reader=task.config.row_reader), ROWS_TRIED)
     if not pools.pairs and not run.record.get(1, "pairs"):
         for source in [*config.train.data, *config.train.ptx_data]:
             if not find_run(source.source):

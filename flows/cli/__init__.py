@@ -40,6 +40,7 @@ COMMANDS = {
         "solve": ("solve:solve", "Search one question, and draw the tree."),
         "answers": ("answers:answers", "List a run's answers, by round, source, verdict, reward and text."),
         "export": ("models:export", "Take a run's pairs, model or adapter out."),
+        "serve": ("serve:serve", "Answer OpenAI's chat completions with a run's champion, until Ctrl-C."),
         "champion": ("models:champion", "Show the round that is deployed, or go back to an earlier one."),
     },
     "data": {

@@ -59,7 +59,7 @@ def show(source: str, /, *, limit: int | None = None, recipe: str | None = None,
     own = [setting for setting in settings if setting not in of_run]
     has_model = recipe or any(setting.startswith("model=") for setting in of_run)
     config = load_config(recipe, of_run if has_model else [f"model={TINY_MODEL}", *of_run])
-    own_grader, prompter = config.keeps_rows, _prompter(config) if has_model else None
+    prompter = _prompter(config) if has_model else None
     wanted = validate(Source, apply_overrides({"source": source}, own))
     most = None if limit is None else max(0, limit)
     members = sources.expand([wanted])
@@ -68,27 +68,31 @@ def show(source: str, /, *, limit: int | None = None, recipe: str | None = None,
         if members[0].source in GENERATORS or source.startswith(gym.PREFIX)
         else min(most or SURVEYED_ROWS, SURVEYED_ROWS)
     )
-    rows = list(islice(sources.rows(members[0]), surveyed))
+    rows = list(islice(sources.rows(members[0], reader=config.row_reader), surveyed))
     if rows and preferences.holds_pairs(rows[0]) and not wanted.kind:
         _say_what_was_read(rows, preferences.ROLES | {column_key(n): "prompt" for n in wanted.columns.values()})
         for pair in islice(_pairs(members), most):
             fields = {name: value for name, value in asdict(pair).items() if value or name not in ("tools", "turns")}
             print(json.dumps({"kind": "pair"} | fields, ensure_ascii=False))
         return
-    problems = (p for member in members for p in sources.problems(member, own_grader=own_grader))
+    problems = (p for member in members for p in sources.problems(member, reader=config.row_reader))
     with Workbench(config) as bench:
         for place, problem in enumerate(islice(problems, most)):
             if rows and not place:
-                roles = {key: role for row in rows for key, role in columns_used(row, wanted, own_grader).items()}
-                _say_what_was_read(rows, roles, own_grader)
+                roles = {
+                    key: role for row in rows for key, role in columns_used(row, wanted, config.keeps_rows).items()
+                }
+                _say_what_was_read(rows, roles, config.keeps_rows)
             fields = {
                 name: value
                 for name, value in asdict(problem).items()
                 if name in ALWAYS_SHOWN or (value and name not in ("origin", "instruction"))
             }
-            if prompter:
-                fields["prompt"] = prompter.prompt_text(bench.asked(problem, prompter)).replace(BREAK, "")
-            else:
+            if prompter and config.environment.agent:
+                fields["prompt"] = prompter.decode(bench.begun(problem, prompter).prompt(), special=True)
+            elif prompter:
+                fields["prompt"] = prompter.prompt_text(bench.begun(problem, prompter).question).replace(BREAK, "")
+            elif not config.environment.agent:  # which writes its own
                 fields["prompt"] = messages_for(problem.without_labels(), config.prompt)
             print(json.dumps(fields, ensure_ascii=False))
 
@@ -201,7 +205,7 @@ def _for_own_grader(row: Row) -> tuple[Problem, Written]:
     its_own = ("response", "completion", "completionids", *(RESULTS if "verdict" in names else ()))
     rest = {name: row.original[name] for key, name in names.items() if key not in its_own}
     asked = {} if names.keys() & {"question", "problem", "prompt", "text"} else {"question": "(not given)"}
-    problem = to_problem(make_row(row.place, rest | asked), Source(source=row.place), own_grader=True)
+    problem = to_problem(make_row(row.place, rest | asked), Source(source=row.place), reader="grader")
     return problem, Written(response, tokens=row.original.get("completion_ids"), episode=episode)
 
 

@@ -117,7 +117,7 @@ def evaluate(
     frozen = found[0].sets if found else {}
     given = sources.expand([_source(text, config) for text in sets if text not in frozen])
     loaded = load(config, given, "test")
-    if config.in_any_task("environment.factory") or any(source.environment for source in given):
+    if config.in_any_task("environment.reads_rows") or any(source.environment for source in given):
         tell_tasks_apart(config, [], loaded)
     extra = [(entry.name, entry.problems) for entry in loaded]
     if len(dict(extra)) < len(extra):

@@ -50,7 +50,7 @@ def _columns(row: str, question: str) -> dict[str, Any]:
 
 async def _search(searcher: Searcher, problem: Problem, seed: int) -> Tree:
     async with searcher.episodes_of(problem, seed) as episodes:
-        return await searcher.blind(episodes.question if episodes else problem.without_labels(), seed, episodes)
+        return await searcher.blind(episodes, seed)
 
 
 def solve(

@@ -13,6 +13,7 @@ from typing import Any
 
 from infra.data.files import files_at, places_in
 from mcts_core.config import Source, validate
+from mcts_core.config.data import RowReader
 from mcts_core.errors import UserError
 from mcts_core.learning.given import GIVEN_COLUMNS
 from mcts_core.plugins import loading
@@ -86,25 +87,25 @@ def function_of(source: Source) -> Callable[[SourceRequest], Iterable[Any]] | No
     return loading.with_options(function, source.options, f"{source.source} options", "request")
 
 
-def _items(source: Source, use: Use, seed: int) -> Iterator[Row | Problem]:
+def _items(source: Source, use: Use, seed: int, reader: RowReader) -> Iterator[Row | Problem]:
     if not (function := function_of(source)):
-        yield from _stored_rows(source, use)
+        yield from _stored_rows(source, use, any_header=reader == "agent")
         return
     made = islice(function(SourceRequest(source.split or use, seed, source.count)) or (), source.count)
     for number, item in enumerate(made, 1):
         yield item if isinstance(item, Problem) else make_row(f"{source.source}, row {number}", item)
 
 
-def rows(source: Source, use: Use = "train", seed: int = 0) -> Iterator[Row]:
-    for item in _items(source, use, seed):
+def rows(source: Source, use: Use = "train", seed: int = 0, reader: RowReader = None) -> Iterator[Row]:
+    for item in _items(source, use, seed, reader):
         yield item if isinstance(item, Row) else make_row(source.source, asdict(item))
 
 
-def _stored_rows(source: Source, use: Use) -> Iterator[Row]:
+def _stored_rows(source: Source, use: Use, any_header: bool) -> Iterator[Row]:
     known = KNOWN_COLUMNS | GIVEN_COLUMNS | {column_key(name) for name in source.columns.values()}
 
     def read(path: Path, name: str) -> Iterator[Row]:
-        return read_rows(path, known, name=name, encoding=source.encoding, sheet=source.subset)
+        return read_rows(path, known, name=name, encoding=source.encoding, sheet=source.subset, any_header=any_header)
 
     place = place_of(source)
     if not place:
@@ -151,7 +152,7 @@ def read_problems(source: str | Path, *, keep_rows: bool = False, **settings: An
     prompt as it was written.
     """
     given = validate(Source, settings | {"source": str(source)})
-    members = (problems(member, own_grader=keep_rows) for member in expand([given]))
+    members = (problems(member, reader="grader" if keep_rows else None) for member in expand([given]))
     return [problem for member in members for problem in islice(member, given.count)]
 
 
@@ -160,7 +161,7 @@ def problems(
     use: Use = "train",
     seed: int = 0,
     skipped: Counter[str] | None = None,
-    own_grader: bool = False,
+    reader: RowReader = None,
     copy_of: str | None = None,
 ) -> Iterator[Problem]:
     """Every problem of a source, in its own order. Rows that cannot be problems are logged and counted.
@@ -171,14 +172,14 @@ def problems(
     skipped = Counter() if skipped is None else skipped
     first: dict[str, str] = {}
     kinds: set[str] = set()
-    for row in _items(source, use, seed):
+    for row in _items(source, use, seed, reader):
         if isinstance(row, Problem):
-            given = row.uninstructed() if own_grader else row
+            given = row.uninstructed() if reader else row
             yield replace(given, id=row.id or row.key, origin=name, kind=source.kind or row.kind)
             count += 1
             continue
         try:
-            problem = to_problem(row, source, seed, name, own_grader)
+            problem = to_problem(row, source, seed, name, reader)
             kinds.add(problem.kind)
             shown += bool(problem.tests) and all(test in problem.question for test in problem.tests)
             if "open" in kinds and len(kinds) > 1 and "kind" not in row.values:

@@ -1,4 +1,4 @@
-"""A process that imports a user's tools once, and forks processes for each episode.
+"""A process that imports a user's tools or agent once, and forks processes for each episode.
 
 Its arguments are a socket's descriptor and its settings. It is sent one more socket for each episode, on which a worker
 reads a request a line, and answers each with a line of JSON. The worker's parent, a warden, ends whatever the worker
@@ -25,6 +25,7 @@ from typing import Any
 
 import psutil
 
+from infra.agents.solver import Solver
 from infra.environments.session import Session
 from infra.environments.watch import Watch
 from infra.processes.children import python_module, redact
@@ -34,16 +35,18 @@ from mcts_core.plugins import loading
 
 APART = "--import-in-each-fork"
 _PR_SET_CHILD_SUBREAPER = 36  # orphans among a process's descendants become its own children
+Imported = Session | Solver | MctsDpoError
 
 
-def _imported() -> Session | MctsDpoError:
+def _imported() -> Imported:
+    settings = json.loads(sys.argv[2])
     try:
-        return Session(json.loads(sys.argv[2]))
+        return Solver(settings) if "agent" in settings else Session(settings)
     except MctsDpoError as error:
         return error  # the first episode reports it
 
 
-def _reply_to(session: Session | MctsDpoError, name: str, arguments: list[Any]) -> dict[str, Any]:
+def _reply_to(session: Imported, name: str, arguments: list[Any]) -> dict[str, Any]:
     try:
         if isinstance(session, MctsDpoError):
             raise session
@@ -54,7 +57,7 @@ def _reply_to(session: Session | MctsDpoError, name: str, arguments: list[Any]) 
         return {"error": redact(said), "is_outage": is_outage(error)}
 
 
-def _work(session: Session | MctsDpoError | None, connection: socket.socket, folder: str, is_watched: bool) -> None:
+def _work(session: Imported | None, connection: socket.socket, folder: str, is_watched: bool) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TMPDIR"] = tempfile.tempdir = folder
     watch = Watch(Path(folder)) if is_watched else None
@@ -97,7 +100,7 @@ def _fork(work: Callable[[], None]) -> int:
         os._exit(0)
 
 
-def _begin(session: Session | MctsDpoError | None, line: socket.socket, descriptor: int, order: bytes) -> None:
+def _begin(session: Imported | None, line: socket.socket, descriptor: int, order: bytes) -> None:
     """`order` has the name of the episode's folder, and whether a trial watches it."""
     line.close()
     _ward(lambda: _work(session, socket.socket(fileno=descriptor), *json.loads(order)))

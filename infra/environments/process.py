@@ -39,7 +39,7 @@ class Process:
     _is_working: bool = field(default=False, init=False)
     _closing: asyncio.Task[None] | None = field(default=None, init=False)
 
-    async def _request(self, name: str, arguments: tuple[Any, ...], seconds: float) -> Any:
+    async def request(self, name: str, arguments: tuple[Any, ...], seconds: float | None) -> Any:
         """Raises `TimeoutError`, or `ConnectionError` if the process has ended."""
         self._is_working = True
         self.writer.write(json.dumps([name, arguments]).encode() + b"\n")
@@ -55,10 +55,12 @@ class Process:
         """For all but a tool. A failure here is no doing of the model's, so the whole stage is tried again."""
         seconds = max(START_SECONDS, self.config.seconds)
         try:
-            return await self._request(name, arguments, seconds)
+            return await self.request(name, arguments, seconds)
         except OSError as failure:
             cause = f"took over {seconds:.0f} s" if isinstance(failure, TimeoutError) else "ended its process"
-            what = {"end": "get_reward", "describe": "constructor", "names": "import"}.get(name, name)
+            what = {"end": "get_reward", "describe": "constructor", "names": "import", "secrets": "import"}.get(
+                name, name
+            )
             raise MctsDpoError(f"the environment's {what} {cause}; its output is in {self.log}") from None
 
     async def reset(self, row: Mapping[str, Any], seed: int) -> str:
@@ -87,7 +89,7 @@ class Process:
                 failure: Failure | None = None if succeeded else "exception"
                 returned = None
             else:
-                text, length, failure, returned = await self._request("call", (name, arguments, place, most), seconds)
+                text, length, failure, returned = await self.request("call", (name, arguments, place, most), seconds)
         except TimeoutError:
             return failed("timeout", f"The tool took over {seconds:g} seconds, and was stopped.")
         except ConnectionError:

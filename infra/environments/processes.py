@@ -1,86 +1,46 @@
 """An environment whose every episode is a process, so that a tool which hangs or crashes costs no other episode."""
 
 import asyncio
-import json
 import logging
-import os
-import secrets
-import shutil
-import socket
-import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from infra.environments import python_tool
-from infra.environments.places import Places
-from infra.environments.process import START_SECONDS, Process
 from infra.environments.trial import ROWS, Findings, Row, Trial
-from infra.machine.home import home
-from infra.processes.children import Child, allow_many_files, python_module
+from infra.environments.workers import Workers
 from infra.sandbox import Bubblewrap
 from mcts_core.config import Config
 from mcts_core.config.environment import PYTHON
 from mcts_core.environment import Toolset
-from mcts_core.errors import MctsDpoError, UserError
-from mcts_core.plugins.finding import source_file
-from mcts_core.seeds import fingerprint
+from mcts_core.errors import UserError
 
 log = logging.getLogger("mcts_dpo")
-LONGEST_REPLY = 1 << 28
 
 
-class Processes:
+class Processes(Workers):
+    """The user's tools, their class and their MCP servers, for our own tool loop."""
+
     def __init__(self, config: Config, sandbox: Bubblewrap) -> None:
-        self.config, self._grading, self._sandbox = config.environment, config.grading, sandbox
-        self._sandboxes = ThreadPoolExecutor(config.flow.grading_workers, "python")
-        own, factory = [tool for tool in self.config.tools if tool != PYTHON], self.config.factory
-        files = {
-            address: str(source_file(address)) for address in filter(None, [*own, factory]) if source_file(address)
-        }
-        self._folder = Path(tempfile.mkdtemp(prefix="mcts-dpo-episodes-"))
-        self._settings: dict[str, Any] = {"tools": own, "factory": factory, "files": files, "folder": str(self._folder)}
-        self._settings["views"] = bool(config.grading.function)
-        self._host: tuple[Child, socket.socket] | None = None
+        given = config.environment
+        self._own_tools = [tool for tool in given.tools if tool != PYTHON]
+        settings = {"tools": self._own_tools, "factory": given.factory, "mcp": given.mcp, "branching": given.branching}
+        super().__init__(config, sandbox, settings | {"views": bool(config.grading.function)})
+        self._grading = config.grading
         self._toolsets: dict[str, Toolset] = {}
         self._tried: set[str] = set()
-        self._imports_anew = False
         self._describing, self._trying = asyncio.Lock(), asyncio.Lock()
-        self.places = Places(self.config.episodes, home() / "locks" / f"episodes-{fingerprint(files)}")
-        allow_many_files()
-
-    @property
-    def host(self) -> Child:
-        """Started on first use, and again if it has died."""
-        if self._host and self._host[0].exit_code is not None:
-            self._stop_host()
-        if not self._host:
-            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            words = [*python_module("infra.environments.host"), str(theirs.fileno()), json.dumps(self._settings)]
-            log = home() / "logs" / f"tools-{os.getpid()}-{secrets.token_hex(2)}.log"
-            with theirs:
-                self._host = Child(words, log, {"OMP_NUM_THREADS": "1"}, [theirs.fileno()]), ours
-        return self._host[0]
 
     async def toolsets(self) -> dict[str, Toolset]:
         """By the name that a row's `environment` gives, which is empty where there is one for all."""
         async with self._describing:
             if not self._toolsets:
-                described = {name: await self._ask_once("describe", name) for name in await self._ask_once("names")}
+                described = {name: await self.ask_once("describe", name) for name in await self.ask_once("names")}
                 if PYTHON in self.config.tools:
                     await asyncio.to_thread(self._sandbox.check)
                 self._toolsets = {name: self._completed(Toolset(**toolset)) for name, toolset in described.items()}
         return self._toolsets
-
-    async def _ask_once(self, *request: str) -> Any:
-        episode = await self.open()
-        try:
-            return await episode.ask(*request)
-        finally:
-            await episode.erase()
 
     def _completed(self, toolset: Toolset) -> Toolset:
         schemas = [*([python_tool.SCHEMA] if PYTHON in self.config.tools else []), *toolset.schemas]
@@ -113,7 +73,7 @@ class Processes:
             by_name[await self._name_for(row)].append(row)
         async with self._trying:
             for name in sorted(by_name.keys() - self._tried):
-                if self._settings["tools"] or self.config.factory:
+                if self._own_tools or self.config.factory or self.config.mcp:
                     self._heed(name, await self._findings(self._toolsets[name], by_name[name]))
                 self._tried.add(name)
 
@@ -121,7 +81,7 @@ class Processes:
         # Rows whose prompts differ are the likeliest to differ in their kind of task.
         varied = list({str(row.get("prompt")): row for row in rows}.values())
         own = [schema for schema in toolset.schemas if schema is not python_tool.SCHEMA]
-        trial = Trial(lambda: self._start(lambda: None, is_watched=True), toolset, own)
+        trial = Trial(lambda: self._fork(lambda: None, is_watched=True), toolset, own)
         await self.places.lock()  # against the trials of other shards
         try:
             return await trial.findings((varied if len(varied) > 1 else rows)[:ROWS], bool(self.config.factory))
@@ -153,47 +113,5 @@ class Processes:
             "does not repeat itself" if found.unrepeatable else "can be repeated",
             self.places.most,
             found.episode_bytes / 1e6,
-            ". Each imports your file anew, since that opens a file or a connection, or starts a thread"
-            if self._imports_anew
-            else "",
+            self.note_on_imports,
         )
-
-    async def open(self) -> Process:
-        await self.places.take()
-        try:
-            return await self._start(self.places.give_back)
-        except BaseException:
-            self.places.give_back()
-            raise
-
-    async def _start(self, on_closed: Callable[[], None], is_watched: bool = False) -> Process:
-        host, (ours, theirs) = self.host, socket.socketpair()
-        assert self._host is not None
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        folder = tempfile.mkdtemp(prefix="episode-", dir=self._folder)
-        try:
-            with theirs:
-                order = json.dumps([folder, is_watched]).encode()
-                await asyncio.to_thread(socket.send_fds, self._host[1], [order], [theirs.fileno()])
-            reader, writer = await asyncio.open_connection(sock=ours, limit=LONGEST_REPLY)
-            if not (greeting := await asyncio.wait_for(reader.readline(), START_SECONDS)):
-                raise ConnectionError
-        except OSError:
-            raise MctsDpoError(f"the tools' process did not start. The end of {host.log}:\n{host.tail()}") from None
-        worker = json.loads(greeting)
-        self._imports_anew = worker["imports_anew"]
-        shared = (self.config, self._sandbox, self._sandboxes, host.log)
-        return Process(*shared, Path(folder), worker["pid"], reader, writer, on_closed)
-
-    def _stop_host(self) -> None:
-        if self._host:
-            (child, line), self._host = self._host, None
-            line.close()
-            child.stop()
-            if not child.log.stat().st_size:
-                child.log.unlink()
-
-    def close(self) -> None:
-        self._sandboxes.shutdown(cancel_futures=True)
-        self._stop_host()
-        shutil.rmtree(self._folder, ignore_errors=True)

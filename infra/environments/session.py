@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from infra.environments.chance import Chance
+from infra.environments.mcp_tools import McpTools
 from infra.environments.watch import Watch
 from infra.processes.children import redact, secret_in
 from mcts_core.config.environment import Branching
@@ -74,6 +75,7 @@ class Session:
         found = loading.load(settings["factory"], "environment.factory") if settings["factory"] else {}
         self._factories = found if isinstance(found, dict) else {"": found}
         self._environment: Any = None
+        self._mcp = McpTools(settings["mcp"])
         self._chance = Chance()
         self._runner, self._seed = asyncio.Runner(), 0
         self.watch: Watch | None = None
@@ -105,9 +107,14 @@ class Session:
             ]
         except (hints.DocstringParsingException, hints.TypeHintParsingException) as error:
             raise PluginError(f"a tool needs type hints, and a docstring with an `Args:` section. {error}") from None
+        self._mcp.connect()
+        if self._mcp.has_effects_outside and not self._settings["branching"]:
+            branching = "never"
+        if self._mcp.schemas and branching == "copy":  # a server's state cannot be copied
+            branching = None
         scores = callable(getattr(environment, "get_reward", None))
         return {
-            "schemas": schemas,
+            "schemas": schemas + self._mcp.schemas,
             "branching": branching,
             "reward_name": type(environment).__name__ if scores else None,
         }
@@ -115,9 +122,10 @@ class Session:
     def reset(self, row: dict[str, Any], seed: int) -> str:
         """With chance seeded, so that the same calls give the same results."""
         self._seed = seed
+        self.close()
+        self._mcp.connect()
         if not self._factories:
             return ""
-        self.close()
         self._chance.seed(seed)
         self._environment = self._factories["" if "" in self._factories else row.pop("environment")]()
         self._chance.seed(derive_seed(seed, "reset"), self._environment)
@@ -140,7 +148,7 @@ class Session:
     ) -> tuple[str, int, Failure | None, str | None]:
         """The beginning of the result or the error, its whole length, the failure, and `Call.returned`."""
         self._chance.seed(derive_seed(self._seed, place))  # anew, since a copy does not hold the shared generators
-        tool = self._functions.get(name) or getattr(self._environment, name)
+        tool = self._functions.get(name) or self._mcp.functions.get(name) or getattr(self._environment, name)
         try:
             result = self._run(tool, **arguments)
         except Exception as error:
@@ -185,7 +193,8 @@ class Session:
         return self.watch.report(self._environment)
 
     def close(self) -> None:
-        """Call the environment's `close`, and let its finalizers run."""
+        """Call the environment's `close`, let its finalizers run, and leave any MCP servers."""
         environment, self._environment = self._environment, None
         if teardown := _teardown(environment):
             self._run(teardown)
+        self._mcp.close()

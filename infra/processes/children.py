@@ -30,10 +30,15 @@ def redact(text: str, environment: Mapping[str, str] = os.environ) -> str:
     return text
 
 
+def secret_variables() -> dict[str, str]:
+    """The environment variables that are named like a secret. A path, or a value as short as a word, is none."""
+    named = ((name, value) for name, value in os.environ.items() if _SECRET_NAME.search(name))
+    return {name: value for name, value in named if _LIKE_A_KEY.fullmatch(value)}
+
+
 def secret_in(text: str) -> str | None:
-    """The name of a secret variable whose value the text holds. A path, or one as short as a word, is not sought."""
-    secrets = ((name, value) for name, value in os.environ.items() if _SECRET_NAME.search(name))
-    return next((name for name, value in secrets if _LIKE_A_KEY.fullmatch(value) and value in text), None)
+    """The name of a secret variable whose value the text holds."""
+    return next((name for name, value in secret_variables().items() if value in text), None)
 
 
 def allow_many_files() -> None:

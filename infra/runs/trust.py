@@ -15,7 +15,8 @@ from mcts_core.errors import UserError
 OWN_TASKS = tuple(f"data.{use}" for use in USES)  # their sources may name a grader and an environment
 GRADING: tuple[str, ...] = ("grading.function", "grading.judge.endpoint", "grading.sandbox.unsafe_run_without_sandbox")
 GRADING += OWN_TASKS
-SERVING = ("engine.command", "engine.arguments", "environment.tools", "environment.factory")
+ENGINE = ("engine.command", "engine.arguments")
+SERVING = (*ENGINE, "environment.tools", "environment.factory", "environment.agent", "environment.mcp")
 
 
 def stored_code(config: Config, overrides: Sequence[str], uses: Collection[str]) -> list[str]:
@@ -28,6 +29,8 @@ def stored_code(config: Config, overrides: Sequence[str], uses: Collection[str])
         runs_code.add("grading.judge.endpoint")
     if PYTHON in config.environment.tools and config.grading.sandbox.unsafe_run_without_sandbox:
         runs_code.add("environment.tools")
+    if config.environment.mcp:
+        runs_code.add("environment.mcp")
     if config.engine.command:
         runs_code.add("engine.command")
     if any(flag.startswith(("--trust", "--config")) for flag in config.engine.arguments):

@@ -79,7 +79,7 @@ class Trainer:
         """Make the round's updates, and hand the new weights over."""
         job = self.job
         scorer, engine = self._prepare()
-        probe_tokens = completions(list(self.batches.file.read([0])))[0].tokens[-PROBE_TOKENS:]
+        probe_tokens = completions(list(self.batches.file.read([0])))[0].stretches()[-1].tokens[-PROBE_TOKENS:]
         before = self._probe(engine, probe_tokens)
         self.monitor = None
         if job.own_samples:

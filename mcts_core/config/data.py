@@ -19,6 +19,7 @@ from mcts_core.config.effects import Changes, Free, Grades, Prepares, Value, Whe
 from mcts_core.config.section import NAMES_CODE, OneOrMany, Options, Section, Url, as_list
 
 Kind = Literal["math", "choice", "code", "program", "text", "gym", "custom", "open"]
+RowReader = Literal["agent", "grader"] | None  # the user's code that is handed each row, if any is
 Role = Literal[
     "id", "question", "context", "answer", "solution", "choices", "tests", "setup", "group", "subject", "level"
 ]
@@ -161,9 +162,7 @@ class PromptConfig(Section):
 
 _WITH_OWN_GRADER = When("with `grading.function`", lambda config: config.in_any_task("grading.function"))
 Rewards = Annotated[Grades[Value], _WITH_OWN_GRADER]
-_WITH_OWN_REWARD = When(
-    "with `grading.function` or `environment.factory`", lambda config: config.in_any_task("keeps_rows")
-)
+_WITH_OWN_REWARD = When("with your own reward, environment or agent", lambda config: config.in_any_task("keeps_rows"))
 _FORM_GIVEN = When("where it is set", lambda config: config.grading.completions)
 JUDGE = "judge"  # the built-in grading function
 _WITH_JUDGE = When("with `grading.function=judge`", lambda config: config.in_any_task("grading.asks_judge"))

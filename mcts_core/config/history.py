@@ -43,6 +43,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "train.average_over": "answers",
     "environment.tools": [],
     "environment.factory": None,
+    "environment.agent": None,
+    "environment.mcp": [],
     "environment.branching": None,
     "environment.max_turns": 8,
     "environment.seconds": 30.0,

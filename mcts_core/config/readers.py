@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from mcts_core.config.built_in import JUDGES, OBJECTIVES, STRATEGIES
 from mcts_core.config.effects import AS_ITS_SECTION, Changes, When, Work
+from mcts_core.config.environment import AGENT_DEFAULTS
 from mcts_core.config.history import fill_in
 from mcts_core.config.loading import flatten, validate
 from mcts_core.config.methods import own_settings
@@ -98,6 +99,8 @@ def defaults_of_methods(config: Config, stored: Mapping[str, Any]) -> dict[str, 
         declared = declared_defaults(chooser, values[chooser], Config.defaults())
         is_in_use = stored.get(chooser) == values[chooser]
         found |= {key: stored.get(key, default) if is_in_use else default for key, default in declared.items()}
+    for name, default in AGENT_DEFAULTS.items() if config.environment.agent else ():
+        found[f"environment.{name}"] = stored[f"environment.{name}"] if stored.get("environment.agent") else default
     return found
 
 
@@ -135,7 +138,7 @@ def _names_in(item: Any) -> list[str]:
     if not isinstance(item, dict):
         return [item]
     grading, environment = item.get("grading", {}), item.get("environment", {})
-    own = (grading.get("function"), environment.get("tools"), environment.get("factory"))
+    own = (grading.get("function"), environment.get("tools"), environment.get("factory"), environment.get("agent"))
     return [item["source"], *(name for names in own for name in as_list(names))]
 
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Self, cast
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from mcts_core.config.built_in import JUDGES, OBJECTIVES
-from mcts_core.config.data import DataConfig, GradingConfig, PromptConfig, Source
+from mcts_core.config.data import DataConfig, GradingConfig, PromptConfig, RowReader, Source
 from mcts_core.config.effects import WITH_WARM_START, Changes, Free, Prepares, Value, When
-from mcts_core.config.environment import EnvironmentConfig
+from mcts_core.config.environment import AGENT_DEFAULTS, EnvironmentConfig
 from mcts_core.config.loading import flatten, merged, validate
 from mcts_core.config.methods import EvalConfig, SearchConfig, TrainConfig
 from mcts_core.config.operations import EngineConfig, FlowConfig, TrackingConfig, TrainerConfig
@@ -71,7 +71,13 @@ class Config(Section):
     @property
     def keeps_rows(self) -> bool:
         """Whether a user's code reads the rows, which then need no answer that our graders could use."""
-        return bool(self.grading.function or self.environment.factory)
+        return bool(self.grading.function or self.environment.reads_rows)
+
+    @property
+    def row_reader(self) -> RowReader:
+        if self.environment.agent:
+            return "agent"
+        return "grader" if self.keeps_rows else None
 
     @property
     def overlaps(self) -> bool:
@@ -94,6 +100,9 @@ class Config(Section):
         for name, own in source.own_settings.items():
             section = getattr(self, name)
             inherited = section.model_dump(exclude=_OF_ONE_FUNCTION if "function" in own else None)
+            if own.get("agent") and not self.environment.agent:
+                usual = EnvironmentConfig().model_dump()
+                inherited |= {key: new for key, new in AGENT_DEFAULTS.items() if inherited[key] == usual[key]}
             sections[name] = validate(type(section), merged(inherited, own), f"{source.source}: {name}.")
         return self.model_copy(update=sections) if sections else self
 

@@ -10,7 +10,7 @@ from mcts_core.config.loading import flatten
 from mcts_core.errors import UserError
 
 BLANK = "***"
-_FREE_FORM = ("options", "arguments", "command")
+_FREE_FORM = ("options", "arguments", "command", "mcp")
 _SECRET_NAME = re.compile(
     r"(?:(?:api|access|secret|private|admin|auth|license|subscription)[-_]?keys?|secret|passw(?:or)?d|passphrase"
     r"|(?:api|access|auth|bearer|hf|hub|session|refresh)[-_]?token|credentials?|authorization)$",

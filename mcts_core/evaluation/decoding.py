@@ -11,14 +11,13 @@ from mcts_core.engine import Sampling, Tokens, together
 from mcts_core.grading.grader import stated_answer
 from mcts_core.grading.verdict import Written
 from mcts_core.problems.types import Question
-from mcts_core.search.episodes import Episodes
+from mcts_core.search.episodes.base import Episodes, Steps
 from mcts_core.search.judges.judge import Attempt
 from mcts_core.search.playing import Player
 from mcts_core.search.searcher import Searcher
-from mcts_core.search.steps import cut_at_new_question, sample_response
-from mcts_core.search.tree import Node
+from mcts_core.search.tree import tokens_of
 from mcts_core.seeds import derive_seed
-from mcts_core.text.prompts import Prompter
+from mcts_core.stretches import without_marks
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +34,7 @@ class Response:
     tokens: Tokens = field(default_factory=list)
     """Its token ids, for a grader that asks for them, in this run or in a fork of it."""
     played: Annotated[Any, Field(exclude=True)] = field(default=None, compare=False)
-    """The episode as its grader gets it, if it could call tools. It is not stored."""
+    """The episode as its grader gets it. It is not stored."""
 
     @property
     def written(self) -> Written:
@@ -54,79 +53,57 @@ class Decoded:
     """How many tokens were sampled to get it, discarded ones included."""
 
 
-async def decode(
-    question: Question,
-    mode: EvalMode,
-    searcher: Searcher,
-    config: EvalConfig,
-    seed: int,
-    episodes: Episodes | None = None,
-) -> Decoded:
-    """Answer one question in the given mode, and pick the prediction.
+async def decode(episodes: Episodes, mode: EvalMode, searcher: Searcher, config: EvalConfig, seed: int) -> Decoded:
+    """Answer one problem in the given mode, and pick the prediction.
 
     `searcher` carries the engine, the prompter and the judge for every mode. No choice here sees a reward.
     """
-    prompter = searcher.prompter
-    prompt = prompter.prompt(question)
-    room = prompter.room(prompt)
+    question, prompt = episodes.question, episodes.prompt()
+    room = searcher.prompter.room(prompt)
     if room <= 0:
         return Decoded([Response("", 0, cut_off=True)], 0, 0)
-    if mode == "search" and episodes and not episodes.toolset.repeats:
+    if mode == "search" and not episodes.repeats:
         mode = "best_of_n"  # which is all that a search can do there
     if mode == "search":
-        tree = await searcher.blind(question, seed, episodes)
-        response = await _response(tree.response(tree.final), tree.final, prompter, episodes)
+        tree = await searcher.blind(episodes, seed)
+        response = await _response(episodes, tree.path(tree.final))
         return Decoded([replace(response, score=tree.final.score)], 0, tree.sampled_tokens)
 
     count, temperature = (1, 0.0) if mode == "greedy" else (config.samples, config.temperature)
-    stop = tuple(prompter.config.stop)
-    draws = [Sampling(derive_seed(seed, question.key, i), room, temperature, stop=stop) for i in range(count)]
-    responses, spent = await _drawn(question, prompt, draws, searcher, episodes)
+    draws = [Sampling(derive_seed(seed, question.key, i), room, temperature) for i in range(count)]
+    batches = [draws] if episodes.repeats else [[draw] for draw in draws]
+    played = await together(_play(searcher, episodes, number, batch) for number, batch in enumerate(batches))
+    responses = [response for found, _ in played for response, _ in found]
     if mode == "best_of_n" or question.kind == "open":
         # Equal responses are judged once: it is cheaper, and rounding cannot then rank one above its twin.
-        distinct = list(map(list, dict.fromkeys(tuple(response.tokens) for response in responses)))
-        attempts = (
-            Attempt(question, prompt, t, True, observed=episodes.observed(t) if episodes else ()) for t in distinct
-        )
-        judged = await together(map(searcher.judge.assess, attempts))
-        score_of = {tuple(t): assessment.score for t, assessment in zip(distinct, judged, strict=True) if assessment}
+        attempts = {tuple(response.tokens): attempt for found, _ in played for response, attempt in found}
+        judged = await together(map(searcher.judge.assess, attempts.values()))
+        score_of = {tokens: found.score for tokens, found in zip(attempts, judged, strict=True) if found}
         responses = [replace(response, score=score_of.get(tuple(response.tokens))) for response in responses]
-    return Decoded(responses, _best(responses) if mode == "best_of_n" else _majority(question, responses), spent)
+    pick = _best(responses) if mode == "best_of_n" else _majority(question, responses)
+    return Decoded(responses, pick, sum(spent for _, spent in played))
 
 
-async def _drawn(
-    question: Question, prompt: Tokens, draws: list[Sampling], searcher: Searcher, episodes: Episodes | None
-) -> tuple[list[Response], int]:
-    """Sample a response for each draw. Returns them, and how many tokens were sampled."""
-    engine = searcher.engine
-    prompter = searcher.prompter
-    if episodes:
-        played = await together(_played(searcher, episodes, number, draw) for number, draw in enumerate(draws))
-        return [response for response, _ in played], sum(spent for _, spent in played)
-    drawn = await sample_response(engine, prompter, prompt, [], draws, question.key)
-    samples = [cut_at_new_question(sample, prompter) or sample for sample in drawn]
-    responses = [await _response(sample.tokens, Node(ending=sample.finish), prompter, None) for sample in samples]
-    return responses, sum(len(sample.tokens) for sample in drawn)
-
-
-async def _played(searcher: Searcher, shared: Episodes, number: int, draw: Sampling) -> tuple[Response, int]:
-    """Play one whole episode. Returns its response, and how many tokens were sampled."""
-    episodes = shared if shared.toolset.repeats else await shared.apart(number)
-    prompt = searcher.prompter.prompt(episodes.question)
+async def _play(
+    searcher: Searcher, shared: Episodes, number: int, draws: list[Sampling]
+) -> tuple[list[tuple[Response, Attempt]], int]:
+    """Play a whole episode for each draw. Returns each as a response and for a judge, and the tokens sampled."""
+    episodes = await shared.apart(number)
+    question, prompt = episodes.question, episodes.prompt()
     if searcher.prompter.room(prompt) <= 0:
         episodes.give_way()
-        return Response("", 0, cut_off=True), 0
-    player = Player(searcher.engine, searcher.prompter, episodes, prompt)
-    nodes = await player.to_the_end([], draw, scored=True)
+        return [(Response("", 0, cut_off=True), Attempt(question, prompt, [], True))], 0
+    player = Player(searcher.engine, episodes, prompt, scored=True)
+    paths = await player.answers([], draws)
     episodes.give_way()  # an episode that made no call and is not scored has never taken its process over
-    tokens = [token for node in nodes for token in node.tokens]
-    return await _response(tokens, nodes[-1], searcher.prompter, episodes), player.sampled_tokens
+    found = [(await _response(episodes, path), Attempt.of(question, prompt, path)) for path in paths]
+    return found, player.sampled_tokens
 
 
-async def _response(tokens: Tokens, last: Node, prompter: Prompter, episodes: Episodes | None) -> Response:
-    """The `Response` for these tokens, which end in the node `last`."""
-    written = await episodes.written(tokens, last) if episodes else None
-    return Response(prompter.text(tokens), len(tokens), last.is_cut_off, None, tokens, written)
+async def _response(episodes: Episodes, steps: Steps) -> Response:
+    """The `Response` that these steps make."""
+    text, tokens = episodes.prompter.text(tokens_of(steps)), without_marks(tokens_of(steps))
+    return Response(text, len(tokens), steps[-1].is_cut_off, None, tokens, await episodes.written(steps))
 
 
 def _best(responses: list[Response]) -> int:

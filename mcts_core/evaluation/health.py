@@ -118,8 +118,10 @@ class SearchTally:
             name: self._tool_use[name]
             for name in ("turns", "calls", "replayed", "retried", "diverged", *get_args(Failure))
         }
-        if not counts["turns"]:
+        if not (counts["turns"] or self._tool_use["lost_episodes"]):
             return {}
+        if self._tool_use["lost_episodes"]:  # an agent's; a `silent` one never called the model
+            counts |= {name: self._tool_use[name] for name in ("lost_episodes", "silent")}
         return {"tools": counts | {"failures": sum(counts[kind] for kind in get_args(Failure))}}
 
 
@@ -191,8 +193,9 @@ def warnings(
     tools = search.get("tools", {})
     if tools.get("diverged"):
         found.append(
-            f"{tools['diverged']} branches ended because the environment did not repeat itself. Draw its chance from "
-            "`random` or a generator that its __init__ makes, which are seeded, or set environment.branching=never."
+            f"{tools['diverged']} branches ended because the environment or the agent did not repeat itself. Draw its "
+            "chance from `random` or a generator that its __init__ makes, which are seeded, or set "
+            "environment.branching=never."
         )
     unscored = validation.get("unscored", {})
     if unscored and sum(unscored.values()) > MANY_UNSCORED * validation["n"]:
@@ -201,10 +204,17 @@ def warnings(
             f"Many validation answers got no score ({causes}), so this round is compared on the other problems alone. "
             "The time limits are grading.seconds and environment.seconds."
         )
-    if tools.get("failures", 0) > MOSTLY * tools.get("calls", 0):
+    if tools.get("lost_episodes"):
+        kinds = ", ".join(
+            f"{kind}: {tools[kind]}" for kind in ("crash", "timeout", "withheld", "silent") if tools[kind]
+        )
+        found.append(
+            f"{tools['lost_episodes']} runs of the agent got no score ({kinds}). The log has the first of each."
+        )
+    elif tools.get("failures", 0) > MOSTLY * tools.get("calls", 0):
         worst = max(get_args(Failure), key=lambda kind: tools.get(kind, 0))
         found.append(f"Most tool calls failed, chiefly as `{worst}`. The report's trees show what the model was told.")
-    if tools and not tools["calls"]:
+    if tools and not (tools["calls"] or tools.get("lost_episodes")):
         found.append("The model called no tool. Show it the form of a call with a warm start (warm_start.problems).")
     if search.get("unjudged"):
         found.append(f"{search['unjudged']} steps were too long for the judge to read. Raise prompt.max_tokens.")

@@ -121,8 +121,8 @@ class Grader:
         if (reward := response.episode.reward) is None:
             return Grade("unscored", cause="no reward applies")
         if isinstance(reward, bool):
-            return verdict_of(reward)
-        return Grade(verdict_for(reward, self._config.threshold), reward)
+            return Grade(verdict_of(reward), None, response.episode.parts)
+        return Grade(verdict_for(reward, self._config.threshold), reward, response.episode.parts)
 
     def _job(self, plan: Verdict | Grade | Callable[[], Verdict | Grade]) -> Future[list[Grade]]:
         def work() -> list[Grade]:
@@ -169,7 +169,10 @@ class Grader:
             answers = readings(response)
             return functools.partial(self._ask_gym, problem, answers) if answers else "no_answer"
         if problem.kind in ("open", "custom"):
-            raise UserError("a problem without an answer can be graded only by grading.function, or by get_reward")
+            raise UserError(
+                "a problem without an answer can be graded only by grading.function, by get_reward, or by an agent "
+                "that returns a reward"
+            )
         program = extract_code(response, script=True)
         if not program.strip():
             return "no_answer"

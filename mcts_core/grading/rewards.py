@@ -58,7 +58,8 @@ class Rewarder:
             return Grade("unscored", cause=failure)
         names, weights = self._names, self._weights
         if episode and episode.reward_name:
-            names, weights, scores = [*names, episode.reward_name], [*weights, 1.0], [*scores, Score(episode.reward)]
+            names, weights = [*names, episode.reward_name], [*weights, 1.0]
+            scores = [*scores, Score(episode.reward, episode.parts)]
         given = [
             (name, weight, float(score.value))
             for name, weight, score in zip(names, weights, scores, strict=True)

@@ -9,13 +9,14 @@ from mcts_core.config import Source
 from mcts_core.engine import Tokens, shared_length
 from mcts_core.environment import Message
 from mcts_core.errors import UnwritableError
-from mcts_core.learning.examples import ExampleGroup, Pair, Trace
+from mcts_core.learning.examples import ExampleGroup, Pair, Trace, joined
 from mcts_core.learning.preferences import STEP_BREAK, TextPair, user_turn
 from mcts_core.problems.calls import conversation_with_calls, tools_of
 from mcts_core.problems.dialogues import UNSCORED, parse_dialogue, says_no, with_system
 from mcts_core.problems.files import Row
 from mcts_core.problems.parsing import to_problem
 from mcts_core.problems.types import Problem, Question, SkippedRow
+from mcts_core.search.episodes.agent import AgentEpisodes
 from mcts_core.seeds import fingerprint
 from mcts_core.text.prompts import Prompter
 from mcts_core.text.thinking import fit_to
@@ -158,6 +159,19 @@ def encode_solution(
         dropped[str(cause)] += 1
         return ExampleGroup("", [])
     return _supervised([(prompter.prompt(asked or problem.without_labels()), tokens, observed)], prompter, dropped)
+
+
+async def encode_replies(episodes: AgentEpisodes, replies: Sequence[Message], dropped: Counter[str]) -> ExampleGroup:
+    """Encode the episode in which an agent gets these replies, as one trace. The group is empty if there is none."""
+    try:
+        steps = await episodes.demonstration(replies)
+    except UnwritableError as cause:
+        dropped[str(cause)] += 1
+        return ExampleGroup("", [])
+    tokens, observed = joined(steps)
+    return ExampleGroup(
+        fingerprint(episodes.prompt()), episodes.prompt(), traces=[Trace([], tokens, observed=observed)]
+    )
 
 
 def _supervised(replies: list[_Reply], prompter: Prompter, dropped: Counter[str]) -> ExampleGroup:

@@ -16,6 +16,7 @@ from mcts_core.learning.examples import Pair, joined
 from mcts_core.plugins import loading
 from mcts_core.search.tree import Node, Tree
 from mcts_core.seeds import derive_seed
+from mcts_core.stretches import stretches_of
 
 DropReason = Literal[
     "unsolved", "unjudged", "tie", "both_right", "margin", "outcome", "cut_off", "too_long", "over_limit"
@@ -95,9 +96,11 @@ class PairRule:
                     "Preference.between(tree, chosen, rejected), or a reason for leaving a pair out"
                 )
             pair = found.as_pair(tree)
+            sides = (tree.prompt + pair.prefix + side for side in (pair.chosen, pair.rejected))
+            longest = max(len(stretch) for side in sides for stretch in stretches_of(side))
             if found.chosen.node.observed or found.rejected.node.observed:
                 dropped["differ_in_results"] += 1  # which is none of the model's doing
-            elif len(tree.prompt) + len(pair.prefix) + max(len(pair.chosen), len(pair.rejected)) > self.max_tokens:
+            elif longest > self.max_tokens:
                 dropped["too_long"] += 1
             elif len(kept) >= self.config.max_per_problem:
                 dropped["over_limit"] += 1

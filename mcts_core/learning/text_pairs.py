@@ -8,6 +8,7 @@ from mcts_core.engine import Tokens
 from mcts_core.learning.examples import ExampleGroup, Pair
 from mcts_core.search.leaves import answers
 from mcts_core.search.tree import Tree
+from mcts_core.stretches import in_sight, stretches_of
 from mcts_core.text.prompts import Prompter
 
 
@@ -46,6 +47,7 @@ def _first_turn(side: Tokens, prompter: Prompter) -> Tokens:
 
     A row has no way to say that a tool's result is not to be trained on, so a side ends with its first call.
     """
+    side = stretches_of(side)[0]
     return side[: next((place for place, token in enumerate(side, 1) if token in prompter.end_tokens), len(side))]
 
 
@@ -57,7 +59,7 @@ def text_pairs(groups: Iterable[ExampleGroup], prompter: Prompter, number: int) 
             sides = {"chosen": _first_turn(pair.chosen, prompter), "rejected": _first_turn(pair.rejected, prompter)}
             if sides["chosen"] == sides["rejected"]:
                 continue
-            context = (group.prompt + pair.prefix)[adds_bos:]
+            context = in_sight(group.prompt + pair.prefix)[adds_bos:]
             prompt = prompter.decode(context, special=True)
             row: dict[str, Any] = {"prompt": prompt}
             for side, tokens in sides.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from mcts_core.engine import Tokens, shared_length
 from mcts_core.learning.examples import ExampleGroup
+from mcts_core.stretches import NEW_STRETCH, stretches_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,18 @@ class Completion:
         skipped = set(self.observed)
         places = range(self.start, len(self.tokens))
         return [place for place in places if place - self.start not in skipped] if skipped else places
+
+    def stretches(self) -> list["Completion"]:
+        """The sequences that the model has to run: each stretch that has scored tokens, up to the last of them."""
+        if NEW_STRETCH not in self.tokens:
+            return [self]
+        scored, found, offset = set(self.scored), list[Completion](), 0
+        for tokens in stretches_of(self.tokens):
+            if own := [place for place in range(len(tokens)) if offset + place in scored]:
+                observed = [place - own[0] for place in range(own[0], own[-1]) if offset + place not in scored]
+                found.append(Completion(tokens[: own[-1] + 1], own[0], observed, self.temperature))
+            offset += len(tokens) + 1
+        return found
 
 
 def completions(groups: Sequence[ExampleGroup], temperature: float = 1.0) -> list[Completion]:
@@ -88,7 +101,7 @@ def pack(sequences: Sequence[Tokens]) -> Packed:
 
 def cost(group: ExampleGroup, packed: bool = True) -> int:
     """How many positions a group takes in a forward pass, packed or padded."""
-    sequences = sorted(completion.tokens for completion in completions([group]))
+    sequences = sorted(part.tokens for completion in completions([group]) for part in completion.stretches())
     if not packed:
         return len(sequences) * max(map(len, sequences), default=0)
     return sum(len(b) - shared_length(a, b) for a, b in zip([[], *sequences], sequences, strict=False))

@@ -12,6 +12,7 @@ from mcts_core.modelling import attention, families, tree_attention
 from mcts_core.modelling.families import rounding_tolerance
 from mcts_core.modelling.head import ChunkedHead
 from mcts_core.modelling.packing import Completion, pack
+from mcts_core.stretches import NEW_STRETCH, without_marks
 
 FILLER = Completion([3, 4], 1)  # what a rank runs when it has nothing to run, because the others wait for it
 # What a model raises when it is given a shortcut that does not suit it.
@@ -38,6 +39,19 @@ def _temperatures(batch: Sequence[Completion], device: torch.device) -> Tensor |
     if all(item.temperature == 1 for item in batch):
         return None
     return torch.tensor([item.temperature for item in batch for _ in item.scored], device=device)
+
+
+def _mask_of(batch: Sequence[Completion], device: torch.device) -> Tensor:
+    """The `Scores.mask` of these completions."""
+    lengths = [len(item.scored) for item in batch]
+    return torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
+
+
+def _regrouped(values: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    """The values that stand where the mask `old` is true, put in the same order where `new` is."""
+    result = values.new_zeros((*new.shape, *values.shape[2:]))
+    result[new] = values[:, : old.shape[1]][old]
+    return result
 
 
 class Scorer(nn.Module):
@@ -135,6 +149,21 @@ class Scorer(nn.Module):
 
         `candidates` are further tokens to score at each position: given ones, or that many of the likeliest.
         """
+        if not any(NEW_STRETCH in item.tokens for item in batch):
+            return self._score_by_length(batch, candidates)
+        if self.is_reward_model:
+            return self._score_by_length([Completion(without_marks(item.tokens), item.start) for item in batch], 0)
+        # Each stretch runs by itself, and its scores then go back into the row of its completion.
+        parts = [part for item in batch for part in item.stretches()]
+        device = self._inner.get_input_embeddings().weight.device
+        whole, apart = _mask_of(batch, device), _mask_of(parts, device)
+        wanted = candidates if isinstance(candidates, int) else _regrouped(candidates, whole, apart)
+        found = self._score_by_length(parts, wanted)
+        regrouped: list[Any] = [None if each is None else _regrouped(each, apart, whole) for each in found]
+        return Scores(*regrouped)
+
+    def _score_by_length(self, batch: Sequence[Completion], candidates: Tensor | int) -> Scores:
+        """Score completions of one stretch each, in two passes if the model encodes long ones differently."""
         limit = families.rescales_at(self._inner.config)
         if not limit:
             return self._score(batch, candidates)
@@ -160,8 +189,7 @@ class Scorer(nn.Module):
             rewards = (self._packed_rewards if self.packed else self._plain_rewards)(batch, device).float()[:, None]
             return Scores(rewards, torch.ones_like(rewards, dtype=torch.bool))
         logprobs, hidden = (self._packed_logprobs if self.packed else self._plain_logprobs)(batch, device)
-        lengths = torch.tensor([len(item.scored) for item in batch], device=device)
-        mask = torch.arange(int(lengths.max()), device=device) < lengths[:, None]
+        mask = _mask_of(batch, device)
         blank = torch.zeros(mask.shape, device=device)
         values = None if self.critic is None else blank.masked_scatter(mask, self.critic(hidden)[:, 0].float())
         others = (

@@ -8,7 +8,8 @@ from typing import Any, get_args
 from pydantic_core import to_jsonable_python
 
 from mcts_core.config import Source
-from mcts_core.config.data import Kind
+from mcts_core.config.data import Kind, RowReader
+from mcts_core.environment import Message
 from mcts_core.errors import UserError
 from mcts_core.grading.answers.extraction import ANSWER_PHRASE, final_answer, last_box, without_calculator_notes
 from mcts_core.grading.answers.quantities import quantity
@@ -17,12 +18,15 @@ from mcts_core.problems.calls import conversation_with_calls, tools_of, without_
 from mcts_core.problems.cells import Cells, literal
 from mcts_core.problems.code_sets import code_problem, tests_in
 from mcts_core.problems.dialogues import Turns, from_cell, parse_dialogue, with_system
-from mcts_core.problems.files import Row
+from mcts_core.problems.files import Row, column_key
 from mcts_core.problems.multiple_choice import from_question, may_have_options, with_options
 from mcts_core.problems.schemas import DIALOGUES
 from mcts_core.problems.types import Problem, SkippedRow
+from mcts_core.text.requests import for_template
 from mcts_core.text.thinking import after_thinking
 
+REPLIES = "replies"
+_STAND_IN = "standinquestion"
 _KINDS = [kind for kind in get_args(Kind) if kind != "gym"]  # such problems come from their source, not from rows
 _MISSING = ("#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "NaN")
 _PLACEHOLDER = re.compile(
@@ -32,8 +36,11 @@ _PLACEHOLDER = re.compile(
 )
 
 
-def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "", own_grader: bool = False) -> Problem:
-    """With `own_grader`, the problem keeps its row, and needs no answer that our graders could use."""
+def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "", reader: RowReader = None) -> Problem:
+    """With a `reader`, the problem keeps its row, and needs no answer that our graders could use."""
+    if reader == "agent":
+        return _for_agent(row, source, seed, origin)
+    own_grader = bool(reader)
     messages = conversation_with_calls(row)
     plain, worked = without_calls(row, messages) if messages else (row, [])
     try:
@@ -54,6 +61,35 @@ def to_problem(row: Row, source: Source, seed: int = 0, origin: str = "", own_gr
             f"the answer `{problem.answer}` may have a decimal comma; write `3.5`, `3500` or, for a list, `3, 5`"
         )
     return problem.identified()
+
+
+def _for_agent(row: Row, source: Source, seed: int, origin: str) -> Problem:
+    """The problem of a row that needs no question either. Its `replies` are a worked episode."""
+    try:
+        problem = to_problem(row, source, seed, origin, "grader")
+    except (UserError, SkippedRow):
+        if "question" in source.columns:
+            raise
+        # The other columns, such as the answer, are read beside a question that stands in.
+        asking = replace(row, values=row.values | {_STAND_IN: "?"})
+        mapped = source.model_copy(update={"columns": source.columns | {"question": _STAND_IN}})
+        problem = to_problem(asking, mapped, seed, origin, "grader")
+        problem = replace(problem, question="", id="" if problem.id == problem.key else problem.id).identified()
+    given = next((value for name, value in row.original.items() if column_key(name) == REPLIES), None)
+    replies = given or []
+    with suppress(UserError):
+        replies = literal(replies) if isinstance(replies, str) else replies  # from a table's cell
+    if not (isinstance(replies, list) and all(isinstance(reply, str | dict) for reply in replies)):
+        raise row.error(f"`{REPLIES}` must be a list, with a text or a message for each turn of the model")
+    try:
+        worked = for_template([{"role": "assistant"} | _as_message(reply) for reply in replies])
+    except UserError as error:
+        raise row.error(f"in `{REPLIES}`, {error}") from None
+    return replace(problem, worked=worked)
+
+
+def _as_message(reply: str | Message) -> Message:
+    return {"content": reply} if isinstance(reply, str) else reply
 
 
 def columns_used(row: Row, source: Source, own_grader: bool = False) -> dict[str, str]:

@@ -18,7 +18,7 @@ from mcts_core.problems.types import COPY_MARK, Problem, normalise
 
 MANY_COPIES = 10  # fewer equal rows are duplicates, and more stand for as many episodes
 GAME_SHARE = 0.1  # of its source; a row that is repeated more often names a game, whose tasks the environment draws
-_MESSAGES = ("prompt", "messages", "completion", "system")  # what the model reads, and what it is shown to write
+_MESSAGES = ("prompt", "messages", "completion", "system", "replies")  # what the model reads, or is shown to write
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
 
 

@@ -77,7 +77,7 @@ class Problem(_KeyMemo):
     tools: Annotated[str, _STORED_IF_ANY] = ""
     """The schemas of the row's own tools, as JSON. A tool of the environment needs only its name."""
     worked: Annotated[list[dict[str, Any]], _STORED_IF_ANY] = field(default_factory=list)
-    """A solution that calls tools: the messages that follow the question."""
+    """A solution that calls tools: the messages that follow the question. For an agent, the replies alone."""
     situation: Annotated[str, _STORED_IF_ANY] = ""
     """Tells apart problems that ask the same, and differ in what an environment is given.
 
@@ -104,6 +104,11 @@ class Problem(_KeyMemo):
         """The key that it shares with every copy of its task."""
         situation, is_copy, _ = self.situation.partition(COPY_MARK)
         return replace(self, situation=situation).key if is_copy else self.key
+
+    @property
+    def row(self) -> dict[str, Any]:
+        """What a user's agent is given: the row that it came from, or else its question and its answer."""
+        return self.columns or {"question": self.question, "answer": self.answer}
 
     def identified(self) -> "Problem":
         """The same problem, with its key for an id if it has none."""

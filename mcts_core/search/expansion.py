@@ -10,12 +10,12 @@ from mcts_core.config.search import StepSettings
 from mcts_core.engine import Alternative, Engine, Sample, Sampling, Tokens, together
 from mcts_core.grading.verdict import UNGRADED
 from mcts_core.problems.types import Question
-from mcts_core.search.episodes import Episodes
+from mcts_core.search.episodes.base import Episodes, Steps
 from mcts_core.search.judges.judge import Attempt, Judge, Labels
 from mcts_core.search.merging import Merger
 from mcts_core.search.playing import Player
 from mcts_core.search.steps import Splitter, cut_at_new_question, sample_response
-from mcts_core.search.tree import Ending, Node, Tree
+from mcts_core.search.tree import Node, Tree, tokens_of
 from mcts_core.seeds import derive_seed
 from mcts_core.text.prompts import Prompter
 
@@ -42,8 +42,8 @@ class Expander:
     """The question's token ids."""
     seed: int
     """This tree's seed, from which each sample's is derived."""
-    episodes: Episodes | None = None
-    """What runs the model's tool calls, if it has tools."""
+    episodes: Episodes
+    """What answers the model's turns, and says where they end."""
 
     def __post_init__(self) -> None:
         self.splitter = Splitter(self.prompter, self.config, self.question.kind)
@@ -65,27 +65,29 @@ class Expander:
     async def expand(self, tree: Tree, node: Node) -> list[Node]:
         """Sample candidates for the step after `node`, and return them valued, but not yet attached.
 
-        If `node` ends with tool calls, the only candidate is their results.
+        If `node` ends a turn that has to be answered, the only candidate is that answer.
         """
         config = self.config
-        before = tree.response(node)
+        steps = tree.path(node)
         seed = self._seed(tree, node)
-        if self.episodes and self.episodes.is_waiting(before):
-            result = await self.episodes.answer(before, self.room)
+        if self.episodes.is_waiting(steps):
+            with self.episodes.rollout(steps) as rollout:
+                result = await self.episodes.answer(rollout, steps, self.room)
             await self._settle(tree, node, [], [result], seed)
             return [result]
         breadth = config.breadth if node.depth else config.root_breadth
         if config.force_completion and node.depth >= config.depth:
             breadth = 1
         to_the_end = config.step == "answer" or breadth == 1
-        draws = self._draws(node, breadth, seed, self.room - len(before), to_the_end)
+        draws = self._draws(steps, breadth, seed, to_the_end)
+        before = tokens_of(steps)
         samples = await self._sample(before, draws)
         if config.step == "line" and not to_the_end:
-            samples = [await self._finish_line(before, *drawn) for drawn in zip(samples, draws, strict=True)]
+            samples = [await self._finish_line(steps, *drawn) for drawn in zip(samples, draws, strict=True)]
 
-        candidates = [await self._step(before, *drawn, to_the_end) for drawn in zip(samples, draws, strict=True)]
+        candidates = [await self._step(steps, *drawn, to_the_end) for drawn in zip(samples, draws, strict=True)]
         if config.inject_reference and self.reference[: len(before)] == before and self.reference[len(before) :]:
-            candidates.insert(0, await self._injected(before, to_the_end))
+            candidates.insert(0, await self._injected(steps, to_the_end))
         children = await self.merger.merge(candidates, self.question.kind, self.question.choices)
         children = children[: config.max_children]
         await self._settle(tree, node, samples, children, seed)
@@ -105,20 +107,23 @@ class Expander:
         `node` already has is only counted again.
         """
         config = self.config
-        before = tree.response(node)
+        while node.observed and node.state is None:  # the model cannot begin in the middle of what it is told
+            [node] = tree.children(node)
+        steps = tree.path(node)
+        before = tokens_of(steps)
         lead = [] if forced is None else [forced[0]]
         # Counted before anything is awaited, so that calls side by side draw what calls in turn would.
         beginning = derive_seed(self.seed, "finish", str(before + lead))
         self._finished[beginning] += 1
         seed = derive_seed(beginning, self._finished[beginning])
-        room = self.room - len(before) - len(lead)
-        stop = tuple(self.prompter.config.stop)
+        room = self.episodes.room(steps, self.room) - len(lead)
+        stop = self.episodes.stop(steps)
         draws = [
             Sampling(derive_seed(seed, place), room, temperature, config.top_p, config.top_k, stop, alternatives)
             for place, temperature in enumerate(temperatures)
         ]
-        waiting = self.episodes is not None and self.episodes.is_waiting(before)
-        over = self.prompter.is_finished(lead) or not room or waiting
+        waiting = self.episodes.is_waiting(steps)
+        over = self.prompter.is_finished(lead) or not room or self.episodes.is_waiting([*steps, Node(lead)])
         samples = [Sample([], [], "stop")] * len(draws) if over else await self._sample(before + lead, draws)
         if forced:  # "stop", because the engine does not see a stop string that begins in the forced token
             samples = [
@@ -128,30 +133,23 @@ class Expander:
         async def chain(sample: Sample, draw: Sampling) -> list[Node]:
             """The nodes of one answer: the sample's, and then any tool results and turns that follow it."""
             if waiting:
-                return await self._played(tree, before, draw)
-            first = await self._step(before, sample, draw, to_the_end=True)
+                return await player.to_the_end(steps, draw)
+            first = await self._step(steps, sample, draw, to_the_end=True)
             first.forced = bool(forced)
             first.alternatives = sample.alternatives[: len(first.tokens)]
             first.forced_text = self.prompter.decode(lead)
-            if not first.ending and self.episodes and self.episodes.is_waiting(before + first.tokens):
-                return [first, *await self._played(tree, before + first.tokens, draw)]
+            if not first.ending and self.episodes.goes_on([*steps, first]):
+                return [first, *await player.to_the_end([*steps, first], draw)]
             first.ending = first.ending or "stop"
             return [first]
 
-        made = map(chain, samples, draws)
-        chains = await together(made) if self.episodes else [await each for each in made]
-        attached = [self._attach(tree, node, steps) for steps in chains]
+        player = Player(self.engine, self.episodes, self.prompt, scored=self.labels is not None)
+        chains = await together(map(chain, samples, draws))
+        tree.sampled_tokens += player.sampled_tokens
+        attached = [self._attach(tree, node, chain) for chain in chains]
         leaves = [leaf for leaf in attached if leaf]
         await self._settle(tree, node, [] if waiting else samples, leaves, seed)
         return leaves
-
-    async def _played(self, tree: Tree, response: Tokens, draw: Sampling) -> list[Node]:
-        """The turns and tool results that follow `response`, up to the end of its episode."""
-        assert self.episodes is not None
-        player = Player(self.engine, self.prompter, self.episodes, self.prompt)
-        nodes = await player.to_the_end(response, draw, scored=self.labels is not None)
-        tree.sampled_tokens += player.sampled_tokens
-        return nodes
 
     def _attach(self, tree: Tree, node: Node, steps: list[Node]) -> Node | None:
         """Attach a chain of steps below `node`, and return its leaf.
@@ -168,13 +166,6 @@ class Expander:
             node = twin or tree.attach(node, step)
         return node
 
-    def can_branch_after(self, response: Tokens) -> bool:
-        """Whether a branch may begin after `response`.
-
-        An environment with effects outside itself forbids that once a tool has been called.
-        """
-        return self.episodes is None or self.episodes.can_branch_after(response)
-
     def is_done(self, tree: Tree) -> bool:
         """Whether the tree has an answer that no other can beat. A reward on an unknown scale can always be beaten."""
         open_ended = self._has_rewards and self.labels is not None and not self.labels.knows_top_reward
@@ -188,9 +179,8 @@ class Expander:
             tree.attach(tree.root, leaf)
 
     async def _sample(self, before: Tokens, draws: Sequence[Sampling]) -> list[Sample]:
-        """Sample what follows `before`, once for each draw. With tools, each draw is counted as a turn."""
-        if self.episodes:
-            self.episodes.counts["turns"] += len(draws)
+        """Sample what follows `before`, once for each draw."""
+        self.episodes.counts["turns"] += len(draws)
         return await sample_response(self.engine, self.prompter, self.prompt, before, draws, self.question.key)
 
     async def _settle(self, tree: Tree, node: Node, samples: list[Sample], children: list[Node], seed: int) -> None:
@@ -199,15 +189,16 @@ class Expander:
         held = [child.tokens for child in tree.children(node) + children]
         node.offshoots += [Node(sample.tokens, sample.logprobs) for sample in samples if sample.tokens not in held]
         parents = [node if child.parent is None else tree.nodes[child.parent] for child in children]
-        steps = [
-            (above, child, tree.response(above) + child.tokens) for above, child in zip(parents, children, strict=True)
-        ]
-        await together(self._assess(tree, *step, derive_seed(seed, "judge", place)) for place, step in enumerate(steps))
+        paths = [[*tree.path(above), child] for above, child in zip(parents, children, strict=True)]
+        await together(
+            self._assess(tree, above, path, derive_seed(seed, "judge", place))
+            for place, (above, path) in enumerate(zip(parents, paths, strict=True))
+        )
         if self.labels:
-            ended = [step for step in steps if step[1].ending not in (None, "settled")]
-            await self.labels.mark([(response, answer) for _, answer, response in ended], self.prompter)
-            for above, answer, response in ended:
-                answer.value += self._outcome(answer.earned, response, above.depth)
+            ended = [path for path in paths if path[-1].ending not in (None, "settled")]
+            await self.labels.mark(ended)
+            for path in ended:
+                path[-1].value += self._outcome(path[-1].earned, tokens_of(path), len(path) - 1)
         self._lower_ungraded(tree, node, children)
 
     def _lower_ungraded(self, tree: Tree, parent: Node, children: list[Node]) -> None:
@@ -242,17 +233,18 @@ class Expander:
             self._seeds[node.id] = derive_seed(self._seeds[node.parent], place)
         return self._seeds[node.id]
 
-    def _draws(self, node: Node, breadth: int, seed: int, room: int, to_the_end: bool) -> list[Sampling]:
-        """How to sample each of `breadth` candidates for the step after `node`."""
+    def _draws(self, steps: Steps, breadth: int, seed: int, to_the_end: bool) -> list[Sampling]:
+        """How to sample each of `breadth` candidates for the step after `steps`."""
         config = self.config
         rng = random.Random(seed)
-        stop = tuple(self.prompter.config.stop)
+        room = self.episodes.room(steps, self.room)
+        stop = self.episodes.stop(steps)
         if not to_the_end:
             room = min(room, self.allowance + config.step_slack)
             stop += ("\n",) if config.step == "line" else ()
         draws = []
         for place in range(breadth):
-            if node.depth:
+            if steps:
                 temperature = 1.0 if rng.random() < config.unit_temperature_share else config.temperature
             else:
                 temperature = config.temperature if config.root_temperature is None else config.root_temperature
@@ -261,10 +253,12 @@ class Expander:
             draws.append(Sampling(rng.getrandbits(63), room, temperature, config.top_p, config.top_k, stop))
         return draws
 
-    async def _finish_line(self, before: Tokens, sample: Sample, draw: Sampling) -> Sample:
+    async def _finish_line(self, steps: Steps, sample: Sample, draw: Sampling) -> Sample:
         """Sample on where a newline came too early: after next to nothing, or inside a statement."""
+        before = tokens_of(steps)
         while (
             sample.finish == "stop"
+            and not self.episodes.is_waiting([*steps, Node(sample.tokens)])
             and not cut_at_new_question(sample, self.prompter, before)
             and not self.splitter.boundaries(before, sample.tokens)
             and len(sample.tokens) < draw.max_tokens
@@ -275,16 +269,17 @@ class Expander:
             sample = Sample(sample.tokens + more.tokens, sample.logprobs + more.logprobs, more.finish)
         return sample
 
-    async def _step(self, before: Tokens, sample: Sample, draw: Sampling, to_the_end: bool) -> Node:
+    async def _step(self, steps: Steps, sample: Sample, draw: Sampling, to_the_end: bool) -> Node:
         """The node that a sample makes: cut before any new question, and to one step unless it runs `to_the_end`."""
+        before = tokens_of(steps)
         cut = self._before_new_question(before, sample)
         if cut and not cut.tokens:  # nothing but a new question: the response is over
-            return await self._given(before, [self.prompter.eos])
+            return await self._given(steps, [self.prompter.eos])
         sample = cut or sample
         length = len(sample.tokens)
         if self.config.step == "chunk" and not to_the_end:
             length = self.splitter.chunk_length(before, sample.tokens, self.allowance)
-        node = self._node(before, sample.tokens[:length], sample.logprobs[:length])
+        node = self._node(steps, sample.tokens[:length], sample.logprobs[:length])
         node.temperature = draw.temperature
         if cut and length == len(sample.tokens):
             node.ending = "stop"
@@ -298,42 +293,38 @@ class Expander:
         cut = cut_at_new_question(longer, self.prompter, before[:-1])
         return cut and Sample(cut.tokens[1:], cut.logprobs[1:], "stop")
 
-    async def _injected(self, before: Tokens, to_the_end: bool) -> Node:
-        """The step of the reference solution that follows `before`, or all its rest."""
+    async def _injected(self, steps: Steps, to_the_end: bool) -> Node:
+        """The step of the reference solution that follows `steps`, or all its rest."""
+        before = tokens_of(steps)
         rest = self.reference[len(before) : self.room]
         length = (
             len(rest) if to_the_end else self.splitter.reference_length(self.reference, len(before), self.allowance)
         )
-        node = await self._given(before, rest[:length])
+        node = await self._given(steps, rest[:length])
         node.injected = True
         return node
 
-    async def _given(self, before: Tokens, tokens: Tokens) -> Node:
+    async def _given(self, steps: Steps, tokens: Tokens) -> Node:
         """A node for tokens that the model did not sample, with the log-probabilities that it gives them."""
-        logprobs = await self.engine.score(self.prompt + before, tokens, affinity=self.question.key)
-        return self._node(before, tokens, logprobs)
+        logprobs = await self.engine.score(self.prompt + tokens_of(steps), tokens, affinity=self.question.key)
+        return self._node(steps, tokens, logprobs)
 
-    def _node(self, before: Tokens, tokens: Tokens, logprobs: list[float]) -> Node:
-        """A node for the tokens that follow `before`, with its ending if the response ends there."""
-        ending: Ending | None = None
-        if self.prompter.is_finished(tokens):
-            ending = "eos"
-        elif len(before) + len(tokens) >= self.room:
-            ending = "length"
-        node = Node(tokens, logprobs, self.prompter.decode(tokens), ending)
-        return self.episodes.settle_ending(before, node, self.room) if self.episodes else node
+    def _node(self, steps: Steps, tokens: Tokens, logprobs: list[float]) -> Node:
+        """A node for the tokens that follow `steps`, with its ending if the response ends there."""
+        node = Node(tokens, logprobs, self.prompter.decode(tokens))
+        node.ending = self.episodes.ending([*steps, node], self.room)
+        return node
 
-    async def _assess(self, tree: Tree, parent: Node, child: Node, response: Tokens, seed: int) -> None:
-        """Set the child's value from the judge: its confidence, divided by the depth past `judge.discount_after`.
+    async def _assess(self, tree: Tree, parent: Node, path: Steps, seed: int) -> None:
+        """Value a path's last node by the judge: its confidence, divided by the depth past `judge.discount_after`.
 
         The outcome of a finished answer is added later, once it is graded.
         """
+        child = path[-1]
         if child.observed and not child.ending:  # the turn before it has been judged, and the model has added nothing
             child.value = parent.value
             return
-        observed = self.episodes.observed(response) if self.episodes else ()
-        attempt = Attempt(self.question, self.prompt, response, child.ending is not None, seed, self.labels, observed)
-        assessment = await self.judge.assess(attempt)
+        assessment = await self.judge.assess(Attempt.of(self.question, self.prompt, path, seed, self.labels))
         if assessment is None:
             child.unjudged = True
             child.value = parent.value

@@ -14,9 +14,10 @@ from mcts_core.environment import Environment
 from mcts_core.errors import UserError
 from mcts_core.grading.grader import Grader
 from mcts_core.plugins import loading
-from mcts_core.problems.types import Problem, Question
+from mcts_core.problems.types import Problem
 from mcts_core.search import unbranched
-from mcts_core.search.episodes import Episodes
+from mcts_core.search.episodes.base import Episodes
+from mcts_core.search.episodes.opening import open_episodes
 from mcts_core.search.expansion import Expander
 from mcts_core.search.judges.judge import Judge, Labels
 from mcts_core.search.leaves import back_up
@@ -75,45 +76,40 @@ class Searcher:
         reads_it = not isinstance(strategy, Strategy) or "temperature" in strategy.settings.model_fields
         return self._settings.temperature if reads_it else None
 
-    def episodes_of(self, problem: Problem, seed: int) -> AbstractAsyncContextManager[Episodes | None]:
-        """A context with what runs this problem's tool calls, or with None if there are no tools.
-
-        Training and evaluation both get their episodes here, and so get the same.
-        """
-        return Episodes.of(self.environment, self.prompter, problem, derive_seed(seed, problem.key, "environment"))
+    def episodes_of(self, problem: Problem, seed: int) -> AbstractAsyncContextManager[Episodes]:
+        """A context with the problem's episodes. Training and evaluation both get them here, and so get the same."""
+        return open_episodes(self.environment, self.prompter, problem, derive_seed(seed, problem.key, "environment"))
 
     async def for_training(self, problem: Problem, grader: Grader, seed: int) -> Tree:
         """Search with the answer in view. An unsolved problem gets a second search with a hint, if hints are on."""
         async with self.episodes_of(problem, seed) as episodes:
-            question, labels = episodes.question if episodes else problem.without_labels(), None
+            labels = None
             if problem.kind != "open":
                 grade = functools.partial(grader.grade_group, problem)
-                knows_top = grader.knows_top_reward_of(bool(episodes and episodes.toolset.reward_name))
-                reference = "" if problem.worked else self.prompter.reference(problem)
+                knows_top = grader.knows_top_reward_of(episodes.gives_rewards)
+                reference = self.prompter.reference(problem) if episodes.takes_solutions and not problem.worked else ""
                 labels = Labels(problem.shown_answer, reference, grade, knows_top, episodes)
-            tree = await self._search(question, labels, seed, episodes)
-            lines = problem.solution.splitlines()
+            tree = await self._search(episodes, labels, seed)
+            lines = problem.solution.splitlines() if episodes.takes_solutions else []
             hint = "\n".join(lines[: int(len(lines) * self.config.hint)])
-            if labels and hint and _gave_nothing(tree) and self.prompter.room(self.prompter.prompt(question, hint)) > 0:
-                failed, tree = tree, await self._search(question, labels, derive_seed(seed, "hint"), episodes, hint)
+            if labels and hint and _gave_nothing(tree) and self.prompter.room(episodes.prompt(hint)) > 0:
+                failed, tree = tree, await self._search(episodes, labels, derive_seed(seed, "hint"), hint)
                 tree.sampled_tokens += failed.sampled_tokens
                 tree.unhinted = failed
-            tree.tool_use = dict(sorted(episodes.counts.items())) if episodes else {}
+            tree.tool_use = episodes.tool_use
         tree.origin = problem.origin
         return tree
 
-    async def blind(self, question: Question, seed: int, episodes: Episodes | None = None) -> Tree:
+    async def blind(self, episodes: Episodes, seed: int) -> Tree:
         """Search with no answer, reference, hint or reward: values come from the judge alone."""
-        return await self._search(question, None, seed, episodes)
+        return await self._search(episodes, None, seed)
 
-    async def _search(
-        self, question: Question, labels: Labels | None, seed: int, episodes: Episodes | None, hint: str = ""
-    ) -> Tree:
+    async def _search(self, episodes: Episodes, labels: Labels | None, seed: int, hint: str = "") -> Tree:
         """A finished tree, with values backed up from its answers."""
-        if episodes and not episodes.toolset.repeats:
-            tree = await self._whole_episodes(labels, seed, episodes, hint)
+        if not episodes.repeats:
+            tree = await self._whole_episodes(episodes, labels, seed, hint)
         else:
-            tree, expander = self._begin(question, labels, seed, episodes, hint)
+            tree, expander = self._begin(episodes, labels, seed, hint)
             if expander:
                 await self._strategy(tree, expander)
                 if not tree.commits and self.config.inject_reference and not tree.solved:
@@ -122,11 +118,9 @@ class Searcher:
             back_up(tree)
         return tree
 
-    def _begin(
-        self, question: Question, labels: Labels | None, seed: int, episodes: Episodes | None, hint: str
-    ) -> tuple[Tree, Expander | None]:
+    def _begin(self, episodes: Episodes, labels: Labels | None, seed: int, hint: str) -> tuple[Tree, Expander | None]:
         """An empty tree, and what grows it, unless the prompt leaves no room."""
-        prompt = self.prompter.prompt(question, hint)
+        question, prompt = episodes.question, episodes.prompt(hint)
         shown = with_choices(question).replace(BREAK, "")
         tree = Tree(question.key, prompt, shown, labels.answer if labels else "", hint)
         if self.prompter.room(prompt) <= 0:  # an engine's limit can be a little lower than that of the frozen sets
@@ -135,14 +129,14 @@ class Searcher:
         tools = (self.engine, self.prompter, self.judge, self.merger, self._settings)
         return tree, Expander(*tools, question, labels, prompt, derive_seed(seed, question.key), episodes)
 
-    async def _whole_episodes(self, labels: Labels | None, seed: int, shared: Episodes, hint: str) -> Tree:
-        """A tree of `search.leaves` sampled episodes with no branches, for an environment that cannot be repeated."""
+    async def _whole_episodes(self, shared: Episodes, labels: Labels | None, seed: int, hint: str) -> Tree:
+        """A tree of `search.leaves` sampled episodes with no branches, for a program that cannot be repeated."""
         count = self.config.narrowed_to(LeafSettings).leaves
 
         async def play(number: int) -> Tree:
             episodes = await shared.apart(number + count * bool(hint))
             own = labels and replace(labels, episodes=episodes)
-            tree, expander = self._begin(episodes.question, own, derive_seed(seed, number), episodes, hint)
+            tree, expander = self._begin(episodes, own, derive_seed(seed, number), hint)
             if expander:
                 await expander.finish(tree, tree.root, [self.config.temperature])
             episodes.give_way()

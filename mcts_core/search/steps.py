@@ -11,6 +11,7 @@ from mcts_core.engine import Engine, Sample, Sampling, Tokens, together
 from mcts_core.grading.answers.extraction import states_answer
 from mcts_core.problems.python_code import ends_statement
 from mcts_core.seeds import derive_seed
+from mcts_core.stretches import in_sight
 from mcts_core.text.prompts import Prompter
 from mcts_core.text.thinking import after_thinking, answer_start
 
@@ -46,11 +47,13 @@ async def sample_response(
 ) -> list[Sample]:
     """Sample what follows `prompt` and the response so far, `before`, once for each draw.
 
-    A sample that meets a stop string while the model is thinking is resumed.
+    A sample that meets one of `prompt.stop` while the model is thinking is resumed.
     """
+    context = in_sight(prompt + before)
 
     def interrupted(sample: Sample, draw: Sampling) -> bool:
-        return sample.finish == "stop" and "\n" not in draw.stop and prompter.is_thinking(before + sample.tokens)
+        at_new_question = sample.finish == "stop" and bool(prompter.config.stop) and "\n" not in draw.stop
+        return at_new_question and prompter.is_thinking(before + sample.tokens)
 
     async def resumed(sample: Sample, draw: Sampling) -> Sample:
         while interrupted(sample, draw):
@@ -58,12 +61,12 @@ async def sample_response(
             if not room:
                 return replace(sample, finish="length")
             again = replace(draw, seed=derive_seed(draw.seed, room), max_tokens=room)
-            [more] = await engine.sample(prompt + before + sample.tokens, [again], affinity=affinity)
+            [more] = await engine.sample(context + sample.tokens, [again], affinity=affinity)
             alternatives = sample.alternatives + more.alternatives
             sample = Sample(sample.tokens + more.tokens, sample.logprobs + more.logprobs, more.finish, alternatives)
         return sample
 
-    samples = await engine.sample(prompt + before, draws, affinity=affinity)
+    samples = await engine.sample(context, draws, affinity=affinity)
     return await together(map(resumed, samples, draws)) if any(map(interrupted, samples, draws)) else samples
 
 

@@ -1,8 +1,8 @@
 """A search tree as it is stored. Pairs, advantages and traces are all views of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -18,7 +18,7 @@ _IF_ANY = Field(exclude_if=lambda value: not value)
 
 @dataclass(slots=True)
 class Node:
-    """A stretch of a response: one reasoning step, the tokens between two forks, or what tools answered."""
+    """A piece of a response: one reasoning step, the tokens between two forks, or what tools answered."""
 
     tokens: Tokens = field(default_factory=list)
     """Its token ids, exactly as they were sampled. The root has none."""
@@ -73,13 +73,15 @@ class Node:
     parts: Annotated[dict[str, float], Field(exclude_if=lambda parts: not parts)] = field(default_factory=dict)
     """The parts of its reward, by name."""
     observed: Annotated[bool, _IF_ANY] = False
-    """Whether it holds what tools answered. The model did not write that, and is never trained on it."""
+    """Whether it holds what tools or an agent answered. The model did not write that, and is never trained on it."""
     calls: Annotated[list[Call], _IF_ANY] = field(default_factory=list)
     """For an observed node: the calls of the turn before it, each with its result."""
     lead: Annotated[list["Node"], _IF_ANY] = field(default_factory=list)
     """For a rollout that calls tools: its turns and results before this last one."""
     forced_text: Annotated[str, _IF_ANY] = ""
     """For a forced node: its first token decoded, for people."""
+    state: Annotated[Any, Field(exclude=True)] = field(default=None, compare=False, repr=False)
+    """For an observed node: what its episodes need to go on from here. It is not stored."""
 
     @property
     def is_scored(self) -> bool:
@@ -100,6 +102,14 @@ class Node:
     def earned(self) -> float:
         """The reward of the answer that ends here. Where the grader gave only a verdict, it is 1 or 0."""
         return float(self.verdict == "correct") if self.reward is None else self.reward
+
+
+def tokens_of(steps: Iterable[Node]) -> Tokens:
+    """The steps' tokens in one list."""
+    tokens: Tokens = []
+    for step in steps:
+        tokens += step.tokens
+    return tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,7 +240,7 @@ class Tree:
 
     def response(self, node: Node) -> Tokens:
         """The tokens from the root to the end of `node`, without the prompt."""
-        return [token for step in self.path(node) for token in step.tokens]
+        return tokens_of(self.path(node))
 
     def copied(self, node: Node) -> bool:
         """Whether a step on the way to `node` was injected, and not also sampled."""

@@ -2,12 +2,14 @@
 
 import functools
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from mcts_core.environment import Call, Message
 
 SHOWN_CHARS = 300
+_REFERENCE = re.compile(r'"\$(?:ref|dynamicRef)"')
 _JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "array", "object", "null"})
 
 
@@ -16,7 +18,10 @@ def fault_in(call: Call, schemas: Sequence[Message]) -> str | None:
     tool = next(schema["function"] for schema in schemas if schema["function"]["name"] == call.name)
     wanted = tool.get("parameters", {}).get("properties", {})
     for name in (name for name in call.arguments if name in wanted):
-        for error in _validator(json.dumps(wanted[name])).iter_errors(call.arguments[name]):
+        schema = json.dumps(wanted[name])
+        if _REFERENCE.search(schema):  # only an MCP server has these, and it checks them itself
+            continue
+        for error in _validator(schema).iter_errors(call.arguments[name]):
             return f"The argument `{name}` does not fit: {error.message:.{SHOWN_CHARS}}"
     return None
 

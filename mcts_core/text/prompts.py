@@ -16,6 +16,7 @@ from mcts_core.environment import Message
 from mcts_core.errors import UnwritableError, UserError
 from mcts_core.grading.answers.extraction import states_answer
 from mcts_core.problems.types import LETTERS, Problem, Question
+from mcts_core.stretches import NEW_STRETCH, stretches_of
 from mcts_core.text import thinking
 from mcts_core.text.own_calls import OwnFormat, UnreadableFormError
 from mcts_core.text.tools import SimpleFormat, ToolFormat
@@ -38,6 +39,7 @@ _FIXED_CLOCK = (
 )
 _KNOWS_TOOLS = re.compile(r"\btool(?:s|_calls)\b")
 ENGINE_MARGIN = 8  # SGLang keeps six tokens of the context to itself
+NEW_CONTEXT = "\n[new context]\n"  # how people are shown where a new stretch begins
 _SLOT = "\ue000"  # a private-use character, which marks where ids go into a rendered template
 BREAK = "\ue001"  # another, across which no token is made
 
@@ -69,9 +71,13 @@ class Prompter:
         """With `max_tokens` lowered to an engine's limit, if that falls just short of it."""
         if longest is None or not 0 < self.config.max_tokens - longest <= ENGINE_MARGIN:
             return self
-        lowered = copy.copy(self)
-        lowered.config = self.config.model_copy(update={"max_tokens": longest})
-        return lowered
+        return self.changed(max_tokens=longest)
+
+    def changed(self, **limits: Any) -> "Prompter":
+        """A copy with other values for settings that the template does not read."""
+        other = copy.copy(self)
+        other.config = self.config.model_copy(update=limits)
+        return other
 
     def encode(self, text: str) -> Tokens:
         first, *rest = text.split(BREAK)
@@ -106,6 +112,9 @@ class Prompter:
         return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.encode(text)
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        if NEW_STRETCH in tokens:
+            first, *later = stretches_of(tokens)
+            return NEW_CONTEXT.join(self.decode(part, special) for part in [first, *filter(None, later)])
         if self._hidden is not None and not special:
             tokens, special = [token for token in tokens if token not in self._hidden], True
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))

@@ -110,7 +110,10 @@ class SimpleFormat:
 
 def _line(schema: Message) -> str:
     tool = schema["function"]
-    return f"{tool['name']}({_fields(tool.get('parameters', {}))}) {tool.get('description', '')}".strip()
+    parameters = tool.get("parameters", {})
+    line = f"{tool['name']}({_fields(parameters)}) {tool.get('description', '')}".strip()
+    # The types that an MCP server's arguments refer to.
+    return f"{line} {json.dumps({'$defs': parameters['$defs']}, ensure_ascii=False)}" if "$defs" in parameters else line
 
 
 def _fields(schema: Message) -> str:

@@ -47,12 +47,17 @@ class Turns:
         """All that follows the end of a calling turn, up to where the model writes again."""
         prompter, form = self.prompter, self.prompter.tool_format
         told = tools.answering([replace(c, name=self.as_text(c.name), result=self.as_text(c.result)) for c in calls])
-        if isinstance(form, OwnFormat):
-            # One call stands for all, since some templates take only one a turn, yet their models may write more.
-            return prompter.continuation(form.write([tools.calling([Call(told[0]["name"])]), *told])[2])
         if not prompter.is_chat:
             [turn], _ = form.offering(told, ())
             return prompter.continuation(f"\n{turn['content']}\n")
+        return self.following(told)
+
+    def following(self, told: Sequence[Message]) -> Tokens:
+        """The ids of the messages that follow a turn's end, up to where the model writes again."""
+        prompter = self.prompter
+        if told[0]["role"] == "tool" and isinstance(form := prompter.tool_format, OwnFormat):
+            # One call stands for all, since some templates take only one a turn, yet their models may write more.
+            return prompter.continuation(form.write([tools.calling([Call(told[0]["name"])]), *told])[2])
         rest = prompter.render([_ASKED, tools.calling([], _MARK), *told]).partition(_MARK)[2]
         return prompter.continuation(re.sub(rf"\A\s*(?:{'|'.join(map(re.escape, prompter.end_texts))})", "", rest))
 

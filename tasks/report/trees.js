@@ -9,7 +9,7 @@ const SYMBOLS = [
   ["trained towards", "training made this likelier", (node) => node.use === "reinforced"],
   ["trained away from", "training made this less likely", (node) => node.use === "discouraged"],
   ["chosen, rejected", "the two sides of a pair that was trained on", (node) => node.use === "chosen"],
-  ["dashed card", "what a tool answered, which is never trained on", (node) => node.calls],
+  ["dashed card", "what the model was told, which is never trained on", (node) => node.calls || node.told],
   ["×3", "three samples were the same", (node) => node.count],
   ["N, Q, V", "the step's visits, its merit among its siblings, and the mean value of what follows it", (node) => node.figures],
 ];
@@ -31,8 +31,8 @@ function card(tree, node) {
     node.use && tag(node.use, USES[node.use]), node.injected && tag("reference step"), node.count && tag(`×${node.count}`),
   ];
   const [visits, q, v, score] = node.figures ?? [];
-  return h("div", { class: `card ${node.calls ? "result" : ""} ${node.use ?? ""} ${node.outcome === "correct" ? "right" : ""}` },
-    tree.is_episode && !node.calls && h("div", { class: "figures" }, "Model"),
+  return h("div", { class: `card ${node.calls || node.told ? "result" : ""} ${node.use ?? ""} ${node.outcome === "correct" ? "right" : ""}` },
+    tree.is_episode && !node.calls && h("div", { class: "figures" }, node.told ? "Program" : "Model"),
     node.calls ? node.calls.map(toolResult) : written(node),
     tags.some(Boolean) && h("div", {}, tags),
     parts && h("div", { class: "figures parts" }, text(`Parts of the reward: ${parts}`)),

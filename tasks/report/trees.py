@@ -49,7 +49,7 @@ def _tree(tree: Tree, number: int, uses: dict[int, Use]) -> dict[str, Any]:
         "answer": clipped(tree.answer),
         "solved": None if tree.open_rewards else tree.solved,
         "cut_off": any(leaf.is_cut_off for leaf in leaves),
-        "is_episode": any(node.calls for node in tree.nodes),
+        "is_episode": any(node.observed for node in tree.nodes),
         "nodes": [_node(tree, node, uses.get(node.id)) for node in tree.nodes],
     }
 
@@ -59,6 +59,7 @@ def _node(tree: Tree, node: Node, use: Use | None) -> dict[str, Any]:
     has_statistics = node.score is not None or bool(node.rollouts)  # else they only repeat the verdicts
     shown = {
         "text": "" if node.calls else clipped(node.text),
+        "told": node.observed and not node.calls,
         "children": node.children,
         "figures": has_statistics and [node.visits, round(node.q, 3), round(node.v, 3), node.score],
         "outcome": _outcome(node),

@@ -19,7 +19,7 @@ ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content":
 
 
 def problem_of(row, own_grader=True):
-    return to_problem(make_row("row 1", row), Source(source="rows"), own_grader=own_grader)
+    return to_problem(make_row("row 1", row), Source(source="rows"), reader="grader" if own_grader else None)
 
 
 def test_with_ones_own_reward_the_model_sees_the_prompt_and_no_other_column():
@@ -61,7 +61,7 @@ def test_a_reward_gets_a_class_as_the_number_that_datasets_gives(tmp_path):
     features = {"info": {"features": {"label": {"names": ["no", "yes"], "_type": "ClassLabel"}}}}
     table = pyarrow.table({"prompt": ["Is it?"], "label": [1]}, metadata={"huggingface": json.dumps(features)})
     pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
-    [problem] = sources.problems(Source(source=str(tmp_path / "rows.parquet")), own_grader=True)
+    [problem] = sources.problems(Source(source=str(tmp_path / "rows.parquet")), reader="grader")
     assert (problem.columns["label"], problem.answer) == (1, "yes")
 
 

@@ -8,6 +8,7 @@ from mcts_core import records
 from mcts_core.config import MergeConfig, PairsConfig, SearchConfig, TrainConfig
 from mcts_core.learning.traces import weigh_traces
 from mcts_core.problems.types import Problem
+from mcts_core.search.episodes.base import Episodes
 from mcts_core.search.merging import BertSimilarity, Merger
 from mcts_core.search.steps import Splitter
 from mcts_core.search.tree import Node, Tree
@@ -128,7 +129,7 @@ def test_rollouts_value_a_step_and_settle_it_when_they_agree(prompter):
 def test_a_blind_search_sees_no_reference(prompter):
     engine = ScriptedEngine(prompter, {"\n": ["####0$", "####1$"]})
     searcher = searcher_for(engine, inject_reference=True, hint=0.5, judge={"kind": "self"})
-    tree = asyncio.run(searcher.blind(SUM.without_labels(), 0))
+    tree = asyncio.run(searcher.blind(Episodes(prompter, SUM.without_labels()), 0))
     assert len(engine.seen) == 3 and not any("12" in text or "=7" in text for text in engine.seen)
     assert not any(node.injected or node.verdict for node in tree.nodes)
 

@@ -14,6 +14,7 @@ from mcts_core.config import PairsConfig, TrainConfig
 from mcts_core.learning.traces import weigh_traces
 from mcts_core.problems.types import Problem
 from mcts_core.search.budget import problems_within
+from mcts_core.search.episodes.base import Episodes
 from mcts_core.search.leaves import answers, by_token
 from mcts_core.search.tree import Tree
 from mcts_core.text.prompts import Prompter
@@ -126,7 +127,7 @@ def test_a_long_answer_that_was_cut_off_is_not_followed(prompter):
 def test_code_is_only_sampled_afresh(prompter):
     code = Problem("f", "code", "Write f.", tests=("assert f()",))
     engine = WeightedEngine(prompter, prompter.prompt(code.without_labels()), WORDY)
-    tree = asyncio.run(searcher_for(engine, strategy="repair").blind(code.without_labels(), 0))
+    tree = asyncio.run(searcher_for(engine, strategy="repair").blind(Episodes(prompter, code.without_labels()), 0))
     assert len(engine.written) == 6 and set(kinds_of_tries(tree)[1:]) == {"f"}
 
 
@@ -159,7 +160,7 @@ def test_sampling_counts_equal_answers_and_can_stop_at_the_first_right_one(promp
 
 def test_without_the_answer_repair_grows_every_leaf_and_grades_none(prompter):
     searcher = searcher_for(engine_for(prompter, ANSWERS), strategy="repair")
-    tree = asyncio.run(searcher.blind(SUM.without_labels(), 0))
+    tree = asyncio.run(searcher.blind(Episodes(prompter, SUM.without_labels()), 0))
     assert len(texts(tree)) == 3 and prompter.decode(tree.response(tree.final)) == GREEDY
     assert not any(node.verdict for node in tree.nodes)
 

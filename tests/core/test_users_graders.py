@@ -98,7 +98,7 @@ def test_a_timeout_leaves_no_child(grader, tmp_path):
 def test_rows_need_no_answer_and_keep_their_columns(tmp_path, cli):
     row = {"prompt": [{"role": "user", "content": "Use 2 and 3"}], "Target Sum": 5, "nums": [2, 3.5]}
     (file := tmp_path / "rows.jsonl").write_text(json.dumps(row))
-    [problem] = sources.problems(Source(source=str(file)), own_grader=True)
+    [problem] = sources.problems(Source(source=str(file)), reader="grader")
     assert (problem.kind, problem.question, problem.columns) == ("custom", "Use 2 and 3", row)
     file.write_text(json.dumps(row | {"response": "5"}))
     (tmp_path / "mine.py").write_text("def reward(completions, nums, **_): return [sum(n) / 11 for n in nums]")

@@ -1,7 +1,6 @@
 """Environments that fail, hide their chance, share files or leave things behind."""
 
 import json
-import logging
 import urllib.error
 from collections import Counter
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from mcts_core.search.exchanges import Exchange
 
 from infra.workbench import Workbench
 from mcts_core import UserError
@@ -17,7 +17,6 @@ from mcts_core.engine import together
 from mcts_core.evaluation.decoding import decode
 from mcts_core.learning.traces import from_trees
 from mcts_core.outages import is_failure_of_a_service
-from mcts_core.search.exchanges import Exchange
 from mcts_core.text.prompts import Prompter
 from tests.support.acting import PROBLEM, SHOP, Actor, call, calls_to, config_with, grow, in_turn, two_additions
 
@@ -192,13 +191,6 @@ def odd(tmp_path):
     return tmp_path / "odd.py"
 
 
-@pytest.fixture
-def said(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("mcts_dpo"), "propagate", True)
-    caplog.set_level(logging.INFO, "mcts_dpo")
-    return caplog
-
-
 def evaluate(prompter, factory, policy, problems=1, mode="greedy", settings=()):
     """Every response's grade."""
     config = config_with("eval.samples=3", *settings, factory=factory)
@@ -206,7 +198,7 @@ def evaluate(prompter, factory, policy, problems=1, mode="greedy", settings=()):
 
     async def graded(searcher, number):
         async with searcher.episodes_of(problem := replace(PROBLEM, situation=str(number)), 0) as episodes:
-            found = await decode(episodes.question, mode, searcher, config.eval, 0, episodes)
+            found = await decode(episodes, mode, searcher, config.eval, 0)
             return await bench.grader.grade_group(problem, [response.written for response in found.responses])
 
     with Workbench(config) as bench:

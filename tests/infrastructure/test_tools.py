@@ -276,7 +276,7 @@ def test_evaluation_shows_what_training_shows_and_chooses_without_the_reward(tre
 
     async def answer(searcher, target):
         async with searcher.episodes_of(replace(PROBLEM, columns={"target": target}), 0) as episodes:
-            found = await decode(episodes.question, mode, searcher, config.eval, 0, episodes)
+            found = await decode(episodes, mode, searcher, config.eval, 0)
         return found.responses[found.pick]
 
     with Workbench(config) as bench:

@@ -9,6 +9,7 @@ from infra.runs.resolving import model_of
 from mcts_core.learning.examples import ExampleGroup
 from mcts_core.learning.pairs import PairRule
 from mcts_core.learning.row_loss import RowLoss
+from mcts_core.stretches import stretches_of
 from tests.support.models import plain_logprobs
 
 # Weight decay alone, which is all that a zero gradient leaves, moves these figures by a tenth of this at most.
@@ -17,9 +18,13 @@ MOST_BUNDLES = 48
 
 
 def mean_logprob(model, prefix, tokens, observed=()):
-    return fmean(
-        logprob for place, logprob in enumerate(plain_logprobs(model, prefix, tokens)) if place not in observed
-    )
+    scores, start = [], 0
+    for stretch in stretches_of(tokens):  # a later one has nothing before it, and its first token is never scored
+        before, rest = (stretch[:1], stretch[1:]) if start else (prefix, stretch)
+        places = range(start + len(stretch) - len(rest), start + len(stretch))
+        scores += zip(places, plain_logprobs(model, before, rest) if rest else [], strict=True)
+        start += len(stretch) + 1
+    return fmean(logprob for place, logprob in scores if place not in observed)
 
 
 def reward(model, prefix, tokens, observed=()):

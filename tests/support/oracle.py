@@ -59,6 +59,6 @@ def by_us(bench, tokenizer, row, turns, tokens, most_turns):
         bench.environment.config = config.environment.model_copy(update={"max_turns": most_turns})
     ends = tokenizer.convert_tokens_to_ids(tokenizer.extra_special_tokens)
     prompter = Prompter(tokenizer, config.prompt.model_copy(update={"response_tokens": tokens}), ends)
-    problem = to_problem(make_row("row 1", row), Source(source="rows"), own_grader=True)
+    problem = to_problem(make_row("row 1", row), Source(source="rows"), reader="grader")
     tree = bench.wait(bench.searcher(engine, prompter, config.search.judge).for_training(problem, bench.grader, 0))
     return engine.prefixes, tree.leaves()[0].reward, tree

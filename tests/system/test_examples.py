@@ -27,7 +27,7 @@ def in_the_projects_folder(monkeypatch):
 
 
 def problems_of(task):
-    return list(sources.problems(Source(source=f"examples/{task}/data.jsonl"), own_grader=True))
+    return list(sources.problems(Source(source=f"examples/{task}/data.jsonl"), reader="grader"))
 
 
 def rewards(task, problem, responses):

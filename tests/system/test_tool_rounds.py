@@ -177,7 +177,7 @@ def test_trl_and_we_call_an_environment_alike(tiny, tmp_path, monkeypatch):
     Scripted(model, shop.tidy, arguments, data, processing_class=tokenizer, environment_factory=shop.Till).train()
     monkeypatch.setenv("SHOP_LOG", str(tmp_path / "ours"))
     with Workbench(config) as bench:
-        problem = to_problem(make_row("", row), Source(source="rows"), own_grader=True)
+        problem = to_problem(make_row("", row), Source(source="rows"), reader="grader")
         bench.wait(bench.environment.try_out([problem.columns]))
         (tmp_path / "ours").unlink()  # the trial's calls
         bench.wait(bench.searcher(Engine(), prompter, config.search.judge).for_training(problem, bench.grader, 0))

@@ -16,9 +16,18 @@ __all__ = ["Row", "column_key", "read_rows"]
 
 
 def read_rows(
-    path: Path, known: Collection[str], *, name: str = "", encoding: str | None = None, sheet: str | None = None
+    path: Path,
+    known: Collection[str],
+    *,
+    name: str = "",
+    encoding: str | None = None,
+    sheet: str | None = None,
+    any_header: bool = False,
 ) -> Iterator[Row]:
-    """JSON Lines, JSON, CSV, TSV, Parquet or xlsx, gzipped or not. A table's header is found by its `known` columns."""
+    """JSON Lines, JSON, CSV, TSV, Parquet or xlsx, gzipped or not.
+
+    A table's header is found by its `known` columns. With `any_header`, one that has none is the table's first row.
+    """
     name = name or str(path)
     try:
         with path.open("rb") as file:
@@ -28,7 +37,7 @@ def read_rows(
             if magic == b"PAR1":
                 yield from tables.parquet_rows(stream, name)
             elif magic == b"PK\x03\x04":
-                yield from tables.workbook_rows(stream, name, known, sheet)
+                yield from tables.workbook_rows(stream, name, known, sheet, any_header)
             elif magic == b"\xd0\xcf\x11\xe0":
                 raise UserError(f"{name} is an old or encrypted Excel file; save it as xlsx or CSV")
             else:
@@ -40,7 +49,7 @@ def read_rows(
                 if json_rows.OPENING.match(start):
                     yield from json_rows.read(text, name)
                 else:
-                    yield from tables.delimited_rows(text, name, known)
+                    yield from tables.delimited_rows(text, name, known, any_header)
     except UnicodeError:
         raise UserError(f"{name}: cannot tell its encoding; save it as UTF-8, or set the source's `encoding`") from None
     except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:

@@ -5,7 +5,7 @@ import datetime
 import json
 import re
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
@@ -27,6 +27,17 @@ def _find_header(rows: Sequence[Sequence[Any]], known: Collection[str]) -> tuple
     counts = [len(names) if names - _ALSO_DATA else 0 for names in found]
     best = max(counts, default=0)
     return best, counts.index(best) if best else 0
+
+
+def _find_headers(
+    tables: Mapping[str, Sequence[Sequence[Any]]], known: Collection[str], any_header: bool
+) -> dict[str, tuple[int, int]]:
+    """`_find_header` for each table. With `any_header`, if none has a known column, each one's first row counts."""
+    found = {name: _find_header(rows, known) for name, rows in tables.items()}
+    if not any_header or any(count for count, _ in found.values()):
+        return found
+    widths = {name: [sum(cell not in (None, "") for cell in row) for row in rows] for name, rows in tables.items()}
+    return {name: next(((width, i) for i, width in enumerate(each) if width), (0, 0)) for name, each in widths.items()}
 
 
 def _no_header(name: str, rows: Sequence[Sequence[Any]]) -> UserError:
@@ -59,7 +70,7 @@ def _under_header(header: Sequence[Any], rows: Iterable[tuple[str, Sequence[Any]
         yield make_row(place, {str(title).strip(): cell for name, title, cell in titled if name}, comma)
 
 
-def delimited_rows(text: IO[str], name: str, known: Collection[str]) -> Iterator[Row]:
+def delimited_rows(text: IO[str], name: str, known: Collection[str], any_header: bool) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARS)
 
     def lines() -> Iterator[str]:
@@ -73,7 +84,7 @@ def delimited_rows(text: IO[str], name: str, known: Collection[str]) -> Iterator
     split = {
         mark: [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for line in head] for mark in "\t,;|"
     }
-    found = {mark: _find_header(rows, known) for mark, rows in split.items()}
+    found = _find_headers(split, known, any_header)
     mark = max(found, key=lambda mark: (found[mark][0], len(split[mark][found[mark][1]]) if head else 0))
     recognised, index = found[mark]
     if not recognised:
@@ -107,7 +118,9 @@ def delimited_rows(text: IO[str], name: str, known: Collection[str]) -> Iterator
     yield from _under_header(split[mark][index], records(), comma=mark == ";")
 
 
-def workbook_rows(stream: IO[bytes], name: str, known: Collection[str], sheet: str | None) -> Iterator[Row]:
+def workbook_rows(
+    stream: IO[bytes], name: str, known: Collection[str], sheet: str | None, any_header: bool
+) -> Iterator[Row]:
     import openpyxl
 
     with zipfile.ZipFile(stream) as archive:
@@ -123,7 +136,7 @@ def workbook_rows(stream: IO[bytes], name: str, known: Collection[str], sheet: s
         for page in [workbook[sheet]] if sheet else workbook.worksheets:
             page.reset_dimensions()  # some programs write a wrong size, which would drop rows
             heads[page.title] = list(page.iter_rows(max_row=HEADER_SEARCH_ROWS, values_only=True))
-        found = {title: _find_header(rows, known) for title, rows in heads.items()}
+        found = _find_headers(heads, known, any_header)
         most = max((count for count, _ in found.values()), default=0)
         titles = [title for title, (count, _) in found.items() if count >= max(1, min(2, most))]
         if not titles:
@@ -131,7 +144,7 @@ def workbook_rows(stream: IO[bytes], name: str, known: Collection[str], sheet: s
         if len(titles) > 1:
             raise UserError(f"{name} has rows on several sheets, {titles}; name one as the source's `subset`")
         title, index = titles[0], found[titles[0]][1]
-        used = [isinstance(cell, str) and column_key(cell) in known for cell in heads[title][index]]
+        used = [isinstance(cell, str) and (any_header or column_key(cell) in known) for cell in heads[title][index]]
 
         def records() -> Iterator[tuple[str, list[Any]]]:
             for number, cells in enumerate(workbook[title].iter_rows(min_row=index + 2), index + 2):

@@ -14,8 +14,9 @@ from mcts_core.errors import PluginError
 from mcts_core.grading.verdict import Grade, Written
 from mcts_core.plugins import loading
 from mcts_core.problems.types import Question
-from mcts_core.search.episodes import Episodes
+from mcts_core.search.episodes.base import Episodes, Steps
 from mcts_core.search.tree import Node
+from mcts_core.stretches import NEW_STRETCH
 from mcts_core.text.prompts import Prompter
 
 
@@ -32,18 +33,15 @@ class Labels:
     """The worked solution as a response, or "" if there is none."""
     grade: Callable[[Sequence[Written]], Awaitable[list[Grade]]]
     """Grades a group of finished responses to the problem."""
-    knows_top_reward: bool = True
+    knows_top_reward: bool
     """Whether an answer whose reward makes it correct is as good as any can be."""
-    episodes: Episodes | None = None
-    """What runs the problem's tool calls, if the model has tools."""
+    episodes: Episodes
+    """The problem's episodes, which say what a grader is shown of each."""
 
-    async def mark(self, answers: Sequence[tuple[Tokens, Node]], prompter: Prompter) -> None:
-        """Grade whole responses as one group, and write each one's verdict and reward to the node that it ends in."""
-        if self.episodes:
-            group = await together(self.episodes.written(ids, node) for ids, node in answers)
-        else:
-            group = [Written(prompter.text(ids), node.is_cut_off, ids, node.count) for ids, node in answers]
-        for (_, node), grade in zip(answers, await self.grade(group), strict=True):
+    async def mark(self, answers: Sequence[Steps]) -> None:
+        """Grade whole episodes as one group, and write each one's verdict and reward to its last node."""
+        group = await together(map(self.episodes.written, answers))
+        for (*_, node), grade in zip(answers, await self.grade(group), strict=True):
             node.verdict = grade.verdict
             node.reward = grade.reward
             node.parts = dict(grade.parts)
@@ -64,6 +62,18 @@ class Attempt:
     """The answer and the grader. Evaluation and open-ended prompts have none."""
     observed: Sequence[int] = ()
     """The places in the response of what tools answered."""
+    steps: Steps = ()
+    """The response as nodes, from which it can be played on."""
+
+    @classmethod
+    def of(
+        cls, question: Question, prompt: Tokens, steps: Steps, seed: int = 0, labels: Labels | None = None
+    ) -> "Attempt":
+        """The attempt that these steps make. Of an agent's episode, a judge reads all stretches in a row."""
+        read = [(token, step.observed) for step in steps for token in step.tokens if token != NEW_STRETCH]
+        observed = [place for place, (_, is_observed) in enumerate(read) if is_observed]
+        response = [token for token, _ in read]
+        return cls(question, prompt, response, steps[-1].ending is not None, seed, labels, observed, steps)
 
 
 @dataclass(frozen=True, slots=True)

@@ -136,8 +136,9 @@ class _Repair:
         whole = self._logprob(leaf)
         before = list[int]()
         found = list[_Fork]()
-        for step in self.tree.path(leaf):
-            if len(before) >= since and self.expander.can_branch_after(before):
+        path = self.tree.path(leaf)
+        for depth, step in enumerate(path):
+            if len(before) >= since and self.expander.episodes.can_branch_after(path[:depth]):
                 for place, token, own, row in zip(count(len(before)), step.tokens, step.logprobs, step.alternatives):
                     for other in (other for other in row if other[0] != token):
                         found.append(_Fork(whole + (other[1] - own), self.rng.random(), leaf, place, other))
