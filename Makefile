@@ -48,5 +48,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.round
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.client
+	$(BIN)/python -m benchmarks.agents
+	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.adapter

@@ -214,7 +214,7 @@ def served(rig: Rig, zero: int, kind: str) -> None:
     from mcts_core.config import Config, TinyModelConfig, TrainConfig, TrainerConfig
 
     async def serve(start: Path, trained: Path, probe: Any) -> None:
-        settings = {"kind": kind, "precision": "bfloat16", "start_seconds": 180}
+        settings = {"kind": kind, "precision": "bfloat16", "start_seconds": 900}
         config = Config.model_validate({"model": str(start), "engine": settings})
         engine = create_engine(Placement(config, Machine.here(), start))
         try:

@@ -25,7 +25,7 @@ from mcts_core.learning.examples import ExampleGroup
 from mcts_core.modelling.packing import Completion, completions
 
 SETTINGS = ["model=HuggingFaceTB/SmolLM2-360M-Instruct", "engine.kind=sglang", "engine.servers=1", "trainer.ranks=1"]
-SETTINGS += ["search.problems=512", "engine.problems_in_flight=512", "engine.max_requests=1024", "train.updates=8"]
+SETTINGS += ["search.problems=512", "train.updates=8"]
 SETTINGS += ["prompt.response_tokens=256", "data.validation_size=0", "data.test_size=0"]
 
 

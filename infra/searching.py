@@ -50,7 +50,7 @@ class OpenSearcher:
         async def grow(place: int) -> None:
             trees[place] = await self._searcher.for_training(given[place], grader, seed)
 
-        self._bench.wait(for_each(range(len(given)), grow, self.config.engine.problems_in_flight))
+        self._bench.wait(for_each(range(len(given)), grow, self._bench.problems_in_flight))
         return [trees[place] for place in range(len(given))]
 
     def pairs(self, trees: Iterable[Tree], *, steps: bool = False) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ from infra.sandbox import Bubblewrap
 from infra.trainer.learner import Learner
 from infra.trainer.weights import ForEngine, TrainingLog, Weights
 from mcts_core.config import Config, JudgeConfig
-from mcts_core.engine import Engine, Stopwatch
+from mcts_core.engine import USUAL_CAPACITY, Engine, Stopwatch
 from mcts_core.grading.grader import Grader
 from mcts_core.problems.types import Problem
 from mcts_core.search.episodes.base import Episodes
@@ -165,6 +165,11 @@ class Workbench(TaskBench):
         self.wait(self._engine.load_weights(found.model, found.probe, found.adapter))
         self._serving = name
         return self._engine
+
+    @property
+    def problems_in_flight(self) -> int:
+        """How many problems to work on at once: the user's setting, or enough to keep the engine full."""
+        return self.config.engine.problems_in_flight or int(getattr(self._engine, "capacity", USUAL_CAPACITY))
 
     @contextmanager
     def timing(self) -> Iterator[list[float]]:

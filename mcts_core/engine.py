@@ -17,6 +17,7 @@ Item = TypeVar("Item")
 FLOAT32_TOLERANCE = 2e-3
 BFLOAT16_TOLERANCE = 0.15
 CLEAR_UPDATE = 1e-3  # nats a token. Weights that moved less may score a short text as they did before.
+USUAL_CAPACITY = 128  # sequences at once
 FIXED_TEXT = list(range(2, 34))  # ids that every vocabulary has
 
 

@@ -166,7 +166,7 @@ def _grade_all(
                 await asyncio.to_thread(journal.add, str(place), records.dump(prediction))
                 bar.advance()
 
-            run.bench.wait(for_each(todo, predict, run.config.engine.problems_in_flight))
+            run.bench.wait(for_each(todo, predict, run.bench.problems_in_flight))
         details = details | {"busy": [span]}
     earlier = time.time() - started
     with run.writer.draft(number, stage, inputs, settings) as draft:

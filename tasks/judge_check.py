@@ -40,7 +40,7 @@ def judge_auc(run: Run, number: int, source: Source) -> dict[str, Any]:
         if assessment and assessment.score is not None:
             scored.append((assessment.score, label))
 
-    run.bench.wait(for_each(solutions, assess, run.config.engine.problems_in_flight))
+    run.bench.wait(for_each(solutions, assess, run.bench.problems_in_flight))
     if not (area := auc([score for score, _ in scored], [label for _, label in scored])):
         raise UserError(
             f"an AUC needs both right and wrong solutions that fit prompt.max_tokens, and {source.source} lacks them"

@@ -114,7 +114,7 @@ def search_shard(run: Run, number: int, shard: int = 0, shards: int = 1) -> None
             wave = current_wave()
             shown.begin_wave(len(wave) - len(missing), len(wave))
             todo = (item for item in enumerate(islice(plan.problems(), wave.stop)) if item[0] in missing)
-            run.bench.wait(for_each(todo, grow, config.engine.problems_in_flight))
+            run.bench.wait(for_each(todo, grow, run.bench.problems_in_flight))
     cost = {
         "prompt_tokens": engine.usage.prompt - before.prompt,
         "cached_tokens": engine.usage.cached - before.cached,

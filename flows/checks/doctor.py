@@ -2,7 +2,9 @@
 
 import functools
 import math
+import os
 import re
+import shlex
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from flows.checks.cuda import check_sglangs_cuda
 from flows.checks.preflight import preflight
 from flows.scheduling.local import configured_api
 from infra import models
@@ -17,7 +20,7 @@ from infra.data import sources
 from infra.engines import uses_sglang
 from infra.engines.sglang.server import launch_command
 from infra.machine import footprint, processor
-from infra.machine.devices import Machine, gpu_count
+from infra.machine.devices import Machine, gpu_count, main_memory_bytes
 from infra.machine.home import home
 from infra.machine.placement import Placement
 from infra.processes.children import answers
@@ -57,6 +60,14 @@ def _config_of(model: str) -> Path:
     return Path(hf_hub_download(model, "config.json")).parent
 
 
+def _too_little(who_needs: str, parts: list[footprint.Part], needed: float, available: float) -> UserError:
+    largest = max((part for part in parts if part.remedy), key=lambda part: part.size)
+    return UserError(
+        f"{who_needs} about {needed / GIGABYTE:.1f} GB, and there are {available / GIGABYTE:.1f} GB. "
+        f"The most goes to {largest.name} ({largest.size / GIGABYTE:.1f} GB): {largest.remedy}"
+    )
+
+
 class Doctor:
     def __init__(self, run: Run, planned: Machine | None = None) -> None:
         """With `planned`, the run is sized for that machine, and nothing of this one is checked."""
@@ -72,11 +83,12 @@ class Doctor:
             "devices",
             "sizes",
             "memory",
+            "ram",
             "engine",
             "prefect",
             "mlflow",
         )
-        for name in ("sizes", "memory") if self.planned else everything:
+        for name in ("sizes", "memory", "ram") if self.planned else everything:
             yield name, getattr(self, name)
 
     def settings(self) -> str:
@@ -174,43 +186,66 @@ class Doctor:
         rows = placement.trainer.row_tokens or footprint.CPU_ROW_TOKENS
         return f"{search}; {rank_count(placement.trainer)} training rank(s) with trainer.row_tokens={rows}"
 
+    @functools.cached_property
+    def _needs(self) -> dict[str, list[footprint.Part]]:
+        """What search and training each take on one device."""
+        planned, placement = self.planned, self.placement
+        config = self.config.model_copy(update={"engine": placement.engine, "trainer": placement.trainer})
+        folder, shape, away = placement.model, placement.shape, self._away
+
+        def place(settings: Any, elsewhere: object) -> tuple[str, bool]:
+            """A pool, a server or a hostfile is taken to have GPUs."""
+            where = "cuda" if elsewhere or placement.machine.gpus else "cpu"
+            precision = (settings if elsewhere or planned else processor.with_cpu_precision(settings, folder)).precision
+            return where, precision == "bfloat16" or (precision == "auto" and where == "cuda")
+
+        where, half = place(config.trainer, away["training"])
+        split = placement.split if uses_sglang(config.engine) else 0
+        judge = footprint.Part("the judge", placement.judge_bytes, "take a smaller judge")
+        return {
+            "search": [*footprint.searching(shape, config, *place(config.engine, away["search"]), split), judge],
+            "training": footprint.training(shape, config, where, rank_count(config.trainer), half),
+        }
+
+    @property
+    def _away(self) -> dict[str, object]:
+        """Whether search and training each run on another machine."""
+        config, pools = self.config, self.config.flow.pools
+        return {"search": pools.search or config.engine.urls, "training": pools.train or config.trainer.hostfile}
+
+    def estimates(self) -> dict[str, float]:
+        """The peak bytes of search and of training, on one device."""
+        return {stage: footprint.total(parts) for stage, parts in self._needs.items()}
+
     def memory(self) -> str:
         planned = self.planned
         device = "cuda" if planned or gpu_count() else "cpu"
         if self.config.model == TINY_MODEL:
             return "next to none is needed"
-        placement, pools = self.placement, self.config.flow.pools
-        config = self.config.model_copy(update={"engine": placement.engine, "trainer": placement.trainer})
-        folder, shape, available = placement.model, placement.shape, placement.machine.total_bytes
-        ranks = rank_count(config.trainer)
+        ranks, available = rank_count(self.placement.trainer), self.placement.machine.total_bytes
         if planned and ranks > len(planned.gpus):
             raise UserError(f"trainer.ranks is {ranks}, and that machine has {len(planned.gpus)} GPUs")
-
-        def place(settings: Any, elsewhere: object) -> tuple[str, bool]:
-            """A pool, a server or a hostfile is taken to have GPUs."""
-            where = "cuda" if elsewhere else device
-            precision = (settings if elsewhere or planned else processor.with_cpu_precision(settings, folder)).precision
-            return where, precision == "bfloat16" or (precision == "auto" and where == "cuda")
-
-        away = {"search": pools.search or config.engine.urls, "training": pools.train or config.trainer.hostfile}
-        where, half = place(config.trainer, away["training"])
-        split = placement.split if uses_sglang(config.engine) else 0
-        judge = footprint.Part("the judge", placement.judge_bytes, "take a smaller judge")
-        needs = {
-            "search": [*footprint.searching(shape, config, *place(config.engine, away["search"]), split), judge],
-            "training": footprint.training(shape, config, where, ranks, half),
-        }
-        for stage, parts in needs.items():
+        for stage, parts in self._needs.items():
             needed = footprint.total(parts) * (ranks if stage == "training" and device == "cpu" else 1)
-            if needed > available and (planned or not away[stage]):
-                largest = max((part for part in parts if part.remedy), key=lambda part: part.size)
-                raise UserError(
-                    f"{stage} needs about {needed / GIGABYTE:.1f} GB, and there are {available / GIGABYTE:.1f} GB. "
-                    f"The most goes to {largest.name} ({largest.size / GIGABYTE:.1f} GB): {largest.remedy}"
-                )
-        search, training = (footprint.total(parts) / GIGABYTE for parts in needs.values())
+            if needed > available and (planned or not self._away[stage]):
+                raise _too_little(f"{stage} needs", parts, needed, available)
+        search, training = (size / GIGABYTE for size in self.estimates().values())
         here = f"{available / GIGABYTE:.0f} GB" + (" a GPU" if device == "cuda" else "") + ("" if planned else " here")
         return f"search needs about {search:.1f} GB, and training {training:.1f} GB a rank; there are {here}"
+
+    def ram(self) -> str:
+        """The main memory beside the GPUs."""
+        if self.config.model == TINY_MODEL or not self.placement.machine.gpus or self._away["training"]:
+            return "no more than the above"
+        placement, servers = self.placement, len(self.placement.slots) * uses_sglang(self.config.engine)
+        ranks, half = rank_count(placement.trainer), placement.trainer.precision != "float32"
+        parks = placement.take_turns and not placement.trainer_must_end
+        parts = footprint.beside_gpus(placement.shape, self.config, ranks, half, servers, parks)
+        needed, available = footprint.total(parts), main_memory_bytes()
+        if needed > available and not self.planned:
+            raise _too_little("in main memory, the run needs", parts, needed, available)
+        here = "" if self.planned else f"; there are {available / GIGABYTE:.0f} GB"
+        return f"the run needs about {needed / GIGABYTE:.0f} GB of main memory{here}"
 
     def engine(self) -> str:
         engine, pools = self.config.engine, self.config.flow.pools
@@ -223,6 +258,8 @@ class Doctor:
         program = launch_command(engine)[0]
         if not shutil.which(program):
             raise UserError(f"{program}, which should start SGLang, is not a program")
+        if gpu_count() and not engine.command:
+            return f"SGLang starts from {program}, {check_sglangs_cuda(shlex.split(os.environ['SGLANG_PYTHON']))}"
         return f"SGLang starts from {program}"
 
     def prefect(self) -> str:

@@ -62,7 +62,18 @@ COMMANDS = {
 EPILOGUE = """Start with:  mcts-dpo run self-taught --out runs/first
 Settings are changed as key=value, as in rounds=5. Every command takes --help."""
 _OVERRIDE = re.compile(r"[A-Za-z_][\w.]*=")
-_SWITCHES = ("--json", "--yes", "--follow", "--trust", "--overwrite", "--steps", "--trained", "--previous", "--auto")
+_SWITCHES: tuple[str, ...] = (
+    "--json",
+    "--yes",
+    "--follow",
+    "--trust",
+    "--overwrite",
+    "--steps",
+    "--trained",
+    "--previous",
+    "--auto",
+)
+_SWITCHES += ("--try",)
 _SLOW_TO_START = ("run", "search", "pairs", "train", "fork", "sweep", "preview", "eval")
 SILENCE_SECONDS = 1
 

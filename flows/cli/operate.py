@@ -9,10 +9,13 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 
 from flows.api import config_for
 from flows.checks.doctor import Doctor, planned_machine
+from flows.checks.trial import Trial
 from flows.cli.arguments import Recipe, Settings, Trust
 from flows.publishing.summary import print_table
 from flows.recipes.configuring import config_for_run
@@ -150,6 +153,7 @@ def doctor(
     out: str | None = None,
     gpu: str | None = None,
     gpus: int | None = None,
+    is_tried: Annotated[bool, Parameter(name="--try")] = False,
     trust: Trust = False,
     settings: Settings,
 ) -> int:
@@ -157,18 +161,36 @@ def doctor(
     Args:
         gpu: Only size the run, for another machine whose GPUs each have this much memory, such as 80GB.
         gpus: How many GPUs that machine has. By default 1.
+        is_tried: After the checks, run two tiny rounds here, in a scratch folder, and print what they measured.
         out: Where the run lives or will live. By default, a new folder in this one. Nothing is left there.
     """
     planned = planned_machine(gpu or "", gpus or 1) if gpu or gpus else None
-    failed, place = False, out or f"run-{secrets.token_hex(4)}"
+    if planned and is_tried:
+        raise UserError("--try runs on this machine, and --gpu plans for another; give one of them")
+    place, printed = out or f"run-{secrets.token_hex(4)}", list[str]()
+
+    def say(verdict: str, name: str, finding: object) -> None:
+        printed.append(f"{verdict:<5} {name:<9} {redact(str(finding))[:400]}")
+        print(printed[-1], flush=True)
+
     stored = RunRecord(place)
     if stored.header and not recipe:
         config_to_read(stored, settings, all_settings(), trust)
     with Run(place, config_for(recipe, place, settings), trusted=trust) as run:
         for name, check in Doctor(run, planned).checks():
             try:
-                print(f"ok    {name:<9} {check()}", flush=True)
+                say("ok", name, check())
             except Exception as error:  # whatever goes wrong is a finding, and the other checks still run
-                print(f"FAIL  {name:<9} {redact(str(error))[:400]}", flush=True)
-                failed = True
-    return 2 if failed else 0
+                say("FAIL", name, error)
+    failed = any(line.startswith("FAIL") for line in printed)
+    if not is_tried:
+        return 2 if failed else 0
+    trial, failure = Trial(run.config, trust), None
+    try:
+        for name, finding in () if failed else trial.findings():
+            say("ok", name, finding)
+    except Exception as error:
+        say("FAIL", "trial", failure := error)
+    if failed or failure:
+        print(f"For a bug report, attach {trial.write_report(printed, failure)}. Read it first: it may quote your data")
+    return 2 if failed or failure else 0

@@ -12,6 +12,6 @@ train:
   updates: 8
   epochs: 3
   lora: {rank: 32}
-engine: {kind: sglang, problems_in_flight: 256, max_requests: 512}
-trainer: {precision: bfloat16, gradient_checkpointing: true}
+engine: {kind: sglang}
+trainer: {precision: bfloat16}
 flow: {keep_models: 2, patience: 3, grading_workers: 16}

@@ -1,4 +1,4 @@
-# SmolLM2-135M learns to play TextWorld's generated games on a CPU. It needs the extra `textworld`.
+# SmolLM2-135M learns to play TextWorld's generated games on a CPU with 16 GB. It needs the extra `textworld`.
 # The warm start has a few walkthroughs; the rounds know only whether a game was won. Test games are other games.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 rounds: 6

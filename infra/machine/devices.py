@@ -44,6 +44,17 @@ def memory_bytes(kind: Literal["total", "free"] = "total") -> int:
         ours = [row for row in rows if row[0] in visible or row[1] in visible] or rows
         if ours:
             return min(int(row[2]) for row in ours) << 20
+    return main_memory_bytes()
+
+
+def most_gpu_bytes_in_use() -> int:
+    """On any one visible GPU."""
+    visible, rows = visible_gpus(), _ask_driver("index", "uuid", "memory.used")
+    return max((int(row[2]) for row in rows if {*row[:2]} & {*visible} and row[2].isdigit()), default=0) << 20
+
+
+def main_memory_bytes() -> int:
+    """All that this process may use."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(physical, _containers_limit() or physical)
 

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from mcts_core.config import Config, EngineConfig
+from mcts_core.engine import USUAL_CAPACITY
 
 MEGABYTE = 1 << 20
 CPU_ROW_TOKENS = 1024
 BASE_BYTES = {"cpu": 600 * MEGABYTE, "cuda": 1500 * MEGABYTE}  # Python and its libraries; CUDA's context and kernels
+GPU_PROGRAM_BYTES = 2048 * MEGABYTE  # a guess at the main memory of a process that has loaded CUDA
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,19 @@ def training(shape: Shape, config: Config, device: str, ranks: int, half: bool) 
     ]
 
 
+def beside_gpus(shape: Shape, config: Config, ranks: int, half: bool, servers: int, parks: bool) -> list[Part]:
+    """The main memory of a run on GPUs. If the trainer `parks`, each rank waits there while the engine has its GPU."""
+    held = {part.name: part.size for part in training(shape, config, "cpu", ranks, half)}
+    state = held["the optimizer"] * (parks or config.trainer.offload_optimizer)
+    fewer = "lower trainer.ranks, or set trainer.zero=3, under which the ranks end after each round"
+    return [
+        Part("the programs", (1 + ranks + servers) * GPU_PROGRAM_BYTES),
+        Part("the ranks' copies of the model", ranks * held["weights"] * parks, fewer),
+        Part("the optimizer", ranks * state, "set train.lora.rank"),
+        Part("the weights that are handed over", 0 if config.train.lora.rank else held["weights"]),
+    ]
+
+
 def flag(engine: EngineConfig, *names: str) -> str | None:
     """The value that `engine.arguments` gives one of SGLang's flags."""
     words = [part for word in engine.arguments for part in word.split("=", 1)]
@@ -135,8 +150,8 @@ def searching(shape: Shape, config: Config, device: str, half: bool, split: int 
             Part("weights", weights / split, "take more GPUs, or a smaller model"),
             Part("one sequence's keys and values", config.prompt.max_tokens * token / split, "lower prompt.max_tokens"),
         ]
-    longest = config.prompt.max_tokens * token
-    batch = max(longest, min((engine.batch_mb or 0) * MEGABYTE, engine.max_requests * longest))
+    longest, requests = config.prompt.max_tokens * token, engine.max_requests or USUAL_CAPACITY
+    batch = max(longest, min((engine.batch_mb or 0) * MEGABYTE, requests * longest))
     step = engine.batch_tokens * number * (3 * shape.inner_width + 6 * shape.width)
     return [
         Part("the program", BASE_BYTES[device]),
@@ -147,5 +162,5 @@ def searching(shape: Shape, config: Config, device: str, half: bool, split: int 
         ),
         Part("running sequences", batch, "lower engine.batch_mb"),
         Part("cached prefixes", (engine.cache_mb or 0) * MEGABYTE, "lower engine.cache_mb"),
-        Part("one step", step + engine.max_requests * shape.vocabulary * 12, "lower engine.max_requests"),
+        Part("one step", step + requests * shape.vocabulary * 12, "lower engine.max_requests"),
     ]

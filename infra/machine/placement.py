@@ -10,6 +10,7 @@ from infra.machine import footprint
 from infra.machine.devices import Machine
 from infra.machine.footprint import MEGABYTE, Shape
 from mcts_core.config import Config, EngineConfig, TrainerConfig
+from mcts_core.engine import USUAL_CAPACITY
 from mcts_core.errors import UserError
 from mcts_core.seeds import fingerprint
 
@@ -17,6 +18,7 @@ Settings = TypeVar("Settings", EngineConfig, TrainerConfig)
 USABLE = 0.85  # of free memory; the rest is for fragments, and for SGLang's own activations
 WEIGHTS_SHARE = 0.6  # the most of a server's memory that weights may take, or too few sequences would run
 ROWS = (16384, 8192, 4096, 2048, footprint.CPU_ROW_TOKENS)
+GPU_REQUESTS = 512  # of the embedded engine, whose step takes about as long for that many as for few
 OWN_REPLICAS = ("--dp-size", "--dp", "--data-parallel-size")
 
 
@@ -27,7 +29,7 @@ def _filled(settings: Settings, **values: int | None) -> Settings:
 def with_cpu_budgets(engine: EngineConfig, memory: int) -> EngineConfig:
     """Larger batches make a CPU no faster."""
     most = min(2048, memory // MEGABYTE // 8)
-    return _filled(engine, batch_mb=most, cache_mb=most)
+    return _filled(engine, batch_mb=most, cache_mb=most, max_requests=USUAL_CAPACITY)
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,8 @@ class Placement:
             return trainer
         trainer = trainer if trainer.hostfile else _filled(trainer, ranks=len(self.trainer_gpus))
         room = USABLE * self.machine.free_bytes / (2 if self._crowded else 1)
-        sizes = [_filled(trainer, row_tokens=tokens) for tokens in ROWS]
+        # Shorter rows cost next to nothing, and recomputing costs a third more.
+        sizes = [_filled(trainer, row_tokens=n, gradient_checkpointing=again) for again in (False, True) for n in ROWS]
         return next((sized for sized in sizes if self._training_bytes(sized) <= room), sizes[-1])
 
     @functools.cached_property
@@ -123,6 +126,7 @@ class Placement:
         engine = self.config.engine
         if not self.machine.gpus:
             return with_cpu_budgets(engine, self.machine.total_bytes)
+        engine = _filled(engine, max_requests=GPU_REQUESTS)
         bare = self.config.model_copy(update={"engine": _filled(engine, batch_mb=1, cache_mb=0)})
         needed = footprint.total(footprint.searching(self.shape, bare, "cuda", engine.precision != "float32"))
         spare = max(3, int(self._engine_bytes(beside_judge=True) - needed) // MEGABYTE)

@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import secrets
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from typing import BinaryIO, Self
 from mcts_core.errors import MctsDpoError
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
+QUIET_PORTS = range(10000, 32768)
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN(?!IZ)|PASSWORD")
 _LIKE_A_KEY = re.compile(r"(?![/~.])\S{12,}")
 
@@ -49,9 +51,11 @@ def allow_many_files() -> None:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """A port for a server that may take minutes to bind it. The kernel gives none of these to outgoing connections."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := secrets.choice(QUIET_PORTS)))
+            return port
 
 
 # Else gloo and NCCL, which connect the ranks of one machine, listen on its outward interface.

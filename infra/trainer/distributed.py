@@ -1,5 +1,6 @@
 """DeepSpeed's set-up, and sums over ranks."""
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -102,7 +103,17 @@ def start_engine(job: Job, scorer: Scorer, device: torch.device) -> Any:
         engine._global_grad_norm = clip_grad_norm_(scorer.parameters(), train.max_grad_norm)
 
     engine.clip_fp32_gradients = clip
+    engine.module_state_dict = functools.partial(_module_state, engine, engine.module_state_dict)
     return engine
+
+
+def _module_state(engine: Any, make: Any, *given: Any, exclude_frozen_parameters: bool = False, **options: Any) -> Any:
+    """DeepSpeed's `module_state_dict`, which by itself drops a frozen tied weight under only the first of its names."""
+    state = make(*given, exclude_frozen_parameters=exclude_frozen_parameters, **options)
+    for name, parameter in engine.module.named_parameters(remove_duplicate=False):
+        if exclude_frozen_parameters and not parameter.requires_grad:
+            state.pop(name, None)
+    return state
 
 
 def _dither(engine: Any, seed: int) -> None:

@@ -88,6 +88,9 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "engine.batch_mb": 2048,
     "engine.cache_mb": 2048,
     "trainer.row_tokens": 1024,
+    "engine.problems_in_flight": 128,
+    "engine.max_requests": 128,
+    "trainer.gradient_checkpointing": False,
     "warm_start.epochs": 1,
     "flow.keep_models": None,
 }

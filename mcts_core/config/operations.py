@@ -43,10 +43,11 @@ class EngineConfig(Section):
     """`auto` is bfloat16 on a GPU, and follows `cpu_precision` on a CPU."""
     cpu_precision: EngineRounding[Literal["auto", "float32"]] = "auto"
     """`auto` is bfloat16 if the CPU has instructions for it and the model is more than 128 wide, else float32."""
-    problems_in_flight: EngineSpeed[PositiveInt] = 128
-    """Problems searched or evaluated at once."""
-    max_requests: EngineSpeed[PositiveInt] = 128
-    """Sequences in the embedded engine's batch; requests in flight to each SGLang replica."""
+    problems_in_flight: EngineSpeed[PositiveInt | None] = None
+    """Problems searched or evaluated at once. By default as many as keep every server full."""
+    max_requests: EngineSpeed[PositiveInt | None] = None
+    """Sequences in the embedded engine's batch: by default 128 on a CPU, and 512 on a GPU. With SGLang, requests in
+    flight to each replica: by default it follows from the replica's memory."""
     batch_tokens: EngineSpeed[PositiveInt] = 1024
     """Prompt tokens that the embedded engine admits to one step."""
     batch_mb: EngineSpeed[PositiveInt | None] = None
@@ -78,8 +79,8 @@ class TrainerConfig(Section):
     up to 16,384, and 1,024 on a CPU."""
     logit_chunk: TrainerSpeed[PositiveInt] = 1024
     """Positions whose logits are in memory at once."""
-    gradient_checkpointing: TrainerSpeed[bool] = False
-    """Recompute activations in the backward pass."""
+    gradient_checkpointing: TrainerSpeed[bool | None] = None
+    """Recompute activations in the backward pass. By default only on a GPU that is too small without."""
     checkpoint_every: TrainerSpeed[PositiveInt | None] = 200
     """Updates between checkpoints within a round."""
 

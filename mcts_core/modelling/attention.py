@@ -40,15 +40,18 @@ def blocks_of(scores: int) -> Iterator[None]:
         _block_scores.reset(token)
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """Scaled dot-product attention under `mask`.
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Scaled dot-product attention under `mask`, or with none, causal attention.
 
     `query`, `key` and `value` are [rows, heads, tokens, width], with perhaps fewer heads of keys and values.
     """
     groups = query.shape[1] // key.shape[1]
     if query.is_cuda and groups > 1:  # CUDA's fused kernel for masks takes no grouped heads, and the other is dense
         key, value = (states.repeat_interleave(groups, 1) for states in (key, value))
-    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=query.shape[1] != key.shape[1])
+    is_grouped = query.shape[1] != key.shape[1]
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=is_grouped
+    )
 
 
 @dataclass(frozen=True)

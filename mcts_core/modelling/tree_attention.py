@@ -2,6 +2,9 @@
 
 A dense mask would cost the square of the row's length. In depth-first order, a block of queries sees only itself and
 the ancestors of its first token, so each block attends to that short list of keys with an ordinary fused kernel.
+
+A mask rules out the fastest kernel, though. So where a row's sequences share little, each runs as a *chain*: whole,
+with what it shares, through the causal kernel, which needs none.
 """
 
 from dataclasses import dataclass, field
@@ -21,6 +24,18 @@ BLOCK_TOKENS = {"cpu": 128, "cuda": 512}
 # A row keeps its masks and its copies of keys while its blocks have at most this many keys a query. In a longer
 # response every block sees all that came before, and what it needs is made twice instead, once for each pass.
 KEPT_KEYS = 6
+MASK_COST = 2  # of a query and a key under a mask, against a pair in the causal kernel
+
+
+@dataclass(frozen=True, slots=True)
+class Chains:
+    """A row as its whole sequences, from the root to each leaf."""
+
+    places: Tensor
+    """The tokens of all sequences, one sequence after another."""
+    lengths: list[int]
+    shared: list[int]
+    """How many tokens each has in common with those before it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +50,8 @@ class Layout:
     """`Packed.ends`, as a tensor."""
     positions: Tensor
     """`Packed.positions`, as a tensor."""
+    chains: Chains | None
+    """The row's sequences, if they cost less than its blocks."""
     _masks: dict[int | None, list[Tensor]] = field(default_factory=dict, init=False)
 
     def mask(self, block: int, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -62,7 +79,20 @@ def layout(row: Packed, device: torch.device) -> Layout:
     )
     queries = torch.arange(len(last), device=device)[:, None].split(size)
     blocks = list(zip(queries, keys.split([len(block) for block in seen]), strict=True))
-    return Layout(keys, blocks, ends, positions)
+    # A call of the kernel costs about as much as one square block.
+    cost = sum(MASK_COST * len(own) * len(visible) + size**2 for own, visible in blocks)
+    return Layout(keys, blocks, ends, positions, _chains(last, numpy.array(row.positions), device, cost, size**2))
+
+
+def _chains(ends: Any, positions: Any, device: torch.device, most: float, call_cost: int) -> Chains | None:
+    """The row's sequences, unless they would cost more than `most`, or their copies would double the row."""
+    leaves = numpy.flatnonzero(ends == numpy.arange(1, len(ends) + 1))
+    lengths = positions[leaves] + 1
+    if lengths.sum() > 2 * len(ends) or (lengths**2 / 2 + call_cost).sum() > most:
+        return None
+    places = numpy.concatenate([numpy.flatnonzero(ends[: leaf + 1] > leaf) for leaf in leaves])
+    shared = lengths - numpy.diff(leaves, prepend=-1)
+    return Chains(torch.as_tensor(places, device=device), lengths.tolist(), shared.tolist())
 
 
 def _gather(states: Tensor, places: Tensor) -> Tensor:
@@ -89,6 +119,14 @@ def attend(
 
     It takes [1, heads, tokens, width] and returns [1, tokens, heads, width].
     """
+    chains = tree_layout.chains
+    if chains and (sliding_window is None or sliding_window >= max(chains.lengths)):
+        sequences = (_gather(states, chains.places).split(chains.lengths, 2) for states in (query, key, value))
+        own = (
+            masked_attention(q, k, v, None, scaling)[:, :, shared:]
+            for shared, q, k, v in zip(chains.shared, *sequences, strict=True)
+        )
+        return torch.cat([output.transpose(1, 2) for output in own], 1), None
 
     def afresh(queries: Tensor, block: int, keys: Tensor) -> Tensor:
         mask = tree_layout.mask(block, sliding_window, query.dtype)

@@ -3,7 +3,7 @@
 import functools
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from mcts_core.config.search import StepSettings
@@ -12,6 +12,8 @@ from mcts_core.grading.verdict import UNGRADED
 from mcts_core.problems.types import Question
 from mcts_core.search.episodes.base import Episodes, Steps
 from mcts_core.search.judges.judge import Attempt, Judge, Labels
+from mcts_core.search.judges.outcome import OutcomeJudge
+from mcts_core.search.lookahead import Lookahead
 from mcts_core.search.merging import Merger
 from mcts_core.search.playing import Player
 from mcts_core.search.steps import Splitter, cut_at_new_question, sample_response
@@ -165,6 +167,18 @@ class Expander:
                 return None
             node = twin or tree.attach(node, step)
         return node
+
+    def rehearse(self, rehearsal: Callable[[Tree, "Expander"], Awaitable[None]]) -> None:
+        """Have `rehearsal` grow a scratch tree, with no grades, in the engine's spare time. See `lookahead`."""
+        if not isinstance(self.engine, Lookahead):
+            return
+
+        async def on_scratch(engine: Engine) -> None:
+            episodes = Episodes(self.prompter, self.question)
+            copy = replace(self, engine=engine, judge=OutcomeJudge(), labels=None, episodes=episodes)
+            await rehearsal(Tree(self.question.key, self.prompt), copy)
+
+        self.engine.rehearse(on_scratch)
 
     def is_done(self, tree: Tree) -> bool:
         """Whether the tree has an answer that no other can beat. A reward on an unknown scale can always be beaten."""

@@ -3,8 +3,9 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass, replace
+from typing import cast
 
 from mcts_core.config.built_in import STRATEGIES
 from mcts_core.config.plugin_settings import as_declared
@@ -21,6 +22,7 @@ from mcts_core.search.episodes.opening import open_episodes
 from mcts_core.search.expansion import Expander
 from mcts_core.search.judges.judge import Judge, Labels
 from mcts_core.search.leaves import back_up
+from mcts_core.search.lookahead import Lookahead, can_look_ahead
 from mcts_core.search.merging import Merger
 from mcts_core.search.strategies.strategy import Strategy
 from mcts_core.search.tree import Tree
@@ -111,12 +113,21 @@ class Searcher:
         else:
             tree, expander = self._begin(episodes, labels, seed, hint)
             if expander:
-                await self._strategy(tree, expander)
+                await self._grow(tree, expander)
                 if not tree.commits and self.config.inject_reference and not tree.solved:
                     await expander.add_reference(tree)
         if not (tree.commits or tree.root.ending):  # a strategy that only adds leaves
             back_up(tree)
         return tree
+
+    async def _grow(self, tree: Tree, expander: Expander) -> None:
+        """Run the strategy. It may look ahead, unless a try would run a user's program that then is not needed."""
+        if self.environment or not can_look_ahead(self.engine):
+            await self._strategy(tree, expander)
+            return
+        async with aclosing(Lookahead(self.engine)) as engine:
+            expander.engine = cast(Engine, engine)
+            await self._strategy(tree, expander)
 
     def _begin(self, episodes: Episodes, labels: Labels | None, seed: int, hint: str) -> tuple[Tree, Expander | None]:
         """An empty tree, and what grows it, unless the prompt leaves no room."""

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from mcts_core.config import TrainConfig
 from mcts_core.learning.examples import ExampleGroup, Pair, Trace
 from mcts_core.learning.objectives.batch import Baseline
+from mcts_core.modelling import tree_attention
 from mcts_core.modelling.head import ChunkedHead
 from mcts_core.modelling.packing import Completion, completions, cost, pack, plan_rows
 from mcts_core.modelling.scoring import Scorer
@@ -87,6 +88,25 @@ def test_packed_rows_give_the_loss_and_gradients_of_plain_rows(family, changes, 
     assert scores.scores[0, : len(first)].tolist() == pytest.approx(
         plain_logprobs(model, BUNDLES[0].prompt, first), abs=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answers", "window", "has_masks"),
+    [(9, 3, None, False), (9, 3, 50, True), (9, 3, 400, False), (600, 4, None, True)],
+    ids=["chains", "chains past a window", "chains within a window", "a tree"],
+)
+def test_chains_need_no_mask_and_both_ways_give_a_plain_pass(prompt, answers, window, has_masks, monkeypatch):
+    rng, model, results, masks = random.Random(0), architecture("mistral", sliding_window=window), [], []
+    prompts = [rng.choices(range(2, 258), k=prompt) for _ in range(2)]
+    batch = [Completion(p + rng.choices(range(2, 258), k=rng.randint(100, 200)), prompt) for p in prompts * answers]
+    scorers = [Scorer(copy.deepcopy(model), packing=packing).train() for packing in (False, True)]
+    attend = tree_attention.masked_attention
+    monkeypatch.setattr(tree_attention, "masked_attention", lambda *given: masks.append(given[3]) or attend(*given))
+    for scorer in scorers:
+        (scores := scorer(batch).scores).mean().backward()
+        results.append((scores, [parameter.grad for parameter in scorer.parameters()]))
+    torch.testing.assert_close(results[1], results[0], atol=1e-4, rtol=1e-4)
+    assert {mask is not None for mask in masks} == {has_masks}
 
 
 @pytest.mark.parametrize("packing", [False, True])

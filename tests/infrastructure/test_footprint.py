@@ -26,6 +26,12 @@ MODELS = {
         | {"vocab_size": 151936, "tie_word_embeddings": True},
         4.02,
     ),
+    "Qwen/Qwen2.5-0.5B-Instruct": (
+        "qwen2",
+        {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
+        | {"num_key_value_heads": 2, "vocab_size": 151936, "tie_word_embeddings": True},
+        0.494,
+    ),
     "HuggingFaceTB/SmolLM2-135M-Instruct": (
         "llama",
         {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
@@ -40,7 +46,7 @@ MODELS = {
     ),
 }
 HARDWARE = {"a CPU with 8 GB": ("cpu", 1, 8), "one 80 GB GPU": ("cuda", 1, 80), "eight 40 GB GPUs": ("cuda", 8, 40)}
-HARDWARE["a CPU with 16 GB"] = ("cpu", 1, 16)
+HARDWARE |= {"a CPU with 16 GB": ("cpu", 1, 16), "one 24 GB GPU": ("cuda", 1, 24)}
 
 
 def hardware_of(recipe):
@@ -73,8 +79,8 @@ def test_doctor_names_the_setting_to_change(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"training needs about 1\d\d.*the optimizer.*train.lora.rank"):
         check()
     with pytest.raises(UserError, match=r"activations.*trainer.gradient_checkpointing=true"):
-        check("train.lora.rank=8", "prompt.max_tokens=16000")
-    assert "a rank" in check("train.lora.rank=8", "prompt.max_tokens=16000", "trainer.gradient_checkpointing=true")
+        check("train.lora.rank=8", "prompt.max_tokens=16000", "trainer.gradient_checkpointing=false")
+    assert "a rank" in check("train.lora.rank=8", "prompt.max_tokens=16000")
 
 
 def test_doctor_sizes_a_run_for_another_machine(cli, tmp_path):

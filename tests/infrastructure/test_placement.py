@@ -91,6 +91,14 @@ def test_what_is_set_stays_and_more_memory_gives_longer_rows(place):
     assert (chosen.trainer.row_tokens, chosen.engine.cache_mb) == (100, 0)
 
 
+def test_activations_are_recomputed_only_where_memory_needs_it(place):
+    def recomputes(*settings):
+        return place("7B", 1, "train.lora.rank=8", *settings).trainer.gradient_checkpointing
+
+    assert recomputes("prompt.max_tokens=4096") is False and recomputes("prompt.max_tokens=16000") is True
+    assert recomputes("trainer.gradient_checkpointing=true")
+
+
 def test_a_pools_kept_servers_give_up_their_memory_and_serve_only_a_run_that_would_start_the_same(place):
     on_pools = place("1B", 2, "search.sampling=overlapped", "flow.pools={search: gpu, train: gpu}")
     assert flags(on_pools.slots[0]) == "--enable-memory-saver" and on_pools.kind == place("1B", 2, free=70).kind

@@ -137,7 +137,7 @@ def test_lora_is_merged_for_serving_and_continues_next_round(train):
         and two.curve[-1]["loss"] < one.curve[-1]["loss"] < 0.69
     )
     states = [torch.load(file, weights_only=False) for file in (second / "state").rglob("*model_states.pt")]
-    assert states and all("lora" in name for state in states for name in state["module"] if ".layers." in name)
+    assert states and all("lora" in name for state in states for name in state["module"])
     tokens = two.probe.tokens
     assert plain_logprobs(second / "model", tokens[:1], tokens[1:]) == pytest.approx(two.probe.logprobs, abs=1e-4)
 

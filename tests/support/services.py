@@ -49,7 +49,7 @@ def sglang_command():
 def sglang_url(tiny):
     port = free_port()
     command = [*sglang_command(), "--model-path", str(tiny), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--chat-template", "chatml", "--admin-api-key", ADMIN_KEY]
+    command += ["--chat-template", "chatml", "--admin-api-key", ADMIN_KEY, "--sleep-on-idle"]
     environment = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1"} | on_loopback(home() / "servers/sglang.rendezvous")
     with Child(command, home() / "servers/sglang.log", environment) as server, pytest.MonkeyPatch.context() as patch:
         server.wait_until_answers(f"http://127.0.0.1:{port}/ready", "SGLang", 600)

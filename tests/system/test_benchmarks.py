@@ -11,6 +11,7 @@ from benchmarks.learning import contest
 from benchmarks.learning.contest import Contest, share_of_time
 from benchmarks.learning.entries import TREE, Bed
 from tests.support.needs import ROOT
+from tests.support.services import sglang_command
 
 pytestmark = pytest.mark.slow
 # What a machine that has only PyTorch and Transformers lacks.
@@ -84,3 +85,15 @@ def test_a_rival_keeps_to_its_tokens(smoke):
     )
     assert figures["sampled_tokens"] == pytest.approx(6000, rel=0.15) and figures["updates"] > 0
     assert figures["pass_at_8"] > figures["test"] > 0
+
+
+def test_eight_simulated_servers_find_what_one_finds_and_are_faster():
+    figures = figures_of("fleet", "--problems", 96)
+    assert 0 < figures["one_solved"] == figures["eight_solved"] < 96 and figures["speedup"] > 1
+
+
+@pytest.mark.parametrize("engine", ["embedded", "sglang"])
+def test_the_probe_tells_stale_weights_from_fresh_ones_in_bfloat16(smoke, engine):
+    settings = json.dumps({"command": sglang_command()} if engine == "sglang" else {})
+    figures = figures_of("probe", "--model", smoke.model(0), "--trials", 20, "--engine", settings)
+    assert figures["stale_refused"] == figures["fresh_passed"] == 20 and figures["movement"] < 0.003

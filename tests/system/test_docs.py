@@ -14,7 +14,8 @@ from tests.support.needs import ROOT, require
 from tests.support.writer import adder, writer_server
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_ELSEWHERE = {"mcts-dpo up": "test_deployments.py"}
+RUN_ELSEWHERE = {"mcts-dpo up": "test_deployments.py", "mcts-dpo serve runs/agent --port 8000": "test_endpoint.py"}
+RUN_ELSEWHERE["mcts-dpo doctor --try my.yaml"] = "test_doctor.py"
 SMALL = ["rounds=1", "search.problems=4", "search.iterations=1", "search.first_step_factor=1", "eval.samples=2"]
 SMALL += ["tracking.enabled=false", "prompt.response_tokens=24", "prompt.examples=[]", "train.epochs=1"]
 FEW = ["data.validation_size=4", "data.test_size=4", "warm_start.problems=0"]
@@ -75,7 +76,8 @@ def workspace(tmp_path, monkeypatch, smoke):
     for name in ("my.yaml", "mine.yaml"):
         (tmp_path / name).write_text("base: smoke\n")
     (tmp_path / "mine.py").write_text("def grade(response, problem): return True")
-    (tmp_path / "shop.py").write_text(re.findall(r"(?s)```py\n(.*?)```", (ROOT / "docs/tools.md").read_text())[0])
+    for name, page in (("shop.py", "tools.md"), ("agent.py", "agents.md")):
+        (tmp_path / name).write_text(re.findall(r"(?s)```py\n(.*?)```", (ROOT / "docs" / page).read_text())[0])
     for folder in ("examples", "benchmarks"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     return tmp_path

@@ -22,7 +22,7 @@ from infra.runs.resolving import resolve_model
 from infra.store.journal import Journal
 from infra.workbench import Workbench
 from mcts_core.config import EngineConfig, GradingConfig, JudgeConfig, TinyModelConfig
-from mcts_core.engine import for_each, shared_length
+from mcts_core.engine import Sampling, for_each, shared_length
 from mcts_core.errors import EngineError
 from mcts_core.grading.grader import Grader
 from mcts_core.problems.generators import generate
@@ -120,6 +120,26 @@ def test_an_adapter_is_sent_as_an_adapter(warmed, routes):
     sent = [file for _, route, file in routes if route == "/load_lora_adapter"]
     assert len([file for file in sent if "memfd:adapter_model" in file]) == 2
     assert logprob_error(run.record, 2, 1) < 1e-3 < 0.02 < logprob_error(run.record, 2, 0)
+
+
+def test_a_server_lives_through_a_release_just_after_requests_were_dropped(tiny, other_tiny):
+    async def work():
+        engine = SGLangEngine(EngineConfig(command=sglang_command()))
+        try:
+            await engine.load_weights(tiny)
+            [server] = engine.fleet.servers.values()
+            assert engine.capacity == 96  # from the server's own 65,536 tokens
+            for folder, leave in ((other_tiny, engine.release), (tiny, lambda: asyncio.sleep(0))):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(engine.sample([0, 5], [Sampling(n, 1500, 0) for n in range(16)]), 0.5)
+                await leave()
+                await engine.load_weights(folder)
+                assert await engine.score([0], [5]) == pytest.approx(plain_logprobs(folder, [0], [5]), abs=1e-4)
+            assert engine.fleet.servers[0] is server
+        finally:
+            await engine.close()
+
+    asyncio.run(work())
 
 
 def test_our_server_dies_with_us(warmed, prefect_url, monkeypatch):

@@ -9,7 +9,7 @@ from torch import Tensor
 from infra.engines.embedded.prefix_cache import PrefixCache
 from infra.engines.embedded.requests import FinishOf, Request, extend
 from infra.engines.embedded.runner import Feed, Runner
-from mcts_core.engine import Tokens, Usage, shared_length
+from mcts_core.engine import USUAL_CAPACITY, Tokens, Usage, shared_length
 
 if TYPE_CHECKING:
     from mcts_core.config import EngineConfig
@@ -61,7 +61,7 @@ class Batcher:
         reach = max((request.reach for request in self.running), default=0)
         # Requests admitted in this step, by where they leave the cache, and with which token.
         departures: dict[tuple[int, ...], list[Tokens]] = {}
-        while self.waiting and budget > 0 and len(self.running) < self.config.max_requests:
+        while self.waiting and budget > 0 and len(self.running) < (self.config.max_requests or USUAL_CAPACITY):
             request = self.waiting.popleft()
             if request.cancelled:
                 continue

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import Cache
 
 from infra.engines.embedded.requests import FinishOf, Request, extend
-from mcts_core.engine import Tokens, Usage
+from mcts_core.engine import USUAL_CAPACITY, Tokens, Usage
 from mcts_core.modelling import families
 from mcts_core.modelling.packing import Completion
 from mcts_core.modelling.scoring import UNSUITED, Scorer
@@ -79,7 +79,11 @@ class Cohorts:
         affordable = ((self.config.batch_mb or 0) << 20) // (
             token_bytes * max(request.reach for request in [first, *near])
         )
-        most = min(self.config.max_requests, affordable, PROMPT_BATCHES * self.config.batch_tokens // len(first.tokens))
+        most = min(
+            self.config.max_requests or USUAL_CAPACITY,
+            affordable,
+            PROMPT_BATCHES * self.config.batch_tokens // len(first.tokens),
+        )
         self.running = near[: max(1, most)] if first.outputs == 1 else [first]
         self.waiting.extendleft(request for request in reversed(queue) if request not in self.running)
         self._state, self._length = {}, min(len(request.tokens) for request in self.running)

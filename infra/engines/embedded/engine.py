@@ -32,6 +32,7 @@ SETTLE_TURNS = 8  # turns of the event loop in which a finished request's follow
 class EmbeddedEngine:
     def __init__(self, config: EngineConfig, core_sharers: int = 1) -> None:
         self.config, self.usage = with_cpu_budgets(config, memory_bytes()), Usage()
+        self.capacity = self.config.max_requests
         self._core_sharers, self._prover = core_sharers, Prover(config.probe_tolerance)
         self.batcher: Batcher | Cohorts | None = None
         self._thread = ThreadPoolExecutor(1, "engine")

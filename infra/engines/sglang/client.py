@@ -2,9 +2,9 @@
 
 import asyncio
 import functools
+import secrets
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from infra import models
 from infra.engines.sglang.connection import Connection
 from infra.engines.sglang.copies import Copies
 from infra.engines.sglang.fleet import Fleet
+from infra.engines.sglang.replica import Replica
 from infra.processes.children import answers
 from mcts_core.config import EngineConfig
 from mcts_core.engine import (
@@ -27,22 +28,12 @@ from mcts_core.engine import (
     shared_length,
     together,
 )
-from mcts_core.errors import EngineError, UserError
+from mcts_core.errors import EngineError, MctsDpoError, UserError
 from mcts_core.seeds import derive_seed
 
 ADAPTER_PREFIX = "mcts-dpo-"
+SETTLING_SECONDS = 60
 WORTH_WAITING = 16  # tokens that a request must stand to save before it waits for another's prefix
-
-
-@dataclass(frozen=True, slots=True)
-class _Replica:
-    """A cache of its own: one server, or one data-parallel rank of a server."""
-
-    url: str
-    rank: int | None
-    slots: asyncio.Semaphore
-    repeats: bool
-    """Whether a seed fixes its sample. Elsewhere one would only put the whole batch on a slower sampler."""
 
 
 def _alternatives(meta: dict[str, Any]) -> list[list[Alternative]]:
@@ -58,9 +49,11 @@ class SGLangEngine:
         self.config, self.usage = config, Usage()
         self.fleet = None if config.urls else fleet or Fleet(config)
         self._connection = Connection(config.request_seconds, self.fleet)
-        self._replicas: list[_Replica] = []
+        self._replicas: list[Replica] = []
         self._scoring: dict[str, list[tuple[Tokens, asyncio.Event]]] = {}
         self._provers: dict[tuple[str, int | None], Prover] = {}
+        self._aborts: set[asyncio.Task[Any]] = set()
+        self._unsettled: set[str] = set()  # the servers that may still work on a request which we have dropped
         self._version: str | None = None
         self._adapter: str | None = None
         self._vocabulary = 0
@@ -73,6 +66,19 @@ class SGLangEngine:
     def urls(self) -> list[str]:
         return self.fleet.urls if self.fleet else [url.rstrip("/") for url in self.config.urls]
 
+    @property
+    def capacity(self) -> int:
+        """How many problems keep all replicas full. At any time, some of them wait for a grader."""
+        return sum(replica.capacity for replica in self._replicas) * 3 // 2
+
+    @property
+    def looks_ahead(self) -> bool:
+        """On a CPU, a sequence costs as much in a small batch as in a large one."""
+        return not any(replica.is_on_cpu for replica in self._replicas)
+
+    def spare_slot(self, affinity: str) -> AbstractAsyncContextManager[None]:
+        return self._replica(affinity).spare_slot()
+
     async def sample(self, prefix: Tokens, draws: Sequence[Sampling], *, affinity: str = "") -> list[Sample]:
         check_tokens(prefix, [], self._vocabulary)
         replica = self._replica(affinity)
@@ -80,7 +86,7 @@ class SGLangEngine:
             await self._generate(replica, prefix, {"max_new_tokens": 0})
         return await together(self._draw(replica, prefix, draw) for draw in draws)
 
-    async def _draw(self, replica: _Replica, prefix: Tokens, draw: Sampling) -> Sample:
+    async def _draw(self, replica: Replica, prefix: Tokens, draw: Sampling) -> Sample:
         parameters = {
             "max_new_tokens": draw.max_tokens,
             "temperature": draw.temperature,
@@ -101,7 +107,7 @@ class SGLangEngine:
     async def score(self, prefix: Tokens, tokens: Tokens, *, affinity: str = "") -> list[float]:
         return await self._score(self._replica(affinity), prefix, tokens)
 
-    async def _score(self, replica: _Replica, prefix: Tokens, tokens: Tokens) -> list[float]:
+    async def _score(self, replica: Replica, prefix: Tokens, tokens: Tokens) -> list[float]:
         check_tokens(prefix, tokens, self._vocabulary)
         # The cache is used only up to `logprob_start_len`, and the first entry from there is empty.
         options = {"return_logprob": True, "logprob_start_len": len(prefix) - 1}
@@ -144,7 +150,7 @@ class SGLangEngine:
         if self.config.urls:
             await self._check_logprobs_are_untempered()
 
-    async def _prove(self, replica: _Replica, probe: Probe | None, folder: Path) -> None:
+    async def _prove(self, replica: Replica, probe: Probe | None, folder: Path) -> None:
         prover = self._provers.setdefault((replica.url, replica.rank), Prover(self.config.probe_tolerance))
         await prover.check(functools.partial(self._score, replica), probe, folder, self._exact)
 
@@ -158,6 +164,7 @@ class SGLangEngine:
                 await self._request(url, "/resume_memory_occupation", {}, admin=True)
                 self.fleet.resting.remove(url)
             if rested or (await self._request(url, "/model_info"))["weight_version"] != version:
+                await self._settle(url)
                 body = {"model_path": str(folder), "weight_version": version, "flush_cache": True}
                 await self._request(url, "/update_weights_from_disk", body, admin=True)
             await self._unload_adapters(url)
@@ -189,8 +196,7 @@ class SGLangEngine:
         for url in self.urls:
             info = await self._request(url, "/server_info")
             ranks = range(info["dp_size"]) if info["dp_size"] > 1 else [None]
-            repeats = bool(info.get("enable_deterministic_inference")) or info.get("device") == "cpu"
-            self._replicas += [_Replica(url, r, asyncio.Semaphore(self.config.max_requests), repeats) for r in ranks]
+            self._replicas += [Replica(url, rank, info, self.config.max_requests) for rank in ranks]
             self.longest = min(filter(None, (self.longest, info.get("max_req_input_len"))), default=None)
             self._exact = info.get("dtype") == "float32"
 
@@ -211,11 +217,31 @@ class SGLangEngine:
 
     async def _rest(self, url: str) -> None:
         assert self.fleet is not None
+        await self._settle(url)
         await self._unload_adapters(url)
         await self._request(url, "/release_memory_occupation", {}, admin=True)
         self.fleet.resting.add(url)
 
+    async def _settle(self, url: str) -> None:
+        """Wait until a server has dropped what we have. It dies if it must flush its cache while anything runs."""
+        await asyncio.gather(*self._aborts, return_exceptions=True)
+        if url in self._unsettled:
+            await self._request(url, f"/flush_cache?timeout={SETTLING_SECONDS}", {}, admin=True)
+            self._unsettled.discard(url)
+
+    def _abort(self, url: str, name: str) -> None:
+        """Tell a server to drop a request. By itself it takes seconds to notice that nobody waits for it."""
+
+        async def abort() -> None:
+            with suppress(MctsDpoError):  # whatever is wrong with the server, the next request will say
+                await self._request(url, "/abort_request", {"rid": name}, admin=True)
+
+        self._unsettled.add(url)
+        self._aborts.add(task := asyncio.ensure_future(abort()))
+        task.add_done_callback(self._aborts.discard)
+
     async def close(self) -> None:
+        await asyncio.gather(*self._aborts)
         if self.fleet and self.fleet.can_be_kept:
             with suppress(EngineError):
                 await self.release()
@@ -224,20 +250,24 @@ class SGLangEngine:
             self.fleet.stop()
         await self._connection.close()
 
-    def _replica(self, affinity: str) -> _Replica:
+    def _replica(self, affinity: str) -> Replica:
         if not self._replicas:
             raise EngineError("the engine has no weights loaded")
         return self._replicas[derive_seed(affinity) % len(self._replicas)]
 
-    async def _generate(self, replica: _Replica, tokens: Tokens, parameters: dict[str, Any], **options: Any) -> Any:
-        body = {"input_ids": tokens, "sampling_params": parameters, **options}
+    async def _generate(self, replica: Replica, tokens: Tokens, parameters: dict[str, Any], **options: Any) -> Any:
+        body = {"input_ids": tokens, "sampling_params": parameters, "rid": secrets.token_hex(16), **options}
         if replica.rank is not None:
             body["routed_dp_rank"] = replica.rank
         if self._adapter:
             body["lora_path"] = self._adapter
-        async with replica.slots:
-            with self.usage.busy:
-                meta = (await self._request(replica.url, "/generate", body))["meta_info"]
+        async with replica.slot():
+            try:
+                with self.usage.busy:
+                    meta = (await self._request(replica.url, "/generate", body))["meta_info"]
+            except asyncio.CancelledError:
+                self._abort(replica.url, body["rid"])
+                raise
         if meta["finish_reason"]["type"] == "abort":  # which comes with status 200
             raise EngineError(f"SGLang at {replica.url} aborted a request: {meta['finish_reason'].get('message')}")
         if self._version and meta["weight_version"] != self._version:

@@ -45,14 +45,14 @@ class Connection:
                 raise EngineError(f"SGLang at {url} did not answer within engine.request_seconds") from None
             else:
                 if reply.status == 200:
-                    return pydantic_core.from_json(content)
+                    return pydantic_core.from_json(content) if reply.content_type == "application/json" else None
                 text = content.decode(errors="replace")
                 cause = f"status {reply.status}, {redact(text[:500])}"
                 if reply.status in (401, 403):
                     raise UserError(f"SGLang at {url} refused {route}; set {variable} to the key it was started with")
                 if "maximum context length" in text:
                     raise UserError(f"SGLang's context is shorter than prompt.max_tokens: {text[:300]}")
-                if reply.status < 500:
+                if reply.status < 500 and "Duplicate request" not in text:  # an attempt that broke off may still run
                     break
             if ours and not ours.is_alive:
                 raise EngineError(f"SGLang died. The end of {ours.log}:\n{ours.tail()}")

@@ -17,6 +17,8 @@ from mcts_core.engine import together
 from mcts_core.seeds import fingerprint
 
 log = logging.getLogger("mcts_dpo")
+# SGLang's `all` would add the embedding and the head, which we never adapt, to every step.
+ADAPTED_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 class Fleet:
@@ -29,7 +31,9 @@ class Fleet:
         kind: str = "",
     ) -> None:
         """With a `worker`'s process id, servers are kept for its next stage that has the same `kind` and settings."""
-        adapting = ["--enable-lora", "--max-lora-rank", str(adapter_rank), "--lora-target-modules", "all"]
+        # A slot for the base model and one for the adapter.
+        adapting = ["--enable-lora", "--max-lora-rank", str(adapter_rank), "--max-loras-per-batch", "2"]
+        adapting += ["--lora-target-modules", *ADAPTED_LAYERS, "--lora-strict-loading"]
         self.config, self.adapts = config, bool(adapter_rank)
         self.slots = [replace(slot, flags=[*slot.flags, *adapting]) for slot in slots] if adapter_rank else slots
         self.servers: dict[int, Server] = {}

@@ -66,6 +66,9 @@ class Server:
         """It is not ready yet. The user's own flags come last, and so overrule the others."""
         port, command = free_port(), launch_command(config)
         words = [*command, "--model-path", str(model), "--host", "127.0.0.1", "--port", str(port), *flags]
+        words.append("--sleep-on-idle")  # else a resting server spins a core
+        if gpus:  # bfloat16 logits move in steps of 0.125, which blurs which token was the closest call
+            words.append("--enable-fp32-lm-head")
         if config.precision != "auto":
             words += ["--dtype", config.precision]
         if config.deterministic:

@@ -14,7 +14,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from mcts_core.config.effects import Grows
 from mcts_core.config.search import LeafSettings
-from mcts_core.engine import Alternative
+from mcts_core.engine import Alternative, together
 from mcts_core.search.expansion import Expander
 from mcts_core.search.strategies.strategy import Strategy
 from mcts_core.search.tree import Node, Tree
@@ -42,15 +42,15 @@ class _Fork(NamedTuple):
 
     logprob: float
     """The answer's log-probability with this one token changed: a guess at the answer that the fork would lead to."""
-    lot: float
-    """A random number that settles ties, which are common in bfloat16."""
+    lot: int
+    """Settles ties, which are common in bfloat16. It follows from the place, and not from the order of the work."""
     leaf: Node
     position: int
     """The token's place in the response."""
     alternative: Alternative
     """The untried token and its log-probability."""
 
-    def rank(self) -> tuple[float, float]:
+    def rank(self) -> tuple[float, int]:
         return self.logprob, self.lot
 
 
@@ -71,8 +71,10 @@ class _Repair:
         written = sum(len(step.tokens) for step in self.tree.path(first) if not step.observed)
         limit = self.config.long_answer
         if limit and self.expander.splitter.is_code:
+            self._look_ahead(with_repairs=False)
             await self._only_restart()
         elif limit and written >= limit:
+            self._look_ahead(with_repairs=True)
             await self._repair_and_restart(first)
         else:
             await self._only_repair(first)
@@ -90,8 +92,7 @@ class _Repair:
 
     async def _repair_and_restart(self, first: Node) -> None:
         """Repair each answer once, and then sample a fresh one, until `leaves` whole answers are paid for."""
-        if first.is_broken_off:  # most likely it looped, and decoding in the same way after a fork would too
-            self.temperature = max(self.temperature, self.config.restart_temperature)
+        self._avoid_looping(first)
         left = self.config.leaves - 1.0
         latest = [first]
         while not self.expander.is_done(self.tree):
@@ -111,6 +112,30 @@ class _Repair:
         for _ in range(self.config.leaves - 1):
             if not self.expander.is_done(self.tree):
                 await self._afresh(self.config.restart_temperature)
+
+    def _avoid_looping(self, first: Node) -> None:
+        """An answer that was cut off has most likely looped, and decoding in the same way after a fork would too."""
+        if first.is_broken_off:
+            self.temperature = max(self.temperature, self.config.restart_temperature)
+
+    def _look_ahead(self, with_repairs: bool) -> None:
+        """Have the tries that would follow in turn sampled side by side, if the engine has time to spare."""
+        if not self.expander.is_done(self.tree):
+            self.expander.rehearse(lambda tree, expander: _Repair(tree, expander)._rehearse(with_repairs))
+
+    async def _rehearse(self, with_repairs: bool) -> None:
+        """Make the requests of a search that never finds a right answer, with all its fresh answers at once."""
+        [first] = await self._afresh(self.temperature)
+        self._avoid_looping(first)
+
+        async def restart() -> None:
+            for leaf in await self._afresh(self.config.restart_temperature):
+                forks = self._forks(leaf, since=0) if with_repairs and not leaf.is_broken_off else []
+                if forks:
+                    await self._branch(self._choose(forks), first)
+
+        cost = 1 + LONG_REPAIR_COST * with_repairs
+        await together(restart() for _ in range(int((self.config.leaves - 1) / cost)))
 
     async def _afresh(self, temperature: float) -> list[Node]:
         """The leaf of an answer from the start, or nothing if the tree already has that answer."""
@@ -141,7 +166,8 @@ class _Repair:
             if len(before) >= since and self.expander.episodes.can_branch_after(path[:depth]):
                 for place, token, own, row in zip(count(len(before)), step.tokens, step.logprobs, step.alternatives):
                     for other in (other for other in row if other[0] != token):
-                        found.append(_Fork(whole + (other[1] - own), self.rng.random(), leaf, place, other))
+                        lot = hash((self.expander.seed, place, other[0]))
+                        found.append(_Fork(whole + (other[1] - own), lot, leaf, place, other))
             before += step.tokens
         if self.config.fork == "random":
             return found
