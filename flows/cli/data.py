@@ -124,7 +124,9 @@ def _say_what_was_read(rows: list[Row], roles: dict[str, str], keeps_rows: bool 
     found: dict[str, list[str]] = {str(name): [] for row in rows for name in row.original}
     for name, played in found.items():
         played += dict.fromkeys(role for key, role in roles.items() if key.partition(".")[0] == column_key(name))
-    log.info("Used: %s", ", ".join(f"`{name}` as {' and '.join(played)}" for name, played in found.items() if played))
+    used = [f"`{name}` as {' and '.join(played)}" for name, played in found.items() if played]
+    if used:
+        log.info("Used: %s", ", ".join(used))
     ignored = [f"`{name}`" for name, played in found.items() if not played]
     if ignored and keeps_rows:
         log.info("Only your own code reads: %s", ", ".join(ignored))

@@ -74,6 +74,8 @@ def _for_agent(row: Row, source: Source, seed: int, origin: str) -> Problem:
         asking = replace(row, values=row.values | {_STAND_IN: "?"})
         mapped = source.model_copy(update={"columns": source.columns | {"question": _STAND_IN}})
         problem = to_problem(asking, mapped, seed, origin, "grader")
+        if not (problem.tests or Cells(asking, mapped, only_prompt=True).raw("answer")):  # as from a column `steps`
+            problem = replace(problem, kind="custom", answer="", solution="")
         problem = replace(problem, question="", id="" if problem.id == problem.key else problem.id).identified()
     given = next((value for name, value in row.original.items() if column_key(name) == REPLIES), None)
     replies = given or []

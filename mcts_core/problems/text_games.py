@@ -31,7 +31,7 @@ _COMMAND = re.compile(rf"(?:{_VERBS})(?: (?!then\b)[a-z0-9'-]{{1,20}}){{0,9}}", 
 
 
 def games(
-    request: SourceRequest, rooms: int = 2, objects: int = 3, steps: int = 4, walkthroughs: int = 16
+    request: SourceRequest, rooms: int = 2, objects: int = 3, steps: int = 4, walkthroughs: int = 8
 ) -> Iterator[dict[str, Any]]:
     """A row for each game. The first so many have their walkthrough as `replies`, for a warm start."""
     for place in range(request.count or 100):
