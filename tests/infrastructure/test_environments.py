@@ -9,7 +9,6 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-from mcts_core.search.exchanges import Exchange
 
 from infra.workbench import Workbench
 from mcts_core import UserError
@@ -18,6 +17,7 @@ from mcts_core.evaluation.decoding import decode
 from mcts_core.learning.traces import from_trees
 from mcts_core.outages import is_failure_of_a_service
 from mcts_core.text.prompts import Prompter
+from mcts_core.text.turns import Turns
 from tests.support.acting import PROBLEM, SHOP, Actor, call, calls_to, config_with, grow, in_turn, two_additions
 
 pytestmark = pytest.mark.slow
@@ -326,9 +326,9 @@ def test_a_reward_reads_an_episodes_files_and_is_told_what_could_not_be_copied(p
         grow(prompter, PERFECT, *ONE, f"grading.function={odd}:by_connection", factory=f"{odd}:Connected")
 
 
-def test_a_long_episode_does_not_walk_its_history_at_every_turn(prompter, monkeypatch):
-    steps, step = [], Exchange.next_in
-    monkeypatch.setattr(Exchange, "next_in", lambda *given: steps.append(1) or step(*given))
+def test_a_long_episode_does_not_read_its_history_at_every_turn(prompter, monkeypatch):
+    steps, step = [], Turns.message
+    monkeypatch.setattr(Turns, "message", lambda *given: steps.append(1) or step(*given))
     limits = ["environment.max_turns=60", "prompt.response_tokens=3000", "prompt.max_tokens=4000"]
     tree = grow(prompter, lambda _: {call("add", amount=1): 1}, *ONE, *limits)
     assert tree.tool_use["calls"] == 59 and len(steps) < 10 * 60
