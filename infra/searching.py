@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +18,14 @@ from mcts_core.engine import for_each
 from mcts_core.errors import UserError
 from mcts_core.problems.types import Problem
 from mcts_core.search.tree import Tree
-from mcts_core.seeds import derive_seed
+from mcts_core.seeds import derive_seed, fingerprint
+
+
+def _told_apart(problem: Problem) -> Problem:
+    """A problem that has only columns gets its key, and so its seeds, from them."""
+    return (
+        problem if problem.question or problem.situation else replace(problem, situation=fingerprint(problem.columns))
+    )
 
 
 class OpenSearcher:
@@ -41,7 +49,9 @@ class OpenSearcher:
                 raise UserError(f"`{problem.question:.60}` has no answer; give it one, or set grading.function")
 
         if own:
-            given = [problem.uninstructed() for problem in given]
+            given = [_told_apart(problem.uninstructed()) for problem in given]
+        if self.config.environment.agent and self._bench.environment:
+            self._bench.wait(self._bench.environment.try_out(problem.row for problem in given))
 
         grader.check(given, bool(self.config.environment.factory))
         seed = derive_seed(self.config.seed, self._searches) if self._searches else self.config.seed

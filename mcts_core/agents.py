@@ -57,3 +57,6 @@ class AgentRun(Protocol):
 class Agent(Environment, Protocol):
     async def start(self, row: Mapping[str, Any], seed: int) -> AgentRun:
         """Run the agent on a row. Waits while as many are running as may be."""
+
+    def report(self, outcome: Outcome) -> None:
+        """Tell the user of a failure."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -60,7 +60,7 @@ class AgentProcesses(Workers):
         async with self._trying:
             if self._is_tried or not first:
                 return
-            found = await try_agent(lambda row: self._start(row, 0, lambda _: None), first)
+            found = await try_agent(lambda row: self.start(row, 0), first, self.config.branching != "never")
             self._is_tried = True
             self.places.fit(found.episode_bytes)
             if found.unrepeatable:
@@ -75,9 +75,6 @@ class AgentProcesses(Workers):
             )
 
     async def start(self, row: Mapping[str, Any], seed: int) -> RunningAgent:
-        return await self._start(row, seed, self._report)
-
-    async def _start(self, row: Row, seed: int, on_failure: Callable[[Outcome], None]) -> RunningAgent:
         async with self._starting:
             if not self._endpoint:
                 endpoint = Endpoint()
@@ -85,15 +82,15 @@ class AgentProcesses(Workers):
                 self._endpoint = endpoint
         process = await self.open()
         try:
-            secrets = await process.ask("secrets")
+            process.secrets |= await process.ask("secrets")
         except BaseException:
             await process.erase()
             raise
-        run = RunningAgent(process, self._endpoint, secrets, on_failure)
+        run = RunningAgent(process, self._endpoint)
         run.begin(row, seed)
         return run
 
-    def _report(self, outcome: Outcome) -> None:
+    def report(self, outcome: Outcome) -> None:
         """Log the first failure of each kind. The round's figures count them all."""
         if outcome.failure and outcome.failure not in self._reported:
             self._reported.add(outcome.failure)

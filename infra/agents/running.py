@@ -40,16 +40,9 @@ class _Ask:
 class RunningAgent:
     """An `AgentRun`. Its clock runs only while the agent works, and not while it waits for the model."""
 
-    def __init__(
-        self,
-        process: Process,
-        endpoint: Endpoint,
-        secrets: Mapping[str, str],
-        on_failure: Callable[[Outcome], None],
-    ) -> None:
+    def __init__(self, process: Process, endpoint: Endpoint) -> None:
         self.pid = process.pid
         self._process, self._endpoint = process, endpoint
-        self._secrets, self._on_failure = secrets, on_failure
         self._queue: list[_Ask] = []  # which the search has not taken yet
         self._unanswered: set[_Ask] = set()
         self._abandoned: list[_Ask] = []  # whose client has stopped waiting, and may ask again
@@ -96,8 +89,6 @@ class RunningAgent:
         found = await self._wait_for(wanted)
         if isinstance(found, _Ask):
             self._queue.remove(found)
-        elif found.failure:
-            self._on_failure(found)
         return found
 
     async def _wait_for(self, wanted: Request | None) -> _Ask | Outcome:
@@ -123,7 +114,7 @@ class RunningAgent:
         )
 
     def secret_in(self, text: str) -> str | None:
-        return next((name for name, value in self._secrets.items() if value in text), None)
+        return next((name for name, value in self._process.secrets.items() if value in text), None)
 
     def close(self) -> asyncio.Task[None]:
         self._closing = self._closing or asyncio.ensure_future(self._tear_down())

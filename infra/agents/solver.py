@@ -3,9 +3,13 @@
 import asyncio
 import importlib
 import inspect
+import math
+import os
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +21,7 @@ from mcts_core.plugins import finding, loading
 
 TOTAL_NAMES = ("reward", "score")
 # What a library imports only at its first request. Imported before the forks, it costs no episode any time.
-LATE_IMPORTS = {"openai": ("openai.resources.chat", "httpcore")}
+LATE_IMPORTS = {"openai": ("openai.resources.chat", "httpcore", "httpcore2")}
 
 
 class Solver:
@@ -33,7 +37,8 @@ class Solver:
             raise PluginError("environment.agent must name a function solve(row, base_url)") from None
         for library in LATE_IMPORTS.keys() & sys.modules.keys():
             for module in LATE_IMPORTS[library]:
-                importlib.import_module(module)
+                with suppress(ImportError):  # it depends on the library's version
+                    importlib.import_module(module)
         self._chance = Chance()
 
     def secrets(self) -> dict[str, str]:
@@ -48,11 +53,24 @@ class Solver:
             result = asyncio.run(result) if inspect.iscoroutine(result) else result
         except BaseException:  # `sys.exit` too
             return {"failure": "crash", "detail": redact(traceback.format_exc()).replace(base_url, "BASE_URL")}
+        numbers = result.values() if isinstance(result, Mapping) else [result]
+        if any(isinstance(number, Real) and not math.isfinite(number) for number in numbers):
+            return {"failure": "crash", "detail": f"It returned {result!r:.200}, and a reward must be finite."}
         if not isinstance(result, str):
             return _reward_in(result)
         if name := secret_in(result):
             return {"failure": "withheld", "detail": f"Its text holds the value of ${name}."}
         return {"text": result.encode(errors="replace").decode()}
+
+
+def tell_of_new_secrets(tell: Callable[[dict[str, str]], None]) -> None:
+    """From now on, call `tell` with each secret variable that this process sets, as `load_dotenv` does."""
+
+    def note(event: str, details: tuple[Any, ...]) -> None:
+        if event == "os.putenv" and (new := secret_variables({os.fsdecode(details[0]): os.fsdecode(details[1])})):
+            tell(new)
+
+    sys.addaudithook(note)
 
 
 def _reward_in(result: object) -> dict[str, Any]:

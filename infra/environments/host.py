@@ -25,7 +25,7 @@ from typing import Any
 
 import psutil
 
-from infra.agents.solver import Solver
+from infra.agents.solver import Solver, tell_of_new_secrets
 from infra.environments.session import Session
 from infra.environments.watch import Watch
 from infra.processes.children import python_module, redact
@@ -66,6 +66,8 @@ def _work(session: Imported | None, connection: socket.socket, folder: str, is_w
         session = session or _imported()
         if isinstance(session, Session):
             session.watch = watch
+        if isinstance(session, Solver):
+            tell_of_new_secrets(lambda new: connection.sendall(json.dumps({"secrets": new}).encode() + b"\n"))
         for name, arguments in map(json.loads, stream):
             print(json.dumps(_reply_to(session, name, arguments)), file=stream, flush=True)
     if isinstance(session, Session):

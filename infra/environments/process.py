@@ -36,6 +36,8 @@ class Process:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     on_closed: Callable[[], None]
+    secrets: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    """The secret variables of an agent's process, which tells of any that it sets while it works."""
     _is_working: bool = field(default=False, init=False)
     _closing: asyncio.Task[None] | None = field(default=None, init=False)
 
@@ -44,6 +46,9 @@ class Process:
         self._is_working = True
         self.writer.write(json.dumps([name, arguments]).encode() + b"\n")
         line = await asyncio.wait_for(self.reader.readline(), seconds)
+        while line.startswith(b'{"secrets"'):
+            self.secrets |= json.loads(line)["secrets"]
+            line = await asyncio.wait_for(self.reader.readline(), seconds)
         self._is_working = False
         if not line:
             raise ConnectionError

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -96,6 +97,8 @@ class Session:
         """What that environment offers, beside the functions."""
         from transformers.utils import chat_template_utils as hints
 
+        # It would import torch, which takes seconds, only to know a hint that names a tensor.
+        hints.is_torch_available = lambda: "torch" in sys.modules
         self._environment = environment = self._factories[name]() if self._factories else None
         if environment is not None and not callable(getattr(environment, "reset", None)):
             raise PluginError("what environment.factory makes needs a method reset(**row)")

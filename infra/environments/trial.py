@@ -56,12 +56,14 @@ class _Record:
         return "the same calls earn different rewards" if self.reward != other.reward else ""
 
 
-def _made_up(schema: Message, variant: int) -> Any:
+def made_up(schema: Any, variant: int) -> Any:
     """A value that fits the schema."""
+    if not isinstance(schema, dict):  # JSON Schema also has `true`
+        return made_up({}, variant)
     if options := schema.get("enum"):
         return options[variant % len(options)]
     if "anyOf" in schema:
-        return _made_up(schema["anyOf"][0], variant)
+        return made_up(schema["anyOf"][0], variant)
     kind = schema.get("type", "string")
     match kind[0] if isinstance(kind, list) else kind:
         case "integer" | "number":
@@ -69,9 +71,11 @@ def _made_up(schema: Message, variant: int) -> Any:
         case "boolean":
             return not variant % 2
         case "array":
-            return [_made_up(item, variant) for item in schema.get("prefixItems") or [schema.get("items", {})]]
+            return [made_up(item, variant) for item in schema.get("prefixItems") or [schema.get("items", {})]]
         case "object":
-            return {name: _made_up(schema["properties"][name], variant) for name in schema.get("required", ())}
+            return {
+                name: made_up(schema.get("properties", {}).get(name), variant) for name in schema.get("required", ())
+            }
     return ("apple", "crane", "house", "light")[variant % 4]
 
 
@@ -142,7 +146,7 @@ class Trial:
     async def _pass(self, episode: Process, record: _Record, variant: int) -> None:
         """Call every tool once. One that costs the episode its process is not called again."""
         for name, tool in self._tools.items():
-            arguments = _made_up(tool.get("parameters", {"type": "object"}), variant)
+            arguments = made_up(tool.get("parameters", {"type": "object"}), variant)
             record.calls.append(call := await episode.call(name, arguments, len(record.calls), CALL_SECONDS))
             if call.failure in ("timeout", "crash"):
                 del self._tools[name]

@@ -32,9 +32,9 @@ def redact(text: str, environment: Mapping[str, str] = os.environ) -> str:
     return text
 
 
-def secret_variables() -> dict[str, str]:
+def secret_variables(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The environment variables that are named like a secret. A path, or a value as short as a word, is none."""
-    named = ((name, value) for name, value in os.environ.items() if _SECRET_NAME.search(name))
+    named = ((name, value) for name, value in environment.items() if _SECRET_NAME.search(name))
     return {name: value for name, value in named if _LIKE_A_KEY.fullmatch(value)}
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from mcts_core.config.effects import WITH_WARM_START, Changes, Free, Value, When
 from mcts_core.config.section import NAMES_CODE, OneOrMany, Section, Url
@@ -56,6 +56,13 @@ class EnvironmentConfig(Section):
     def reads_rows(self) -> bool:
         """Whether a user's code is handed each row, and makes the task from it."""
         return bool(self.factory or self.agent)
+
+    @field_validator("mcp")
+    @classmethod
+    def _texts_are_urls(cls, servers: list[str | list[str]]) -> list[str | list[str]]:
+        if any(isinstance(server, str) and not server.startswith(("http://", "https://")) for server in servers):
+            raise ValueError("a server is a URL, or a command as a list of its own, as in [[python, server.py]]")
+        return servers
 
     @model_validator(mode="after")
     def _agent_is_alone(self) -> Self:

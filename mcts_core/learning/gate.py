@@ -28,7 +28,7 @@ class Gate:
     def __init__(self, held_out: Sequence[Problem], prompter: Prompter, near_match: float) -> None:
         self.prompter = prompter
         self._index = HeldOut(held_out, near_match)
-        self._questions = {normalise(with_choices(problem.without_labels())) for problem in held_out}
+        self._questions = {normalise(with_choices(problem.without_labels())) for problem in held_out} - {""}
         blanks = {Question("", problem.kind, _SLOT, instruction=problem.instruction) for problem in held_out}
         frames = (prompter.decode(prompter.prompt(blank)) for blank in blanks)
         self._frame = {line.strip() for frame in frames for line in frame.splitlines()}

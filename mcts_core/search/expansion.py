@@ -159,9 +159,13 @@ class Expander:
         Steps that the tree already has are followed. If it has the whole answer, that is counted again, and None is
         returned.
         """
+
+        def is_same_end(other: Node) -> bool:
+            return not step.is_agents_end or other.state == step.state
+
         for step in steps:
             alike = (n for n in tree.children(node) if n.tokens == step.tokens and bool(n.ending) == bool(step.ending))
-            twin = next((n for n in alike if n.observed == step.observed), None)
+            twin = next((n for n in alike if n.observed == step.observed and is_same_end(n)), None)
             if twin and step.ending:
                 twin.count += 1
                 return None

@@ -57,6 +57,8 @@ def by_token(tree: Tree) -> Tree:
             node = _follow(merged, node, depth, step)
             depth += len(step.tokens)
         last = path[-1]
+        if node.ending and last.is_agents_end and (node.verdict, node.reward) != (last.verdict, last.reward):
+            node = merged.attach(merged.nodes[node.parent or 0], Node(last.tokens, last.logprobs, observed=True))
         if node.ending:
             node.count += last.count
         else:

@@ -9,6 +9,7 @@ from pydantic import Field
 from mcts_core.engine import Alternative, Tokens
 from mcts_core.environment import Call
 from mcts_core.grading.verdict import Verdict
+from mcts_core.stretches import NEW_STRETCH
 
 # How a path ends: with EOS, at a new question, at the limit on tokens or that on turns, because its rollouts all
 # agreed, because an environment did not come back to the state that it had there, or because one failed.
@@ -96,7 +97,12 @@ class Node:
     @property
     def is_broken_off(self) -> bool:
         """Whether the token limit fell in the middle of what the model wrote. Such an answer is never imitated."""
-        return self.ending == "length" and not self.observed
+        return self.ending == "length" and (not self.observed or self.is_agents_end)
+
+    @property
+    def is_agents_end(self) -> bool:
+        """Whether this is an agent's outcome. That has no text, so two of them may differ though their tokens agree."""
+        return self.tokens == [NEW_STRETCH]
 
     @property
     def earned(self) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mcts_core.environment import Call, Message
+from mcts_core.text.tools import properties_of
 
 SHOWN_CHARS = 300
 _REFERENCE = re.compile(r'"\$(?:ref|dynamicRef)"')
@@ -16,7 +17,7 @@ _JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "array", "obj
 def fault_in(call: Call, schemas: Sequence[Message]) -> str | None:
     """What to tell the model, if an argument does not fit. A missing or an unknown one is for Python to refuse."""
     tool = next(schema["function"] for schema in schemas if schema["function"]["name"] == call.name)
-    wanted = tool.get("parameters", {}).get("properties", {})
+    wanted = properties_of(tool)
     for name in (name for name in call.arguments if name in wanted):
         schema = json.dumps(wanted[name])
         if _REFERENCE.search(schema):  # only an MCP server has these, and it checks them itself
@@ -39,6 +40,7 @@ def _validator(schema: str) -> Any:
 def _as_json_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """Transformers marks an optional value as `nullable`, and has type names, such as `any`, that JSON Schema lacks."""
     kinds = schema.get("type", [])
-    if not _JSON_TYPES.issuperset([kinds] if isinstance(kinds, str) else kinds):
+    is_a_property = not isinstance(kinds, str | list)  # that has the name `type`
+    if not is_a_property and not _JSON_TYPES.issuperset([kinds] if isinstance(kinds, str) else kinds):
         schema = {key: value for key, value in schema.items() if key != "type"}
     return {"if": {"type": "null"}, "else": schema} if schema.get("nullable") is True else schema

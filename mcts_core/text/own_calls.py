@@ -96,7 +96,7 @@ def _read_literals(function: Any, offered: Sequence[Message]) -> None:
     if not (isinstance(function, dict) and isinstance(arguments := function.get("arguments"), dict)):
         return
     for tool in (schema["function"] for schema in offered if schema["function"]["name"] == function.get("name")):
-        for name, about in tool.get("parameters", {}).get("properties", {}).items():
+        for name, about in tools.properties_of(tool).items():
             if about.get("type") in ("array", "object") and isinstance(arguments.get(name), str):
                 with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                     arguments[name] = json.loads(json.dumps(ast.literal_eval(arguments[name])))

@@ -71,6 +71,9 @@ def read_request(body: Any) -> Request:
         about = tool.get("function")
         if tool.get("type") != "function" or not isinstance(about, dict) or not isinstance(about.get("name"), str):
             raise RefusedRequestError("each of `tools` must be of the type `function`, and have a name")
+        parameters = about.get("parameters") or {}
+        if not (isinstance(parameters, dict) and isinstance(parameters.get("properties") or {}, dict)):
+            raise RefusedRequestError("a tool's `parameters` must be a JSON schema")
     return Request(
         read.messages,
         read.tools if read.tool_choice == "auto" else [],

@@ -108,18 +108,24 @@ class SimpleFormat:
         return with_thinking(calling(calls, said.strip()), self._opening + text), calls
 
 
+def properties_of(tool: Message) -> dict[str, Message]:
+    """The schema of each of a tool's arguments. JSON Schema may give one as `true`, which says nothing."""
+    given = (tool.get("parameters") or {}).get("properties") or {}
+    return {name: about if isinstance(about, dict) else {} for name, about in given.items()}
+
+
 def _line(schema: Message) -> str:
     tool = schema["function"]
-    parameters = tool.get("parameters", {})
-    line = f"{tool['name']}({_fields(parameters)}) {tool.get('description', '')}".strip()
+    parameters = tool.get("parameters") or {}
+    line = f"{tool['name']}({_fields(tool)}) {tool.get('description', '')}".strip()
     # The types that an MCP server's arguments refer to.
     return f"{line} {json.dumps({'$defs': parameters['$defs']}, ensure_ascii=False)}" if "$defs" in parameters else line
 
 
-def _fields(schema: Message) -> str:
+def _fields(tool: Message) -> str:
     return "; ".join(
         f"{name}: {_kind(about)}" + (f", {about['description']}" if about.get("description") else "")
-        for name, about in schema.get("properties", {}).items()
+        for name, about in properties_of(tool).items()
     )
 
 

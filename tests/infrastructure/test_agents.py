@@ -12,13 +12,15 @@ from mcts_core import records
 from mcts_core.config import Source
 from mcts_core.errors import PluginError, UserError
 from mcts_core.evaluation.health import SearchTally, warnings
+from mcts_core.learning.gate import Gate
 from mcts_core.learning.traces import from_trees
 from mcts_core.modelling.packing import Completion, completions
 from mcts_core.modelling.scoring import Scorer
+from mcts_core.search.leaves import by_token
 from mcts_core.search.tree import Tree
 from mcts_core.stretches import NEW_STRETCH, in_sight
 from tests.support.models import plain_logprobs
-from tests.support.talking import config_for, play, row
+from tests.support.talking import a_or_b, config_for, play, row
 
 ONE = ["search.strategy=sample", "search.leaves=1"]
 PUCT = ["search.strategy=puct", "search.step=answer", "search.root_breadth=8", "search.breadth=8", "search.depth=4"]
@@ -78,6 +80,33 @@ def test_an_agent_that_cannot_be_repeated_gets_whole_episodes_and_is_told_once(s
     assert items and all(tuple(item.tokens[:place]) in engine.contexts for item in items for place in item.scored)
 
 
+def test_the_trial_calls_an_agents_tools_and_so_finds_one_that_does_not_repeat(monkeypatch, said):
+    monkeypatch.setattr("infra.agents.running.PATIENCE_SECONDS", 0.1)
+    call = {'<tool_call>\n{"name": "now", "arguments": {"zone": 1}}\n</tool_call>': 1}
+    [tree], _ = play("with_a_clock", "search.leaves=12", policy=lambda seen: a_or_b(seen) if "So?" in seen else call)
+    assert "gets whole episodes" in said.text and tree.solved and not tree.tool_use.get("diverged")
+
+
+def test_the_same_replies_with_another_outcome_are_another_leaf(tmp_path):
+    problems = [row(failed=str(tmp_path / "failed"))]
+    [tree], _ = play("flaky", "search.strategy=sample", "search.leaves=4", problems=problems, policy=lambda _: {"a": 1})
+    assert sorted((leaf.verdict, leaf.count) for leaf in tree.leaves()) == [("correct", 3), ("unscored", 1)]
+    assert [(leaf.verdict, leaf.count) for leaf in by_token(tree).leaves() if leaf.is_scored] == [("correct", 3)]
+
+
+def test_an_episode_with_a_reply_that_our_limit_has_cut_is_scored_and_not_imitated():
+    def script(seen):
+        return {"b": 1} if "Second" in seen else {"b" * 12: 1}
+
+    [tree], _ = play("appends", *ONE, "prompt.response_tokens=5", policy=script)
+    assert tree.final.verdict == "correct" and tree.final.is_broken_off
+    assert not any(group.size for group in from_trees([tree], config_for("appends"), 1, Counter()))
+
+
+def test_held_out_rows_with_no_question_hold_no_other_text_out(prompter):
+    assert Gate([row(seed=1)], prompter, 0.8).holds_out(["One.\n\nTwo."]) == [False]
+
+
 def test_a_branch_whose_replay_differs_gets_no_score(monkeypatch):
     monkeypatch.setattr("infra.agents.running.PATIENCE_SECONDS", 0.1)
     [tree], _ = play("drifts", "search.leaves=4")
@@ -86,7 +115,7 @@ def test_a_branch_whose_replay_differs_gets_no_score(monkeypatch):
 
 
 def test_a_request_that_is_sent_again_after_a_timeout_is_one_turn():
-    [tree], engine = play("impatient", *ONE, seconds=0.5)
+    [tree], engine = play("impatient", *ONE, seconds=1.5)
     assert engine.turns == 1 and tree.final.is_scored
 
 
@@ -95,6 +124,7 @@ def test_a_misbehaving_agent_gets_a_clear_outcome_and_holds_up_no_other(tmp_path
     crashed, late = "[the agent crashed]", "[the agent took too long]"
     expected = {"hangs": late, "refused_without_end": late, "raises": f"{crashed} ValueError: no such door in ***"}
     expected |= {"exits": crashed, "dies": crashed, "silent": "never called", "leaks": "$AGENTS_OWN_KEY"}
+    expected |= {"leaks_later": "$LATE_KEY", "nan": "must be finite"}
     problems = [row(fault=fault, cleared_up=str(tmp_path / "done")) for fault in ("none", "endless", *expected)]
     (sound, endless, *lost), _ = play(
         "misbehaves", *ONE, "environment.seconds=4", "environment.max_turns=5", problems=problems
@@ -105,10 +135,11 @@ def test_a_misbehaving_agent_gets_a_clear_outcome_and_holds_up_no_other(tmp_path
     for tree, cause in zip(lost, expected.values(), strict=True):
         assert tree.final.verdict == "unscored" and cause in tree.final.text
     assert "planted" not in said.text + "".join(records.dump(tree).decode() for tree in lost)
+    assert said.text.count("An episode gets no score") == 4
     tally = SearchTally()
     for tree in lost:
         tally.add(tree)
-    assert "7 runs of the agent got no score (crash: 3, timeout: 2, withheld: 1, silent: 1)" in str(
+    assert "9 runs of the agent got no score (crash: 4, timeout: 2, withheld: 2, silent: 1)" in str(
         warnings(tally.summary(), {}, {}, {})
     )
 

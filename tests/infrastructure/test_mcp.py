@@ -10,7 +10,9 @@ import pytest
 
 from infra.processes.children import free_port
 from infra.workbench import Workbench
-from mcts_core.errors import MctsDpoError, PluginError
+from mcts_core.environment import Call
+from mcts_core.errors import MctsDpoError, PluginError, UserError
+from mcts_core.text.arguments import fault_in
 from tests.support.acting import PROBLEM, call, calls_to, config_with, grow, in_turn, two_additions
 from tests.support.needs import ROOT
 from tests.support.services import wait_for
@@ -69,3 +71,11 @@ def test_a_destructive_tool_forbids_branching_and_a_command_that_fails_is_named(
     assert toolset(servers(COMMAND)).branching == "never"
     with pytest.raises(PluginError, match="`no-such-server` did not start"):
         toolset(servers(["no-such-server"]))
+    with pytest.raises(UserError, match="a command as a list of its own"):
+        toolset(servers(*COMMAND))
+
+
+def test_an_argument_may_have_a_field_that_is_named_type():
+    item = {"type": "object", "properties": {"type": {"type": "string"}}, "additionalProperties": False}
+    schemas = [{"function": {"name": "put", "parameters": {"properties": {"item": item}}}}]
+    assert [bool(fault_in(Call("put", {"item": {"type": given}}), schemas)) for given in ("x", 1)] == [False, True]

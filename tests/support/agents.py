@@ -73,9 +73,29 @@ def drifts(row, base_url):
 
 def impatient(row, base_url):
     """Its client gives up before the model has answered, and asks again."""
-    while True:
-        with suppress(TimeoutError):
-            return are_all_b(ask(base_url, user("First?"), seconds=0.1))
+    with suppress(TimeoutError):
+        return are_all_b(ask(base_url, user("First?"), seconds=0.1))
+    time.sleep(0.5)  # as clients do
+    return are_all_b(ask(base_url, user("First?")))
+
+
+def with_a_clock(row, base_url):
+    """Its tool gives another result each time."""
+    tools = [{"type": "function", "function": {"name": "now", "parameters": {"properties": {"zone": True}}}}]
+    first = ask(base_url, user("Time?"), tools=tools)
+    results = [
+        {"role": "tool", "tool_call_id": c["id"], "content": str(uuid.uuid4())} for c in first.get("tool_calls", ())
+    ]
+    return are_all_b(ask(base_url, user("Time?"), first, *results, user("So?"), tools=tools))
+
+
+def flaky(row, base_url):
+    """Of the runs in which the model says `a`, the first fails."""
+    if ask(base_url, user("First?"))["content"] == "a":
+        with suppress(FileExistsError):
+            Path(row["failed"]).touch(exist_ok=False)
+            raise ConnectionError
+    return True
 
 
 def returns(row, base_url):
@@ -98,6 +118,11 @@ def misbehaves(row, base_url):
             os._exit(1)
         case "leaks":
             ask(base_url, user(os.environ["AGENTS_OWN_KEY"]))
+        case "leaks_later":
+            os.environ["LATE_KEY"] = "planted-late-key-0816"
+            ask(base_url, user(os.environ["LATE_KEY"]))
+        case "nan":
+            return {"reward": float("nan")}
         case "endless":
             try:
                 while True:

@@ -41,6 +41,8 @@ TEXTS = {
     "grading.weights": [],
     "environment.tools": [f"{SHOP}:toss"],
     "environment.factory": f"{SHOP}:Unscored",
+    "environment.agent": None,
+    "environment.mcp": [],
     "environment.branching": "copy",
     "train.teacher": None,
     "pairs.rule": "ranked",

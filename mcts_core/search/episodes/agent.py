@@ -46,6 +46,11 @@ class _Finished:
     earlier: Reply | None = None
 
 
+def _met_our_limit(request: Request, reply: Reply) -> bool:
+    """Whether a reply was cut by the run's limits. One that the agent's own `max_tokens` cut is as it wanted."""
+    return reply.finish == "length" and reply.completion_tokens != request.max_tokens
+
+
 @dataclass
 class _Playing:
     """A run of the agent, and its request that the turn in progress replies to."""
@@ -123,7 +128,13 @@ class AgentEpisodes(ProgramEpisodes):
         self.counts["calls"] += 1
         found = await self._next(playing.run, steps, turn, reply)
         if isinstance(found, Outcome):
-            return self._last_node(found, reply)
+            states = [node.state for _, node in exchanges_in(steps)]
+            replies = [*(state.earlier for state in states), reply]
+            states.insert(0, self._first)
+            is_broken_off = any(
+                _met_our_limit(state.request, each) for state, each in zip(states, replies, strict=True)
+            )
+            return self._last_node(found, reply, "length" if is_broken_off else "eos")
         playing.ask, tokens = found
         length = len(tokens) - 1 if tokens[0] == NEW_STRETCH else asked.length + len(turn) + len(tokens)
         if sum(step.state is not None for step in steps) + 1 >= self.config.max_turns:
@@ -196,6 +207,7 @@ class AgentEpisodes(ProgramEpisodes):
         """The node that ends an episode. It holds a mark and nothing else, since the model reads no more."""
         text = ""
         if outcome and outcome.failure:
+            cast(Agent, self.environment).report(outcome)
             self.counts[outcome.failure] += 1
             self.counts["lost_episodes"] += outcome.failure != "diverged"
             ending = "diverged" if outcome.failure == "diverged" else "lost"
@@ -215,7 +227,8 @@ class AgentEpisodes(ProgramEpisodes):
             messages = [{"role": "assistant", "content": text}]
         name = AGENT if outcome.text is None else None
         ended = Ended(messages, name, outcome.reward, transcript=text, parts=outcome.parts)
-        return Written(text, False, tokens_of([step for step in steps if not step.observed]), count, ended)
+        cut_off = steps[-1].is_cut_off and steps[-1].state.earlier.finish == "length"
+        return Written(text, cut_off, tokens_of([step for step in steps if not step.observed]), count, ended)
 
     async def demonstration(self, replies: Sequence[Message]) -> list[Node]:
         """The episode in which the agent gets these replies. Raises `UnwritableError` if it does not take them all.
