@@ -50,5 +50,6 @@ bench: setup
 	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.agents
 	$(BIN)/python -m benchmarks.fleet
+	$(BIN)/python -m benchmarks.probe
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.adapter

@@ -1,7 +1,7 @@
 # SmolLM2-135M learns to play TextWorld's generated games on a CPU with 16 GB. It needs the extra `textworld`.
 # The warm start has a few walkthroughs; the rounds know only whether a game was won. Test games are other games.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-rounds: 3
+rounds: 9
 data:
   train: {source: "mcts_core.problems.text_games:games", count: 200}
   validation: {source: "mcts_core.problems.text_games:games", split: validation, count: 50}

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from infra.runs.record import RunRecord
 from mcts_core.problems import text_games
 from mcts_core.problems.generators import SourceRequest
 from tests.support.needs import ROOT, require
@@ -77,3 +78,12 @@ def test_textworld_is_won_by_its_walkthrough_and_takes_no_command_that_saves(tmp
     [tree], engine = play("mcts_core.problems.text_games:play", problems=[row(**game)], policy=script)
     assert [leaf.verdict for leaf in tree.leaves()] == ["wrong", "correct"] and not list(tmp_path.iterdir())
     assert engine.prompter.decode(tree.response(tree.final)).count("That is no command") == 2
+
+
+def test_the_recipe_textworld_runs_from_its_walkthroughs_to_its_test(tmp_path, flow):
+    sizes = [f"data.{use}.count=2" for use in ("train", "validation", "test")]
+    sizes += ["model=tiny", "rounds=1", "warm_start={problems: 1, epochs: 1}", "prompt.response_tokens=60"]
+    flow("run", "textworld", "--out", tmp_path, *sizes, "search.leaves=2", "tracking.enabled=false")
+    record = RunRecord(str(tmp_path))
+    assert record.summary(0, "train")["updates"] == 1 and record.summary(1, "search")["tools"]["calls"] >= 6
+    assert len({problem.row["game"] for name in record.sets for problem in record.problems(name)}) == 6

@@ -15,6 +15,7 @@ from tests.support.writer import adder, writer_server
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN_ELSEWHERE = {"mcts-dpo up": "test_deployments.py", "mcts-dpo serve runs/agent --port 8000": "test_endpoint.py"}
+RUN_ELSEWHERE["mcts-dpo run textworld --out runs/textworld seed=0"] = "test_agent_examples.py"
 RUN_ELSEWHERE["mcts-dpo doctor --try my.yaml"] = "test_doctor.py"
 SMALL = ["rounds=1", "search.problems=4", "search.iterations=1", "search.first_step_factor=1", "eval.samples=2"]
 SMALL += ["tracking.enabled=false", "prompt.response_tokens=24", "prompt.examples=[]", "train.epochs=1"]

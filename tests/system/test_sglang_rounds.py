@@ -131,7 +131,7 @@ def test_a_server_lives_through_a_release_just_after_requests_were_dropped(tiny,
             assert engine.capacity == 96  # from the server's own 65,536 tokens
             for folder, leave in ((other_tiny, engine.release), (tiny, lambda: asyncio.sleep(0))):
                 with pytest.raises(TimeoutError):
-                    await asyncio.wait_for(engine.sample([0, 5], [Sampling(n, 1500, 0) for n in range(16)]), 0.5)
+                    await asyncio.wait_for(engine.sample([0, 5], [Sampling(n, 1500) for n in range(100)]), 0.5)
                 await leave()
                 await engine.load_weights(folder)
                 assert await engine.score([0], [5]) == pytest.approx(plain_logprobs(folder, [0], [5]), abs=1e-4)

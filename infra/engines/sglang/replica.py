@@ -8,7 +8,7 @@ from typing import Any
 USUAL_TOKENS = 1024  # of a running sequence. If ours are longer, the server keeps the surplus waiting.
 LEAST_CAPACITY, MOST_CAPACITY = 16, 1024
 # Below this share of its capacity, a step's time goes mostly to reading the weights, so more sequences cost little.
-LIGHT_LOAD = 0.5
+LIGHT_LOAD = 1 / 3
 
 
 class Replica:
