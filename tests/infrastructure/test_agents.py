@@ -184,6 +184,9 @@ def test_a_row_needs_no_prompt_in_any_kind_of_file(tmp_path):
     problem = read("rows.csv")
     assert (problem.question, problem.kind, problem.answer) == ("", "math", "4")
     assert [reply["content"] for reply in problem.worked] == ["go", "4"]
+    (tmp_path / "rows.csv").write_text("# Exported today\nseed,game\n1,hall")
+    with pytest.raises(UserError, match="above the header"):
+        read("rows.csv")
     (tmp_path / "rows.csv").write_text("seed,steps\n1,4")
     assert (read("rows.csv").kind, read("rows.csv").answer) == ("custom", "")
     (tmp_path / "rows.csv").write_text("seed,replies\n1,go")

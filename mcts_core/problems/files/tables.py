@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from itertools import chain, islice
+from statistics import median_low
 from typing import IO, Any
 
 from mcts_core.errors import UserError
@@ -30,14 +31,23 @@ def _find_header(rows: Sequence[Sequence[Any]], known: Collection[str]) -> tuple
 
 
 def _find_headers(
-    tables: Mapping[str, Sequence[Sequence[Any]]], known: Collection[str], any_header: bool
+    file: str, tables: Mapping[str, Sequence[Sequence[Any]]], known: Collection[str], any_header: bool
 ) -> dict[str, tuple[int, int]]:
     """`_find_header` for each table. With `any_header`, if none has a known column, each one's first row counts."""
     found = {name: _find_header(rows, known) for name, rows in tables.items()}
     if not any_header or any(count for count, _ in found.values()):
         return found
-    widths = {name: [sum(cell not in (None, "") for cell in row) for row in rows] for name, rows in tables.items()}
-    return {name: next(((width, i) for i, width in enumerate(each) if width), (0, 0)) for name, each in widths.items()}
+    widths = {name: list(map(_width, rows)) for name, rows in tables.items()}
+    found = {name: next(((width, i) for i, width in enumerate(each) if width), (0, 0)) for name, each in widths.items()}
+    usual = max((median_low(filter(None, each)) for each in widths.values() if any(each)), default=0)
+    if usual > max((width for width, _ in found.values()), default=0):
+        raise UserError(f"{file}: the first line has fewer columns than the rest; remove whatever is above the header")
+    return found
+
+
+def _width(row: Sequence[Any]) -> int:
+    """Up to its last cell that is filled."""
+    return max((place for place, cell in enumerate(row, 1) if cell not in (None, "")), default=0)
 
 
 def _no_header(name: str, rows: Sequence[Sequence[Any]]) -> UserError:
@@ -84,7 +94,7 @@ def delimited_rows(text: IO[str], name: str, known: Collection[str], any_header:
     split = {
         mark: [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for line in head] for mark in "\t,;|"
     }
-    found = _find_headers(split, known, any_header)
+    found = _find_headers(name, split, known, any_header)
     mark = max(found, key=lambda mark: (found[mark][0], len(split[mark][found[mark][1]]) if head else 0))
     recognised, index = found[mark]
     if not recognised:
@@ -136,7 +146,7 @@ def workbook_rows(
         for page in [workbook[sheet]] if sheet else workbook.worksheets:
             page.reset_dimensions()  # some programs write a wrong size, which would drop rows
             heads[page.title] = list(page.iter_rows(max_row=HEADER_SEARCH_ROWS, values_only=True))
-        found = _find_headers(heads, known, any_header)
+        found = _find_headers(name, heads, known, any_header)
         most = max((count for count, _ in found.values()), default=0)
         titles = [title for title, (count, _) in found.items() if count >= max(1, min(2, most))]
         if not titles:
