@@ -72,7 +72,7 @@ def test_compare(smoke, finished, cli):
     change = result["difference"]
     assert change["mean"] == pytest.approx(scores[2] - scores[0]) == (change["won"] - change["lost"]) / change["n"]
     assert (
-        result["settings"] == {"engine.max_requests": [128, 5]}
+        result["settings"] == {"engine.max_requests": [None, 5]}
         and result["b"]["search_tokens"] > result["a"]["search_tokens"] == 0
     )
     assert f"B won {change['won']} and lost {change['lost']}" in cli(*words).out
