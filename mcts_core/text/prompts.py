@@ -79,15 +79,6 @@ class Prompter:
         other.config = self.config.model_copy(update=limits)
         return other
 
-    @property
-    def engine_stops(self) -> tuple[str, ...]:
-        """The stop strings that an engine has to watch for, which slows each of its steps.
-
-        A chat model ends its turn by itself, so for the default one it is enough that samples are cut afterwards.
-        """
-        is_default = self.config.stop == PromptConfig.model_fields["stop"].default
-        return () if self.is_chat and is_default else tuple(self.config.stop)
-
     def encode(self, text: str) -> Tokens:
         first, *rest = text.split(BREAK)
         tokens = list(self.tokenizer.encode(first, add_special_tokens=False))

@@ -1,7 +1,6 @@
 """The endpoint, as the official client sees it."""
 
 import json
-import signal
 import subprocess
 
 import openai
@@ -125,6 +124,6 @@ def test_serve_answers_on_loopback_with_a_runs_champion_and_its_template(smoke):
                 each.laddr.ip for each in psutil.Process(server.pid).net_connections() if each.status == "LISTEN"
             ]
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()
     assert "####" in answer.choices[0].message.content and listening == ["127.0.0.1"]
     assert answer.usage.prompt_tokens <= len(question) + 2

@@ -140,7 +140,7 @@ def test_it_marks_the_first_answer_the_changed_token_and_what_was_trained_on(tmp
 
 @pytest.mark.parametrize("width", [1280, 390])
 def test_two_runs_with_one_name_are_told_apart_and_compared(tmp_path, show, width):
-    first = advance(tmp_path / "a/run", config_of())
+    first = advance(tmp_path / "a/run", config_of("repair", "engine.max_requests=128"))
     second = advance(shutil.copytree(first.address, tmp_path / "b/run"), config_of("repair", "engine.max_requests=5"))
     page = show(first, second, width=width)
     assert re.match(r"Cannot tell.*b/run.*a/run.*\+0.0 points \(95% interval -", page.locator(".verdict").inner_text())

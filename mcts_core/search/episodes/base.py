@@ -85,7 +85,7 @@ class Episodes:
 
     def stop(self, steps: Steps) -> tuple[str, ...]:
         """The strings that end the model's turn."""
-        return self.prompter.engine_stops
+        return tuple(self.prompter.config.stop)
 
     def ending(self, steps: Steps, limit: int) -> Ending | None:
         """How the episode ends with the last of these steps, which the model has written. None if it goes on."""
