@@ -30,6 +30,7 @@ from tests.support.acting import PROBLEM, SHOP, Actor, call, calls_to, config_wi
 from tests.support.learning import row_loss
 from tests.support.models import plain_logprobs
 
+pytestmark = pytest.mark.slow
 ONE = ["search.strategy=sample", "search.leaves=1"]
 HOWS = ("replay", "copy")
 PUCT = ["search.strategy=puct", "search.step=answer", "search.root_breadth=12", "search.breadth=12", "search.depth=6"]
