@@ -14,7 +14,12 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
-	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[dev,gym,mcp,textworld]'
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[dev,gym,mcp]'
+	touch $@
+
+# Only the tests need TextWorld, whose interpreter is compiled when it is installed.
+.venv/.textworld: .venv/.installed
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[textworld]'
 	touch $@
 
 # The pins of SGLang and of verifiers conflict with ours, so each has its own environment for the tests.
@@ -28,11 +33,11 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/mcts-dpo run self-taught --out runs/self-taught
 
-test: setup .cache/sglang/.installed .cache/verifiers/.installed
+test: .venv/.textworld .cache/sglang/.installed .cache/verifiers/.installed
 	tests/fetch-seaweedfs.sh .cache/seaweedfs
 	$(PYTEST)
 
-check: lint
+check: lint .venv/.textworld
 	$(PYTEST) -m 'not slow'
 
 lint: setup
