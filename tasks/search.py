@@ -24,7 +24,7 @@ from mcts_core.engine import for_each
 from mcts_core.evaluation.health import TallyBySource
 from mcts_core.learning.scale import Scale
 from mcts_core.problems.types import Problem
-from mcts_core.search.budget import problems_within
+from mcts_core.search.budget import cautious_cost, problems_within
 from mcts_core.search.tree import Tree
 from mcts_core.seeds import derive_seed
 
@@ -57,7 +57,10 @@ def _finished(run: Run, trees: Journal) -> dict[int, int]:
 def _planned(run: Run, number: int, finished: dict[int, int]) -> int:
     """How many problems the round is to have searched when its current wave ends."""
     budget, most = run.config.search.tokens, run.plan(number).size
-    return problems_within(budget, run.config.prompt.response_tokens, most, finished) if budget else most
+    if not budget:
+        return most
+    configs = [run.config, *map(run.config.for_source, run.own_tasks.values())]
+    return problems_within(budget, max(map(cautious_cost, configs)), most, finished)
 
 
 def needs_another_wave(run: Run, number: int) -> bool:

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcts_core import records
-from mcts_core.config import PairsConfig, TrainConfig
+from mcts_core.config import Config, PairsConfig, TrainConfig
 from mcts_core.learning.traces import weigh_traces
 from mcts_core.problems.types import Problem
-from mcts_core.search.budget import problems_within
+from mcts_core.search.budget import cautious_cost, problems_within
 from mcts_core.search.episodes.base import Episodes
 from mcts_core.search.leaves import answers, by_token
 from mcts_core.search.tree import Tree
@@ -236,12 +236,27 @@ def test_a_steps_advantage_and_value_come_from_the_leaves_below_it(repaired, pro
 def test_a_budget_is_met_in_a_few_waves_whatever_else_has_finished(seed, budget):
     rng, finished, waves = random.Random(seed), {}, 0
     costs = [rng.choice((30, 30, 50, 110)) for _ in range(5000)]
-    while (planned := problems_within(budget, 48, len(costs), finished)) > len(finished):
+    while (planned := problems_within(budget, 384, len(costs), finished)) > len(finished):
         partly = {place: costs[place] for place in range(planned) if place < len(finished) or place % 2}
-        assert len(partly) == planned or problems_within(budget, 48, len(costs), partly) == planned
+        assert len(partly) == planned or problems_within(budget, 384, len(costs), partly) == planned
         finished, waves = dict(enumerate(costs[:planned])), waves + 1
     assert sum(finished.values()) == pytest.approx(budget, rel=0.04) and waves <= 6
-    assert problems_within(budget, 48, 7, dict(enumerate(costs))) == 7
+    assert problems_within(budget, 384, 7, dict(enumerate(costs))) == 7
+
+
+@pytest.mark.parametrize(
+    ("settings", "cost"),
+    [
+        ({"search": {"strategy": "puct"}}, 6 * 16),
+        ({"search": {"strategy": "sample", "leaves": 64}}, 64 * 12),
+        ({"environment": {"agent": "agent.py:solve", "max_turns": 20}}, 6 * 20 * 12),
+    ],
+    ids=["steps", "many answers", "an agent with many turns"],
+)
+def test_the_first_wave_does_not_overspend_a_budget(settings, cost):
+    config = Config(model="tiny", prompt={"response_tokens": 16}, **settings)
+    searched = problems_within(30_000, cautious_cost(config), 5000, dict.fromkeys(range(5000), cost))
+    assert searched * cost == pytest.approx(30_000, rel=0.03)
 
 
 def test_calls_side_by_side_draw_what_calls_in_turn_do(prompter, tmp_path):
