@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from runpy import run_path
 
 import openai
 import psutil
@@ -13,6 +14,7 @@ from infra.agents.endpoint import Endpoint
 from infra.workbench import Workbench
 from mcts_core.text.prompts import Prompter
 from tests.support.agents import user
+from tests.support.needs import ROOT
 from tests.support.runs import BIN
 from tests.support.talking import Talker, cached_tokenizer, config_for
 
@@ -120,6 +122,7 @@ def test_serve_answers_on_loopback_with_a_runs_champion_and_its_template(smoke):
         try:
             client = openai.OpenAI(base_url=server.stdout.readline().decode().strip(), api_key="none")
             answer = complete(client, user(question))
+            final = run_path(ROOT / "examples/agents/chat_loop.py")["solve"]({"question": question}, client.base_url)
             listening = [
                 each.laddr.ip for each in psutil.Process(server.pid).net_connections() if each.status == "LISTEN"
             ]
@@ -127,3 +130,4 @@ def test_serve_answers_on_loopback_with_a_runs_champion_and_its_template(smoke):
             server.terminate()
     assert "####" in answer.choices[0].message.content and listening == ["127.0.0.1"]
     assert answer.usage.prompt_tokens <= len(question) + 2
+    assert final, "an agent that was written for training runs against it unchanged"
