@@ -27,10 +27,11 @@ from mcts_core import records
 from mcts_core.config import TINY_MODEL, Config, DataConfig, Source
 from mcts_core.config.data import Kind
 from mcts_core.errors import UserError
+from mcts_core.evaluation.promotion import MIN_GUARD_PROBLEMS
 from mcts_core.learning.gate import Gate
 from mcts_core.problems.catalogue import Use
 from mcts_core.problems.situations import situated, with_prompts_together
-from mcts_core.problems.splits import TEST, TRAIN, VALIDATION, Loaded, make_splits
+from mcts_core.problems.splits import GUARD, TEST, TRAIN, VALIDATION, Loaded, make_splits
 from mcts_core.problems.types import LETTERS, Problem, Question
 from mcts_core.seeds import fingerprint
 from mcts_core.text.prompts import Prompter
@@ -63,6 +64,8 @@ def prepare(run: Run) -> None:
                 fits = fitting(run, (problem for entry in train for problem in entry.problems))
                 shown = [Problem(question=each.question) for task in config.tasks for each in task.prompt.examples]
                 sets, card = make_splits(train, validation, test, config.data, fits, shown, guard)
+                if guard:
+                    _check_guard_set(sets.get(GUARD, ()))
                 check_problems(run, sets)
                 _write_sets(sets, card, folder)
                 write_keys(draft.output, sets.get(TRAIN, ()))
@@ -78,6 +81,15 @@ def prepare(run: Run) -> None:
     for name, size in ((VALIDATION, config.data.validation_size), (TEST, config.data.test_size)):
         if size and TRAIN in card["sets"] and name not in card["sets"]:
             log.warning("There is no %s set, so no %s accuracy; add problems, or set data.%s", name, name, name)
+
+
+def _check_guard_set(problems: Sequence[Problem]) -> None:
+    """Raise `UserError` for a guard set that every round would pass, whatever it forgot."""
+    if len(problems) < MIN_GUARD_PROBLEMS:
+        raise UserError(
+            f"data.guard needs at least {MIN_GUARD_PROBLEMS} problems to show that a round has forgotten them, and has "
+            f"{len(problems)} that are distinct, fit the prompt and are in no test set"
+        )
 
 
 def _write_sets(sets: Mapping[str, Sequence[Problem]], card: dict[str, Any], folder: Path) -> None:

@@ -16,6 +16,7 @@ import pytest
 import urllib3
 
 from flows.scheduling import pools
+from infra import open_searcher
 from infra.machine.home import home
 from infra.processes import services
 from infra.processes.children import answers, free_port
@@ -166,8 +167,9 @@ def test_the_example_of_a_run_that_goes_on_for_months(cluster, smoke, tmp_path):
     [script] = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/operations.md").read_text())
     deploy, append, change_rate, status, go_back, unpin = script.replace("\\\n", "").strip().split("\n")
     out, client = tmp_path / "runs/tickets", mlflow.MlflowClient(cluster.tracking, cluster.tracking)
-    solved = {p.problem for p in smoke.predictions(0, "eval-test-greedy") if p.verdict == "correct"}
-    basics, fresh = [p for p in smoke.problems("test") if p.key in solved], list(islice(smoke.problems("train"), 96))
+    fresh, others = list(islice(smoke.problems("train"), 72)), list(islice(smoke.problems("train"), 72, 472))
+    with open_searcher(f"{smoke.address}@0", strategy="sample", leaves=1, greedy_first=True) as greedy:
+        basics = [problem for problem, tree in zip(others, greedy.search(others), strict=True) if tree.solved]
     for name, problems in (("tickets", fresh[:48]), ("today", fresh[48:72]), ("basics", basics)):
         records.write_lines(tmp_path / f"{name}.jsonl", problems)
     settings = {"base": "smoke", "model": str(smoke.model(0)), "warm_start": {"problems": 0}}

@@ -102,7 +102,7 @@ def test_a_run_resumes_extends_and_lets_operational_settings_change(finished, fl
         after.summary(n, "train")["updates"] for n in (1, 2)
     )
     kept = {int(file.parts[-5]) for file in finished.glob("rounds/*/[st]*/*/model/model.safetensors")}
-    assert kept == {0, after.best(), 2, 3}
+    assert kept == {0, after.best(), after.published(), 2, 3}  # with tracking off, MLflow keeps its former champion
 
 
 @pytest.mark.parametrize(

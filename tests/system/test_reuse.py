@@ -29,7 +29,7 @@ TEXTS = {
     "data.train": [{"source": "small-sums", "count": 50}],
     "data.validation": [{"source": "small-sums", "count": 3}],
     "data.test": [{"source": "small-sums", "count": 3}],
-    "data.guard": [{"source": "small-sums", "count": 3}],
+    "data.guard": [{"source": "small-sums", "count": 12}],
     "data.frozen": None,
     "train.data": [],
     "train.ptx_data": [{"source": "small-sums", "count": 3}],

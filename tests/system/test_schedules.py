@@ -157,7 +157,8 @@ def test_prefect_knows_which_stage_needed_which(warmed, flow):
 
     def needs():
         with get_client(sync_client=True) as client:
-            [latest] = client.read_flow_runs(sort="START_TIME_DESC", limit=1)
+            started = FlowRunFilter(start_time={"is_null_": False})  # a scheduled run would sort first
+            [latest] = client.read_flow_runs(flow_run_filter=started, sort="START_TIME_DESC", limit=1)
             found = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [latest.id]}))
         names = {each.id: each.name for each in found}
         return {each.name: {names.get(need.id) for need in each.task_inputs.get("wait_for", ())} for each in found}

@@ -10,6 +10,7 @@ from infra.runs.record import RunRecord
 from mcts_core import UserError
 from mcts_core.config import Source
 from mcts_core.engine import Sample
+from mcts_core.evaluation.promotion import MIN_GUARD_PROBLEMS
 from mcts_core.learning.examples import ExampleGroup
 from tests.support.needs import ROOT
 from tests.support.stand_ins import BASE, METHODS, ScriptedModel, advance
@@ -104,7 +105,7 @@ def test_a_round_that_forgets_the_guard_set_is_not_the_best_and_a_champion_can_b
     monkeypatch.setattr(ScriptedModel, "sample", learning_and_forgetting)
     train, guard = (
         write(tmp_path / "train.jsonl", [*range(100, 200), 900]),
-        write(tmp_path / "guard.jsonl", range(900, 912)),
+        write(tmp_path / "guard.jsonl", range(900, 900 + MIN_GUARD_PROBLEMS)),
     )
     settings = [f"data.train={train}", f"data.guard={guard}", "data.validation_size=16", "warm_start.problems=0"]
     config = load_config("smoke", [*BASE, *METHODS["repair"], *settings, "rounds=3", "flow.keep_models=1"])
@@ -122,6 +123,14 @@ def test_a_round_that_forgets_the_guard_set_is_not_the_best_and_a_champion_can_b
     record = advance(record.address, config.model_copy(update={"rounds": 6}))
     assert record.champion() == 2 and record.has_weights(2)
     assert "round 1: the best" in cli("champion", record.address, "--auto").out
+
+
+@pytest.mark.parametrize("numbers", [[900], range(900, 905), [900, 901] * 6])
+def test_a_guard_set_that_no_round_could_fail_is_refused(tmp_path, numbers):
+    train, guard = write(tmp_path / "train.jsonl", range(100, 140)), write(tmp_path / "guard.jsonl", numbers)
+    config = load_config("smoke", [*BASE, f"data.train={train}", f"data.guard={guard}", "warm_start.problems=0"])
+    with pytest.raises(UserError, match=f"at least 6 problems .* has {len(set(numbers))} "):
+        advance(tmp_path / "run", config)
 
 
 def test_answers_are_found_by_round_source_verdict_reward_and_text(tmp_path, mixed, cli):
