@@ -84,7 +84,7 @@ def prepare(run: Run) -> None:
 
 
 def _check_guard_set(problems: Sequence[Problem]) -> None:
-    """Raise `UserError` for a guard set that every round would pass, whatever it forgot."""
+    """Raise `UserError` for a guard set that is too small to tell forgetting from chance."""
     if len(problems) < MIN_GUARD_PROBLEMS:
         raise UserError(
             f"data.guard needs at least {MIN_GUARD_PROBLEMS} problems to show that a round has forgotten them, and has "

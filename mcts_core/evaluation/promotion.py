@@ -7,7 +7,7 @@ from typing import Any
 from mcts_core.evaluation.summary import Prediction, change_between, grouped_by, headlines
 
 GUARD_ALPHA = 0.05
-MIN_GUARD_PROBLEMS = 6  # with five, even losing them all has a p-value of 0.06
+MIN_GUARD_PROBLEMS = 6  # of five that are right or wrong, even losing them all has a p-value of 0.06
 
 
 def ranking(summaries: Mapping[int, dict[str, Any]], gain: Callable[[int, int], float]) -> dict[int, float]:
