@@ -311,7 +311,8 @@ class Trainer:
     def _diverged(self, what: str) -> FinalError:
         return FinalError(
             f"{what} became non-finite at update {len(self.curve) + 1} of the round; nothing of it was kept. "
-            "Set trainer.precision=float32, or lower train.learning_rate (after round 1, with `mcts-dpo fork`)"
+            "Set trainer.precision=float32 and engine.precision=float32, or lower train.learning_rate "
+            "(after round 1, with `mcts-dpo fork`)"
         )
 
     def _is_done(self, engine: Any, scorer: Scorer, updates: int) -> bool:

@@ -27,6 +27,13 @@ def dithered(weights: Tensor, name: str, seed: int) -> Tensor:
     return copy
 
 
+def round_anew(model: Any, exact: Any) -> None:
+    """Give a bfloat16 model the dithered weights of its float32 twin, since loading rounds them to the nearest."""
+    for name, parameter in model.named_parameters():
+        if parameter.dtype == torch.bfloat16:
+            parameter.data = dithered(exact.get_parameter(name), name, 0).bfloat16()
+
+
 def merged(model: Any) -> Any:
     """Merge a PEFT model's adapter into its base, and return the base.
 

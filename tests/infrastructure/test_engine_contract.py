@@ -136,6 +136,22 @@ def test_a_lost_update_is_seen_though_the_trainers_rounding_is_far_larger(served
         wait(engine.load_weights(folder, probe))
 
 
+def test_the_embedded_engine_keeps_small_updates_of_a_float32_trainer_in_bfloat16(tiny, tmp_path):
+    before = {name: tensor.bfloat16().float() for name, tensor in load_file(tiny / "model.safetensors").items()}
+    growth = 2**-10  # under half the gap between any two bfloat16 neighbours
+    folder = shutil.copytree(tiny, tmp_path / "trained")
+    after = {name: tensor * (1 + growth) for name, tensor in before.items()}
+    save_file(after, folder / "model.safetensors", {"format": "pt"})
+    config = Config(model=str(tiny), engine=EngineConfig(kind="embedded", precision="bfloat16"))
+    engine = create_engine(Placement(config, Machine.here(), tiny))
+    with asyncio.Runner() as runner:
+        runner.run(engine.load_weights(folder, probe_of(folder)))
+        served = engine.batcher.model.get_input_embeddings().weight.detach().cpu().double()
+        runner.run(engine.close())
+    ratio = served / before["model.embed_tokens.weight"]
+    assert float(ratio.mean()) - 1 == pytest.approx(growth, rel=0.2)
+
+
 def test_an_id_outside_the_vocabulary_is_refused_and_the_engine_lives(served, tiny):
     engine, wait = served
     with pytest.raises(ValueError, match="ids from 0 to 257"):

@@ -23,7 +23,7 @@ from mcts_core.config import EngineConfig
 from mcts_core.engine import Finish, Probe, Prover, Sample, Sampling, Tokens, Usage, check_tokens
 from mcts_core.errors import EngineError, UserError
 from mcts_core.modelling.families import obstacle
-from mcts_core.modelling.rounding import merged
+from mcts_core.modelling.rounding import merged, round_anew
 
 log = logging.getLogger("mcts_dpo")
 SETTLE_TURNS = 8  # turns of the event loop in which a finished request's follow-up can join the very next step
@@ -60,14 +60,15 @@ class EmbeddedEngine:
 
     async def load_weights(self, folder: Path, probe: Probe | None = None, adapter: Path | None = None) -> None:
         await self._drop_model()
+        trained_in_float32 = bool(probe and probe.exact and not adapter)
         try:
-            await asyncio.wrap_future(self._thread.submit(self._load, folder, adapter))
+            await asyncio.wrap_future(self._thread.submit(self._load, folder, adapter, trained_in_float32))
         except (UserError, OSError) as error:
             raise (EngineError(str(error)) if probe else error) from None
         exact = self.batcher is not None and self.batcher.model.dtype == torch.float32
         await self._prover.check(self.score, probe, adapter or folder, exact)
 
-    def _load(self, folder: Path, adapter: Path | None) -> None:
+    def _load(self, folder: Path, adapter: Path | None, trained_in_float32: bool) -> None:
         allocator.keep_freed_memory()
         torch.set_num_threads(processor.thread_count(folder, self._core_sharers))
         precision = processor.with_cpu_precision(self.config, folder).precision
@@ -76,6 +77,8 @@ class EmbeddedEngine:
 
         def load() -> Any:
             model = models.load_model(folder, precision)
+            if trained_in_float32 and model.dtype == torch.bfloat16:
+                round_anew(model, models.load_model(folder, "float32"))
             if adapter:
                 import peft
 
