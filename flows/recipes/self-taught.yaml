@@ -27,7 +27,7 @@ train:
   objective: tree
   updates: 6
   epochs: 2
-  learning_rate: 3.0e-5
+  learning_rate: 7.0e-6
   warmup_updates: 2
   schedule: constant
 engine: {cache_mb: 512}
